@@ -1,0 +1,1 @@
+"""Our operators. This folder installs as `trtbuild.plugins`."""

@@ -1,0 +1,65 @@
+"""From an ONNX model and real samples to a verified TensorRT engine."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from trtbuild.engine.manifest import Manifest
+    from trtbuild.errors import CheckError, InputError, MachineError, TrtbuildError
+    from trtbuild.pipeline.bench import bench
+    from trtbuild.pipeline.build import build
+    from trtbuild.pipeline.collect import collect
+    from trtbuild.pipeline.options import BuildOptions
+    from trtbuild.pipeline.verify import Verification, verify
+    from trtbuild.runtime.admission import OutOfRangeError
+    from trtbuild.runtime.gpu_session import GpuSession
+    from trtbuild.runtime.session import Session, load
+    from trtbuild.shapes.statistics import Collection
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "BuildOptions",
+    "CheckError",
+    "Collection",
+    "GpuSession",
+    "InputError",
+    "MachineError",
+    "Manifest",
+    "OutOfRangeError",
+    "Session",
+    "TrtbuildError",
+    "Verification",
+    "bench",
+    "build",
+    "collect",
+    "load",
+    "verify",
+]
+
+# Imported on first use, so that nobody waits for ONNX, TensorRT or CUDA who does not need them.
+_HOMES = {
+    "engine.manifest": ("Manifest",),
+    "errors": ("CheckError", "InputError", "MachineError", "TrtbuildError"),
+    "pipeline.bench": ("bench",),
+    "pipeline.build": ("build",),
+    "pipeline.collect": ("collect",),
+    "pipeline.options": ("BuildOptions",),
+    "pipeline.verify": ("Verification", "verify"),
+    "runtime.admission": ("OutOfRangeError",),
+    "runtime.gpu_session": ("GpuSession",),
+    "runtime.session": ("Session", "load"),
+    "shapes.statistics": ("Collection",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> object:
+        if name == "plugins":
+            return importlib.import_module("trtbuild.plugins")
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"trtbuild.{module}"), name)
+        raise AttributeError(f"module 'trtbuild' has no attribute '{name}'")

@@ -1,0 +1,113 @@
+"""Reading text as people save it, and writing so that a failure loses nothing."""
+
+from __future__ import annotations
+
+import codecs
+import errno
+import hashlib
+import os
+import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtbuild.errors import InputError, MachineError, TrtbuildError
+
+PathLike = str | os.PathLike[str]
+
+MAX_TEXT_BYTES = 256 << 20
+_MACHINE_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOMEM, errno.EMFILE}
+
+
+def os_error(action: str, error: OSError) -> TrtbuildError:
+    """Blame the machine for a full disk and the like, and the path for everything else."""
+    message = f"cannot {action}: {error.strerror or error}"
+    if error.errno in _MACHINE_FAULTS:
+        return MachineError(message, hint="free some space or memory, and try again")
+    return InputError(message, hint="check the path and its permissions")
+
+
+def read_text(path: Path) -> str:
+    """Decode UTF-8 or UTF-16, with or without a byte-order mark, and unify line endings."""
+    try:
+        with path.open("rb") as file:
+            if os.fstat(file.fileno()).st_size > MAX_TEXT_BYTES:
+                raise InputError(
+                    f"{path} is larger than the {MAX_TEXT_BYTES >> 20} MiB allowed for a text file",
+                    hint="check that this is the file that you meant",
+                )
+            data = file.read(MAX_TEXT_BYTES)
+    except OSError as error:
+        raise os_error(f"read {path}", error) from error
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        encoding = "utf-16"
+    elif b"\0" in data[:2]:
+        encoding = "utf-16-be" if data[0] == 0 else "utf-16-le"
+    else:
+        encoding = "utf-8-sig"
+    try:
+        return data.decode(encoding).replace("\r\n", "\n").replace("\r", "\n")
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InputError(
+            f"{path} is not UTF-8 or UTF-16 text (line {line})",
+            hint="check that this is the file that you meant, and save it as UTF-8",
+        ) from error
+
+
+def check_writable(path: Path) -> None:
+    """Refuse a hopeless output path before the slow work that would fill it."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder", hint="name the file to write")
+    folder = next(parent for parent in path.absolute().parents if parent.exists())
+    if not folder.is_dir() or not os.access(folder, os.W_OK):
+        raise InputError(
+            f"cannot write {path}: {folder} is not a writable folder", hint="choose another path"
+        )
+
+
+@contextmanager
+def replacing(*paths: Path) -> Iterator[list[Path]]:
+    """Yield a draft beside each path, and move them all into place once all are on disk."""
+    drafts = [path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.part") for path in paths]
+    try:
+        for path in paths:
+            check_writable(path)
+            path.parent.mkdir(parents=True, exist_ok=True)
+        yield drafts
+        for draft in drafts:
+            with draft.open("r+b") as file:
+                os.fsync(file.fileno())
+        for draft, path in zip(drafts, paths, strict=True):
+            draft.replace(path)
+    except OSError as error:
+        raise os_error(f"write {paths[0]}", error) from error
+    finally:
+        for draft in drafts:
+            if draft.exists():
+                draft.unlink()
+
+
+def write_bytes(path: Path, data: bytes | memoryview) -> None:
+    with replacing(path) as (draft,):
+        draft.write_bytes(data)
+
+
+def sidecar(path: Path) -> Path:
+    """The JSON file that goes with a range file or a plan."""
+    return path.with_name(path.name + ".json")
+
+
+def file_digest(path: Path) -> str:
+    try:
+        with path.open("rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
+    except OSError as error:
+        raise os_error(f"read {path}", error) from error
+
+
+def cache_folder(*parts: str) -> Path:
+    """A folder in the user's cache, which may not exist yet."""
+    if root := os.environ.get("TRTBUILD_CACHE"):
+        return Path(root, *parts)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trtbuild", *parts)

@@ -1,0 +1,123 @@
+"""The range of a tensor's shape, and one point within the ranges of a model's inputs."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Shape = tuple[int, ...]
+Corner = Literal["min", "opt", "max"]
+CORNERS: tuple[Corner, ...] = ("min", "opt", "max")
+
+
+def format_shape(shape: Sequence[object]) -> str:
+    return "x".join(map(str, shape)) or "scalar"
+
+
+@dataclass(frozen=True)
+class Range:
+    """Per-axis bounds of a shape. `values` bounds the contents of a shape tensor likewise."""
+
+    min: Shape
+    opt: Shape
+    max: Shape
+    values: Range | None = None
+
+    @classmethod
+    def exactly(cls, shape: Shape, values: Range | None = None) -> Range:
+        return cls(shape, shape, shape, values)
+
+    def at(self, corner: Corner) -> Shape:
+        return {"min": self.min, "opt": self.opt, "max": self.max}[corner]
+
+    def widened(self, other: Range) -> Range:
+        """The bounds of both, with this one's opt. Their ranks must be equal."""
+        values = self.values or other.values
+        if self.values and other.values:
+            values = self.values.widened(other.values)
+        low = tuple(min(pair) for pair in zip(self.min, other.min, strict=True))
+        high = tuple(max(pair) for pair in zip(self.max, other.max, strict=True))
+        return Range(low, self.opt, high, values)
+
+    def is_regular(self) -> bool:
+        """Whether min, opt and max have one rank. Paddle's records do not always."""
+        same = len(self.min) == len(self.opt) == len(self.max)
+        return same and (self.values is None or self.values.is_regular())
+
+
+Ranges = dict[str, Range]
+"""By tensor name. A profile is the ranges of a model's inputs."""
+
+
+@dataclass(frozen=True)
+class Point:
+    """One combination of input shapes, with the contents of the inputs that are shape tensors."""
+
+    shapes: dict[str, Shape]
+    values: dict[str, Shape] = field(default_factory=dict)
+
+    @classmethod
+    def at(cls, profile: Mapping[str, Range], corner: Corner) -> Point:
+        return cls(
+            {name: bounds.at(corner) for name, bounds in profile.items()},
+            {name: bounds.values.at(corner) for name, bounds in profile.items() if bounds.values},
+        )
+
+    def sort_key(self) -> tuple[int, list[tuple[str, Shape]], list[tuple[str, Shape]]]:
+        """By volume, then by contents, so that no order depends on the order of the samples."""
+        volume = sum(math.prod(shape) for shape in self.shapes.values())
+        return volume, sorted(self.shapes.items()), sorted(self.values.items())
+
+    def __hash__(self) -> int:
+        return hash((frozenset(self.shapes.items()), frozenset(self.values.items())))
+
+    def __str__(self) -> str:
+        return ", ".join(
+            f"{name} = {list(self.values[name]) if name in self.values else format_shape(shape)}"
+            for name, shape in self.shapes.items()
+        )
+
+
+def typical(histogram: Mapping[Point, int]) -> Point:
+    """The most frequent point; ties go to the median by volume."""
+    most = max(histogram.values())
+    tied = sorted((point for point, n in histogram.items() if n == most), key=Point.sort_key)
+    return tied[len(tied) // 2]
+
+
+@dataclass(frozen=True)
+class Excess:
+    """One axis of one input, or one element of a shape tensor, beyond a bound."""
+
+    name: str
+    index: int
+    corner: Corner
+    bound: int
+    size: int
+    is_value: bool = False
+
+    def __str__(self) -> str:
+        part = "element" if self.is_value else "axis"
+        side = "above" if self.corner == "max" else "below"
+        return (
+            f"{part} {self.index} of {self.name} is {self.size}, "
+            f"{side} the {self.corner} of {self.bound}"
+        )
+
+
+def excesses(profile: Mapping[str, Range], point: Point) -> list[Excess]:
+    """Everything that keeps `point` out of `profile`."""
+    found = []
+    for name, bounds in profile.items():
+        parts = [(bounds, point.shapes[name], False)]
+        if bounds.values:
+            parts.append((bounds.values, point.values[name], True))
+        for part, sizes, is_value in parts:
+            for index, (low, size, high) in enumerate(zip(part.min, sizes, part.max, strict=True)):
+                if size < low:
+                    found.append(Excess(name, index, "min", low, size, is_value))
+                elif size > high:
+                    found.append(Excess(name, index, "max", high, size, is_value))
+    return found

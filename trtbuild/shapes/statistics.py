@@ -1,0 +1,73 @@
+"""What a collection knows beyond the ranges, and the pair of files that stores it all."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from trtbuild import records
+from trtbuild.files import read_text, replacing, sidecar
+from trtbuild.shapes.pbtxt import format_ranges, read_ranges
+from trtbuild.shapes.ranges import Point, Ranges, Shape
+
+FORMAT = 1
+
+
+@dataclass(frozen=True)
+class Bin:
+    count: int
+    shapes: dict[str, Shape]
+    values: dict[str, Shape] | None = None
+
+
+@dataclass(frozen=True)
+class Statistics:
+    format: int
+    model_digest: str
+    histogram: list[Bin]
+    magnitudes: dict[str, float] = field(default_factory=dict)
+    """Each float tensor's largest absolute value, over `measured_samples` of the samples."""
+    measured_samples: int = 0
+
+    @property
+    def samples(self) -> int:
+        return sum(entry.count for entry in self.histogram)
+
+    def counts(self) -> Counter[Point]:
+        return Counter({Point(b.shapes, b.values or {}): b.count for b in self.histogram})
+
+
+def to_bins(counts: Mapping[Point, int]) -> list[Bin]:
+    points = sorted(counts, key=Point.sort_key)
+    return [Bin(counts[point], point.shapes, point.values or None) for point in points]
+
+
+@dataclass(frozen=True)
+class Collection:
+    """A range file's records, and its statistics if it has any (Paddle's files do not)."""
+
+    ranges: Ranges
+    statistics: Statistics | None = None
+
+    @classmethod
+    def read(cls, path: Path) -> Collection:
+        ranges, beside = read_ranges(path), sidecar(path)
+        if not beside.exists():
+            return cls(ranges)
+        hint = "delete it, or run `trtbuild collect` again"
+        text = read_text(beside)
+        return cls(
+            ranges, records.loads(Statistics, text, newest=FORMAT, source=str(beside), hint=hint)
+        )
+
+    def write(self, path: Path) -> None:
+        texts = {path: format_ranges(self.ranges)}
+        if self.statistics:
+            texts[sidecar(path)] = records.dumps(self.statistics)
+        with replacing(*texts) as drafts:
+            for draft, text in zip(drafts, texts.values(), strict=True):
+                draft.write_bytes(text.encode())
+        if not self.statistics:
+            sidecar(path).unlink(missing_ok=True)  # It described the ranges just replaced.
