@@ -1,0 +1,93 @@
+"""Fold observations, and any earlier collection, into ranges and statistics."""
+
+from __future__ import annotations
+
+import json
+import logging
+import zlib
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+from trtbuild.calibration.probe import Observation
+from trtbuild.shapes.ranges import Point, Range, Ranges, Shape, typical
+from trtbuild.shapes.statistics import FORMAT, Collection, Statistics, to_bins
+
+log = logging.getLogger(__name__)
+
+
+class Tally:
+    """Memory grows with the number of distinct points, not with the number of samples."""
+
+    def __init__(self) -> None:
+        self.counts: Counter[Point] = Counter()
+        self._ranges: Ranges = {}
+        self._unranked: set[str] = set()
+        self._magnitudes: dict[str, float] = {}
+        self._measured = 0
+        self._names: list[str] = []
+        # For each point, one sample's shapes, in case that point turns out to be the opt.
+        self._examples: dict[Point, tuple[int, bytes]] = {}
+
+    def has_run(self, point: Point) -> bool:
+        return point in self._examples
+
+    def add(self, point: Point, seen: Observation, ticket: int) -> None:
+        """Of the samples at one point, the lowest `ticket` gives opt, whatever their order."""
+        for name, shape in seen.shapes.items():
+            values = Range.exactly(point.values[name]) if name in point.values else None
+            known = self._ranges.get(name)
+            if values or not known or shape != known.opt:
+                self._widen(name, Range.exactly(shape, values))
+        self._raise(seen.magnitudes, 1)
+        if point not in self._examples or ticket < self._examples[point][0]:
+            self._names = list(seen.shapes)
+            packed = zlib.compress(json.dumps(list(seen.shapes.values())).encode())
+            self._examples[point] = ticket, packed
+
+    def _widen(self, name: str, bounds: Range) -> None:
+        known = self._ranges.setdefault(name, bounds)
+        if len(known.min) == len(bounds.min):
+            self._ranges[name] = known.widened(bounds)
+        else:
+            self._unranked.add(name)
+
+    def _raise(self, magnitudes: dict[str, float], samples: int) -> None:
+        self._measured += samples
+        for name, magnitude in magnitudes.items():
+            self._magnitudes[name] = max(magnitude, self._magnitudes.get(name, 0.0))
+
+    def finish(
+        self, digest: str, earlier: Collection | None, probe: Callable[[Point], Observation]
+    ) -> Collection:
+        """`probe` gives the shapes at an opt that only the earlier collection has met."""
+        known: dict[Point, dict[str, Shape]] = {}
+        if earlier:
+            for name, bounds in earlier.ranges.items():
+                if name in self._ranges and bounds.is_regular():
+                    self._widen(name, bounds)
+            if before := earlier.statistics:
+                self.counts.update(before.counts())
+                self._raise(before.magnitudes, before.measured_samples)
+                known[typical(before.counts())] = {n: r.opt for n, r in earlier.ranges.items()}
+        point = typical(self.counts)
+        if point in self._examples:
+            shapes = json.loads(zlib.decompress(self._examples[point][1]))
+            opts = dict(zip(self._names, map(tuple, shapes), strict=True))
+        else:
+            opts = known.get(point) or probe(point).shapes
+
+        ranges = dict(earlier.ranges) if earlier else {}
+        for name, bounds in self._ranges.items():
+            opt = opts.get(name, bounds.opt)
+            if name in self._unranked or len(opt) != len(bounds.opt):
+                log.warning("%s has no range, because its rank differs between samples", name)
+                ranges.pop(name, None)
+                continue
+            values = bounds.values
+            if values and name in point.values:
+                values = replace(values, opt=point.values[name])
+            ranges[name] = Range.exactly(opt, values).widened(bounds)
+        magnitudes = dict(sorted(self._magnitudes.items()))
+        statistics = Statistics(FORMAT, digest, to_bins(self.counts), magnitudes, self._measured)
+        return Collection(dict(sorted(ranges.items())), statistics)

@@ -1,0 +1,1 @@
+"""The CPU executor, which serves calibration, reference results and host segments."""

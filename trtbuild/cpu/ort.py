@@ -1,0 +1,88 @@
+"""One ONNX Runtime session over a graph in memory."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping
+
+import numpy as np
+import onnx_ir as ir
+import onnxruntime as ort
+
+from trtbuild.errors import InputError, MachineError, TrtbuildError
+from trtbuild.model.save import skeleton
+from trtbuild.model.structure import name_of
+from trtbuild.shapes.feeds import Array, Feed
+
+_NOISE = re.compile(
+    r"\[ONNXRuntimeError\] : \d+ : \w+ : |/\S+\.(?:cc|h):\d+ .*?\)(?: const)? (?=\S)"
+)
+_FAILED_NODE = re.compile(r"Non-zero status code returned while running (\S+) node\. Name:'(.*?)' ")
+_OLDEST_NEWEST_IR = 11
+"""The newest IR version that every supported ONNX Runtime accepts. Later ones only add types."""
+
+
+class RunError(InputError):
+    """The model does not run on the arrays given."""
+
+
+class UnrunnableError(InputError):
+    """ONNX Runtime cannot load the model at all."""
+
+
+class OrtSession:
+    def __init__(self, model: ir.Model, *, literal: bool) -> None:
+        """With `literal`, each node runs as written and in the order written."""
+        options = ort.SessionOptions()
+        options.log_severity_level = 4
+        options.enable_mem_pattern = False  # It keeps a plan for every input shape.
+        options.add_session_config_entry("session.intra_op.allow_spinning", "0")
+        if literal:
+            options.graph_optimization_level = ort.GraphOptimizationLevel.ORT_DISABLE_ALL
+            # The default order puts probes off, and so keeps every tensor alive to the end.
+            options.execution_order = ort.ExecutionOrder.PRIORITY_BASED
+        self._weights: dict[str, ort.OrtValue] = {}
+        proto = skeleton(model, self._lend)
+        proto.ir_version = min(proto.ir_version, _OLDEST_NEWEST_IR)
+        if self._weights:
+            options.add_external_initializers(list(self._weights), list(self._weights.values()))
+        self._outputs = [name_of(value) for value in model.graph.outputs]
+        try:
+            self._session = ort.InferenceSession(
+                proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
+            )
+        except Exception as error:  # ONNX Runtime's exceptions have no common base.
+            raise UnrunnableError(
+                "ONNX Runtime cannot load the model",
+                _tidy(error),
+                hint="a model with operators that it lacks can only be built from "
+                "--min-shapes, --opt-shapes and --max-shapes",
+            ) from error
+
+    def _lend(self, value: ir.Value, tensor: ir.TensorProtocol) -> tuple[str, int] | None:
+        if tensor.dtype.numpy().isbuiltin != 1 or not value.uses():
+            return None
+        array = np.require(tensor.numpy(), requirements=["C", "A"])
+        self._weights[name_of(value)] = ort.OrtValue.ortvalue_from_numpy(array)
+        return "memory", 0
+
+    def run(self, feed: Mapping[str, Array]) -> Feed:
+        try:
+            return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+        except Exception as error:
+            raise _failure(error) from error
+
+
+def _failure(error: Exception) -> TrtbuildError:
+    if isinstance(error, MemoryError) or "Failed to allocate" in str(error):
+        return MachineError(
+            "the model ran out of memory on the CPU", _tidy(error), hint="use smaller shapes"
+        )
+    return RunError(
+        "the model does not run", _tidy(error), hint="check the shapes and values of its inputs"
+    )
+
+
+def _tidy(error: Exception) -> str:
+    text = _FAILED_NODE.sub(r"\2 (\1): ", str(error)).replace("Status Message: ", "")
+    return " ".join(_NOISE.sub("", text).split())[:500]

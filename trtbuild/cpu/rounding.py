@@ -1,0 +1,48 @@
+"""Make FP16 and BF16 graphs round on the CPU as they do on a GPU.
+
+ONNX Runtime has few such kernels: it refuses most BF16 nodes, and computes whole runs of FP16
+nodes in FP32, which hides overflow. Here each node computes in FP32 and rounds its own results.
+"""
+
+from __future__ import annotations
+
+import onnx_ir as ir
+
+from trtbuild.model.edit import Editor
+from trtbuild.model.structure import all_nodes, op, subgraphs
+
+_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_EXACT = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "Shape", "Size", "Gather"}
+
+
+def narrow_floats(graph: ir.Graph) -> set[ir.DataType]:
+    """Which of FP16 and BF16 the graph uses."""
+    used: set[int | None] = {value.dtype for value in graph.inputs}
+    for node in all_nodes(graph):
+        used.update(value.dtype for value in node.inputs if value is not None)
+        if op(node) == "Cast":
+            used.add(node.attributes.get_int("to"))
+    return {dtype for dtype in _NARROW if dtype in used}
+
+
+def round_each_node(graph: ir.Graph) -> None:
+    """Rewrite a graph whose types have been inferred."""
+    editor = Editor(graph)
+    for node in list(all_nodes(graph)):
+        if op(node) in _EXACT or subgraphs(node) or not _is_plain(node):
+            continue
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.dtype in _NARROW:
+                widen = editor.cast(value, ir.DataType.FLOAT)
+                node.prepend(widen)
+                node.replace_input_with(index, widen.outputs[0])
+        for value in node.outputs:
+            if value.dtype in _NARROW:
+                editor.compute_as(value, ir.DataType.FLOAT)
+
+
+def _is_plain(node: ir.Node) -> bool:
+    """Whether the types of the node's outputs follow from those of its tensor inputs."""
+    values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    typed_by_attribute = "dtype" in node.attributes or "output_dtype" in node.attributes
+    return not typed_by_attribute and all(isinstance(v.type, ir.TensorType) for v in values)

@@ -1,0 +1,76 @@
+"""What a model's shapes depend on: its inputs' shapes alone, some inputs' contents, or its data."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import onnx_ir as ir
+
+from trtbuild.model.structure import all_nodes, ancestors, input_at, name_of, op
+
+MAX_SHAPE_TENSOR = 64
+"""TensorRT's limit on the elements of a shape tensor."""
+
+_SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
+    **dict.fromkeys(("ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
+    **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "OneHot", "Upsample", "Split"), (1,)),
+    **dict.fromkeys(("Squeeze", "Unsqueeze", "CenterCropPad", "AffineGrid"), (1,)),
+    **dict.fromkeys(("Resize", "Slice", "Pad", "DFT", "Col2Im"), (1, 2, 3, 4)),
+    "Range": (0, 1, 2),
+    "MelWeightMatrix": (0, 1),
+    "MaxUnpool": (2,),
+    "STFT": (1, 3),
+}
+_SIZED_BY_DATA = {
+    "NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "Scan", "SplitToSequence",
+    "SequenceAt", "SequenceInsert", "SequenceErase", "StringSplit", "StringNormalizer",
+    "ImageDecoder",
+}  # fmt: skip
+RANDOM = {
+    "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
+    "Multinomial", "Dropout",
+}  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Dependence:
+    shape_inputs: tuple[str, ...]
+    """Inputs whose contents decide shapes."""
+    on_data: bool
+    """Whether two samples that agree in their shapes and shape inputs may differ further in."""
+
+
+def shape_operands(node: ir.Node) -> list[ir.Value]:
+    """The inputs whose contents decide the shapes of the node's outputs."""
+    indices = (1,) if op(node).startswith("Reduce") else _SHAPE_OPERANDS.get(op(node), ())
+    return [value for index in indices if (value := input_at(node, index)) is not None]
+
+
+def reads_contents(node: ir.Node) -> bool:
+    return op(node) not in ("Shape", "Size")
+
+
+def is_sized_by_data(node: ir.Node) -> bool:
+    """Operators from other domains are assumed to be."""
+    return op(node) in _SIZED_BY_DATA or bool(node.domain)
+
+
+def analyse(graph: ir.Graph) -> Dependence:
+    nodes = list(all_nodes(graph))
+    sizes = ancestors((v for node in nodes for v in shape_operands(node)), reads_contents)
+    conditions = [v for node in nodes if op(node) == "If" and (v := node.inputs[0]) is not None]
+    deciding = sizes | ancestors(conditions, reads_contents)
+    shape_inputs = [value for value in graph.inputs if value in sizes and _fits_a_shape(value)]
+    on_data = (
+        any(map(is_sized_by_data, nodes))
+        or any(value in deciding and value not in shape_inputs for value in graph.inputs)
+        or any(op(value.producer()) in RANDOM for value in deciding)
+    )
+    return Dependence(tuple(map(name_of, shape_inputs)), on_data)
+
+
+def _fits_a_shape(value: ir.Value) -> bool:
+    shape = value.shape
+    if value.dtype not in (ir.DataType.INT32, ir.DataType.INT64) or shape is None:
+        return False
+    return len(shape) <= 1 and all(isinstance(d, int) and d <= MAX_SHAPE_TENSOR for d in shape)

@@ -1,0 +1,154 @@
+"""Making nodes, constants and part-models."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.model.structure import all_nodes, name_of, reads, subgraphs
+
+
+class Editor:
+    """Makes values whose names are unique in a graph and all of its subgraphs."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self.graph = graph
+        self._taken = {value.name for node in all_nodes(graph) for value in node.outputs}
+        for inner in (graph, *graph.subgraphs()):
+            self._taken.update(inner.initializers, (value.name for value in inner.inputs))
+        self._numbers = itertools.count(1)
+
+    def name(self, stem: str) -> str:
+        name = stem
+        while name in self._taken:
+            name = f"{stem}.{next(self._numbers)}"
+        self._taken.add(name)
+        return name
+
+    def constant(self, contents: Any, stem: str = "constant") -> ir.Value:
+        """A new initializer, from a tensor, an array or a list of ints."""
+        is_tensor = isinstance(contents, ir.TensorProtocol)
+        tensor = contents if is_tensor else ir.Tensor(np.asarray(contents))
+        value = ir.Value(
+            name=self.name(stem),
+            type=ir.TensorType(tensor.dtype),
+            shape=ir.Shape(tensor.shape.numpy()),
+            const_value=tensor,
+        )
+        self.graph.register_initializer(value)
+        return value
+
+    def node(
+        self,
+        op_type: str,
+        inputs: Sequence[ir.Value | None],
+        stem: str,
+        *,
+        outputs: int = 1,
+        domain: str = "",
+        **attributes: Any,
+    ) -> ir.Node:
+        """A node that is in no graph yet."""
+        values = [ir.Value(name=self.name(stem)) for _ in range(outputs)]
+        return ir.node(
+            op_type, inputs, attributes, domain=domain, outputs=values, name=values[0].name
+        )
+
+    def cast(self, value: ir.Value, to: ir.DataType) -> ir.Node:
+        node = self.node("Cast", [value], f"{value.name}/{to.short_name()}", to=int(to))
+        node.outputs[0].dtype, node.outputs[0].shape = to, value.shape
+        return node
+
+    def compute_as(self, value: ir.Value, dtype: ir.DataType) -> None:
+        """Retype a node's output, and cast it back, under its old name, for all who use it."""
+        producer, name, old = value.producer(), name_of(value), value.dtype
+        assert producer is not None and old is not None
+        back = self.cast(value, old)
+        restored = back.outputs[0]
+        restored.meta.update(value.meta)
+        ir.convenience.replace_all_uses_with(value, restored, replace_graph_outputs=True)
+        back.replace_input_with(0, value)
+        value.name, value.type = self.name(f"{name}/{dtype.short_name()}"), ir.TensorType(dtype)
+        restored.name = name
+        producer.append(back)
+
+
+def extract(model: ir.Model, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> ir.Model:
+    """A model of copies of `nodes`. What they read from elsewhere becomes inputs and initializers.
+
+    Weights are shared with `model`, not copied.
+    """
+    outputs = list(outputs)
+    made = {value for node in nodes for value in node.outputs}
+    needed = dict.fromkeys([*(value for node in nodes for value in reads(node)), *outputs])
+    outer = [value for value in needed if value not in made]
+    graph = _copy(
+        [value for value in outer if not value.is_initializer()],
+        [value for value in outer if value.is_initializer()],
+        nodes,
+        outputs,
+        {},
+    )
+    graph.name = model.graph.name or "main"
+    graph.opset_imports.update(model.opset_imports)
+    return ir.Model(graph, ir_version=max(model.ir_version, 4), producer_name="trtbuild")
+
+
+def clone(model: ir.Model) -> ir.Model:
+    """A copy that shares the weights, and keeps all inputs, used or not, in their order."""
+    graph = _copy_graph(model.graph, {})
+    graph.opset_imports.update(model.opset_imports)
+    return ir.Model(graph, ir_version=max(model.ir_version, 4), producer_name="trtbuild")
+
+
+def _copy_graph(graph: ir.Graph, copies: dict[ir.Value, ir.Value]) -> ir.Graph:
+    copy = _copy(graph.inputs, graph.initializers.values(), graph, graph.outputs, copies)
+    copy.name = graph.name or "graph"
+    return copy
+
+
+def _copy(
+    inputs: Iterable[ir.Value],
+    initializers: Iterable[ir.Value],
+    nodes: Iterable[ir.Node],
+    outputs: Iterable[ir.Value],
+    copies: dict[ir.Value, ir.Value],
+) -> ir.Graph:
+    def twin(value: ir.Value) -> ir.Value:
+        kind = ir.TensorType(value.dtype) if value.dtype and _is_tensor(value) else value.type
+        copies[value] = ir.Value(
+            name=value.name,
+            type=kind,
+            shape=None if value.shape is None else value.shape.copy(),
+            const_value=value.const_value,
+        )
+        copies[value].meta.update(value.meta)
+        return copies[value]
+
+    new_inputs, new_initializers, new_nodes = [*map(twin, inputs)], [*map(twin, initializers)], []
+    for node in nodes:
+        inner = subgraphs(node)
+        attributes = [
+            ir.AttrGraph(a.name, _copy_graph(a.value, copies)) if inner and a.value in inner else a
+            for a in node.attributes.values()
+        ]
+        new_nodes.append(
+            ir.Node(
+                node.domain,
+                node.op_type,
+                [None if value is None else copies[value] for value in node.inputs],
+                attributes,
+                outputs=[twin(value) for value in node.outputs],
+                name=node.name,
+            )
+        )
+    new_outputs = [copies[value] for value in outputs]
+    return ir.Graph(new_inputs, new_outputs, nodes=new_nodes, initializers=new_initializers)
+
+
+def _is_tensor(value: ir.Value) -> bool:
+    return isinstance(value.type, ir.TensorType)

@@ -1,0 +1,82 @@
+"""Small questions about nodes and values."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.shapes.feeds import Array
+from trtbuild.shapes.signature import TensorSpec
+
+
+def name_of(value: ir.Value) -> str:
+    return value.name or ""
+
+
+def op(node: ir.Node | None) -> str:
+    """The operator's name, with its domain unless it is ONNX's own."""
+    if node is None:
+        return ""
+    return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
+
+
+def describe(node: ir.Node) -> str:
+    return f"{node.name or next((v.name for v in node.outputs if v.name), '?')} ({op(node)})"
+
+
+def input_at(node: ir.Node, index: int) -> ir.Value | None:
+    return node.inputs[index] if index < len(node.inputs) else None
+
+
+def constant(value: ir.Value | None) -> Array | None:
+    """The contents of an initializer or of a Constant's output."""
+    tensor = None if value is None else ir.convenience.get_const_tensor(value)
+    return None if tensor is None else np.asarray(tensor.numpy())
+
+
+def subgraphs(node: ir.Node) -> list[ir.Graph]:
+    attributes = node.attributes.values()
+    return [a.as_graph() for a in attributes if a.type == ir.AttributeType.GRAPH and not a.is_ref()]
+
+
+def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
+    """The nodes of a graph and of its subgraphs."""
+    for node in graph:
+        yield node
+        for inner in subgraphs(node):
+            yield from all_nodes(inner)
+
+
+def reads(node: ir.Node) -> list[ir.Value]:
+    """A node's inputs, and the outer values that its subgraphs use."""
+    found = [value for value in node.inputs if value is not None]
+    for graph in subgraphs(node):
+        used = [value for inner in graph for value in reads(inner)] + list(graph.outputs)
+        found += [value for value in used if value.graph is not graph]
+    return list(dict.fromkeys(found))
+
+
+def ancestors(values: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
+    """`values`, and all that they are computed from by way of nodes that `through` accepts."""
+    seen = set(values)
+    pending = list(seen)
+    while pending:
+        node = pending.pop().producer()
+        if node is not None and through(node):
+            fresh = [value for value in reads(node) if value not in seen]
+            seen.update(fresh)
+            pending += fresh
+    return seen
+
+
+def signature(values: Iterable[ir.Value]) -> list[TensorSpec]:
+    specs = []
+    for value in values:
+        dims = None
+        if value.shape is not None:
+            dims = tuple(dim if isinstance(dim, int) else dim.value or "?" for dim in value.shape)
+        dtype = value.dtype.numpy().name if value.dtype else "unknown"
+        specs.append(TensorSpec(name_of(value), dtype, dims))
+    return specs
