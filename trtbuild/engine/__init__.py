@@ -1,0 +1,1 @@
+"""The TensorRT back ends, the builder process and the manifest."""

@@ -1,0 +1,126 @@
+"""Which TensorRT is installed, what it can do, and which GPUs its engines run on."""
+
+from __future__ import annotations
+
+import importlib
+import importlib.util
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+from trtbuild.errors import MachineError
+from trtbuild.gpu.devices import Gpu
+
+RTX = "tensorrt-rtx"
+TENSORRT = "tensorrt"
+
+RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
+_OLDEST = {RTX: (1, 6), TENSORRT: (10, 0)}
+_INSTALL = {RTX: "pip install tensorrt-rtx", TENSORRT: "pip install tensorrt"}
+
+
+@dataclass(frozen=True)
+class Backend:
+    name: str
+    version: str
+
+    def __str__(self) -> str:
+        return f"{'TensorRT-RTX' if self.is_rtx else 'TensorRT'} {self.version}"
+
+    @property
+    def is_rtx(self) -> bool:
+        return self.name == RTX
+
+    @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, re.findall(r"\d+", self.version)[:4]))
+
+    @property
+    def has_plugins(self) -> bool:
+        return self.release >= ((1, 7) if self.is_rtx else (10, 2))
+
+    def module(self) -> Any:
+        try:
+            return importlib.import_module(self.name.replace("-", "_"))
+        except (ImportError, OSError) as error:
+            raise MachineError(
+                f"{self} is installed but does not load",
+                str(error),
+                hint=f"install it again: {_INSTALL[self.name]} --force-reinstall",
+            ) from error
+
+
+def installed(name: str) -> Backend | None:
+    """Reads the package's metadata where it has any, because importing TensorRT is slow."""
+    module = name.replace("-", "_")
+    if importlib.util.find_spec(module) is None:
+        return None
+    for suffix in ("-cu13", "-cu12", ""):
+        try:
+            return Backend(name, metadata.version(name + suffix))
+        except metadata.PackageNotFoundError:
+            continue
+    return Backend(name, Backend(name, "").module().__version__)
+
+
+def choose(wanted: str, gpu: Gpu | None) -> Backend:
+    """`auto` prefers TensorRT, which needs a GPU to build, to TensorRT-RTX, which does not."""
+    if wanted == "auto":
+        wanted = TENSORRT if installed(TENSORRT) and (gpu or not installed(RTX)) else RTX
+    name = TENSORRT if wanted == TENSORRT else RTX
+    backend = installed(name)
+    if backend is None:
+        raise MachineError(f"{name} is not installed", hint=_INSTALL[name])
+    if backend.release < _OLDEST[name]:
+        oldest = ".".join(map(str, _OLDEST[name]))
+        raise MachineError(
+            f"{backend} is too old: trtbuild needs {oldest} or later",
+            hint=f"{_INSTALL[name]} --upgrade",
+        )
+    if gpu is None and not backend.is_rtx:
+        raise MachineError(
+            f"{backend} cannot build without a GPU",
+            hint=f"build on the GPU that will run it, or {_INSTALL[RTX]} and use --backend rtx",
+        )
+    return backend
+
+
+def gpu_conflict(
+    backend: Backend, targets: Sequence[str], gpu: Gpu, compatibility: str | None = None
+) -> MachineError | None:
+    """Why an engine cannot run on `gpu`. `build`, `run` and `doctor` all say it in these words."""
+    message = f"an engine from {backend} cannot run on {gpu}"
+    if gpu.capability < (7, 5) and (backend.is_rtx or backend.release >= (10, 5)):
+        return MachineError(message, "it needs sm75 or later", hint="use a newer GPU")
+    if backend.is_rtx and gpu.capability == (9, 0) and backend.release >= (1, 7):
+        return MachineError(
+            message,
+            "TensorRT-RTX 1.7 and later refuse compute capability 9.0",
+            hint=f"{_INSTALL[TENSORRT]}, and build on this GPU with --backend tensorrt",
+        )
+    if gpu.target in targets:
+        return None
+    if not targets or compatibility == "ampere-plus":
+        if gpu.capability >= (8, 0):
+            return None
+        targets = ["sm80 and later"]
+    can_target = backend.is_rtx and gpu.target in RTX_TARGETS
+    return MachineError(
+        message,
+        f"it is built for {', '.join(targets)}",
+        hint=f"build it with --target {gpu.target}" if can_target else "build it on this GPU",
+    )
+
+
+def loader_for(built_with: Backend, version_compatible: bool) -> Backend:
+    """The installed back end that can load an engine."""
+    hint = f"pip install {built_with.name}=={built_with.version}, or build the engine again"
+    here = installed(built_with.name)
+    if here is None:
+        raise MachineError(f"the engine needs {built_with}, which is not installed", hint=hint)
+    newer = here.release[0] == built_with.release[0] and here.release >= built_with.release
+    if here.release != built_with.release and not (version_compatible and newer):
+        raise MachineError(f"the engine was built with {built_with}, and this is {here}", hint=hint)
+    return here

@@ -1,0 +1,142 @@
+"""Contexts, streams, memory and graphs, each freed when the last user lets go of it."""
+
+from __future__ import annotations
+
+import ctypes
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from cuda.bindings import driver as cu
+
+from trtbuild.errors import MachineError
+from trtbuild.shapes.feeds import Array
+
+__all__ = ["Buffer", "Context", "Graph", "PinnedBuffer", "Stream", "Timer", "check", "cu"]
+
+
+def check(result: tuple[Any, ...]) -> Any:
+    """The value that a driver call returned, if it succeeded."""
+    if result[0]:
+        name = result[0].name
+        hint = "run `trtbuild doctor`"
+        if name == "CUDA_ERROR_OUT_OF_MEMORY":
+            hint = "free some GPU memory, or build with smaller max shapes"
+        raise MachineError(f"CUDA failed with {name}", hint=hint)
+    return result[-1]
+
+
+class Context:
+    """A GPU's primary context, or with no `index`, the one that is current, if any is."""
+
+    def __init__(self, index: int | None = None) -> None:
+        check(cu.cuInit(0))
+        self.handle = check(cu.cuCtxGetCurrent())
+        if index is not None or not int(self.handle):
+            # It is never released: TensorRT keeps state in it for the life of the process.
+            self.handle = check(cu.cuDevicePrimaryCtxRetain(check(cu.cuDeviceGet(index or 0))))
+        with self:
+            self.index = int(check(cu.cuCtxGetDevice()))
+
+    def __enter__(self) -> Context:
+        check(cu.cuCtxPushCurrent(self.handle))
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        cu.cuCtxPopCurrent()
+
+
+def _own(owner: object, free: Callable[[Any], object], handle: Any) -> None:
+    context = check(cu.cuCtxGetCurrent())
+
+    def release() -> None:
+        if not cu.cuCtxPushCurrent(context)[0]:  # A borrowed context may be gone already.
+            free(handle)
+            cu.cuCtxPopCurrent()
+
+    weakref.finalize(owner, release).atexit = False
+
+
+class Buffer:
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 256)  # TensorRT wants an address even for an empty tensor.
+        self.pointer = int(check(cu.cuMemAlloc(self.size)))
+        _own(self, cu.cuMemFree, self.pointer)
+
+
+class PinnedBuffer:
+    def __init__(self, size: int) -> None:
+        self.size = max(size, 256)
+        self.pointer = int(check(cu.cuMemHostAlloc(self.size, 0)))
+        _own(self, cu.cuMemFreeHost, self.pointer)
+        self._bytes = (ctypes.c_byte * self.size).from_address(self.pointer)
+
+    def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
+        """Valid only while this buffer lives."""
+        return np.ndarray(shape, dtype, memoryview(self._bytes))
+
+
+class Stream:
+    def __init__(self, borrowed: int | None = None, *, blocking: bool = True) -> None:
+        """A blocking stream is ordered with the default stream, which PyTorch and CuPy use."""
+        if borrowed is None:
+            flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING if not blocking else 0
+            self.handle = int(check(cu.cuStreamCreate(int(flags))))
+            _own(self, cu.cuStreamDestroy, self.handle)
+        else:
+            self.handle = borrowed
+        self.native = cu.CUstream(self.handle)
+        self._event = check(cu.cuEventCreate(int(cu.CUevent_flags.CU_EVENT_DISABLE_TIMING)))
+        _own(self, cu.cuEventDestroy, self._event)
+
+    def copy(self, target: int, source: int, size: int) -> None:
+        """Between device or pinned addresses, in either direction."""
+        if size:
+            check(cu.cuMemcpyAsync(target, source, size, self.native))
+
+    def wait_for(self, other: int) -> None:
+        """Order later work on this stream after what `other` holds now."""
+        if other != self.handle:
+            check(cu.cuEventRecord(self._event, other))
+            check(cu.cuStreamWaitEvent(self.native, self._event, 0))
+
+    def synchronize(self) -> None:
+        check(cu.cuStreamSynchronize(self.native))
+
+
+class Graph:
+    def __init__(self, stream: Stream, enqueue: Callable[[], object]) -> None:
+        """Capture, without running it, the work that `enqueue` puts on a non-blocking stream."""
+        mode = cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED
+        check(cu.cuStreamBeginCapture(stream.native, mode))
+        try:
+            enqueue()
+        finally:
+            ended = cu.cuStreamEndCapture(stream.native)
+        graph = check(ended)
+        try:
+            self._executable = check(cu.cuGraphInstantiate(graph, 0))
+        finally:
+            cu.cuGraphDestroy(graph)
+        _own(self, cu.cuGraphExecDestroy, self._executable)
+
+    def launch(self, stream: Stream) -> None:
+        check(cu.cuGraphLaunch(self._executable, stream.native))
+
+
+class Timer:
+    """Times work on the GPU's own clock."""
+
+    def __init__(self) -> None:
+        self._events = [check(cu.cuEventCreate(0)) for _ in range(2)]
+        for event in self._events:
+            _own(self, cu.cuEventDestroy, event)
+
+    def microseconds(self, stream: Stream, enqueue: Callable[[], object]) -> float:
+        start, stop = self._events
+        check(cu.cuEventRecord(start, stream.native))
+        enqueue()
+        check(cu.cuEventRecord(stop, stream.native))
+        check(cu.cuEventSynchronize(stop))
+        return float(check(cu.cuEventElapsedTime(start, stop))) * 1000

@@ -1,0 +1,75 @@
+"""Tidy a graph without changing any result.
+
+The passes are listed one by one: general optimisers take liberties, such as dropping `x + 1e-9`.
+"""
+
+from __future__ import annotations
+
+import onnx
+import onnx_ir as ir
+from onnx_ir.passes import common
+
+from trtbuild.errors import InputError
+from trtbuild.model.inference import infer_types
+from trtbuild.model.save import skeleton
+from trtbuild.model.structure import all_nodes, op
+
+
+def normalise(model: ir.Model) -> None:
+    model.ir_version = max(model.ir_version, 4)  # Older ones list initializers as inputs.
+    common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
+    _drop_identities(model.graph)
+    prune(model)
+    _forget_declared_shapes(model.graph)
+    infer_types(model)
+
+
+def prune(model: ir.Model) -> None:
+    """Remove the nodes and weights that no output needs."""
+    for graph in (*reversed(list(model.graph.subgraphs())), model.graph):
+        for node in reversed(graph):
+            if not any(value.uses() or value.is_graph_output() for value in node.outputs):
+                for inner in all_nodes([node]):  # Or its subgraphs would still count as users.
+                    for index in range(len(inner.inputs)):
+                        inner.replace_input_with(index, None)
+                graph.remove(node)
+        for name, value in list(graph.initializers.items()):
+            if not value.uses() and not value.is_graph_output():
+                del graph.initializers[name]
+
+
+def _drop_identities(graph: ir.Graph) -> None:
+    for node in all_nodes(graph):
+        if op(node) == "Identity" and not node.outputs[0].is_graph_output():
+            source = node.inputs[0]
+            assert source is not None
+            ir.convenience.replace_all_uses_with(node.outputs[0], source)
+
+
+def _forget_declared_shapes(graph: ir.Graph) -> None:
+    """Exporters leave the traced sizes on tensors that are dynamic. Only inputs are believed."""
+    for node in all_nodes(graph):
+        if not node.domain:
+            for value in node.outputs:
+                value.shape = None
+
+
+def raise_opset(model: ir.Model, version: int) -> ir.Model:
+    """An equivalent model with at least that version of ONNX's operators, under the same names."""
+    if model.opset_imports.get("", version) >= version:
+        return model
+    try:
+        proto = onnx.version_converter.convert_version(skeleton(model), version)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise InputError(
+            f"ONNX cannot convert the model from opset {model.opset_imports['']} to {version}",
+            str(error)[-300:],
+            hint=f"export the model with opset {version} or later",
+        ) from error
+    converted = ir.serde.deserialize_model(proto)
+    converted.ir_version = max(converted.ir_version, 10)
+    for name, value in converted.graph.initializers.items():
+        if isinstance(value.const_value, ir.ExternalTensor):
+            value.const_value = model.graph.initializers[name].const_value
+    normalise(converted)
+    return converted

@@ -1,0 +1,1 @@
+"""FP16 and BF16, written into the graph."""

@@ -1,0 +1,131 @@
+"""Which nodes stay in FP32, and why."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+
+from trtbuild.graph.precision import structure
+from trtbuild.graph.precision.structure import HEAVY, MOVES, follow, is_float
+from trtbuild.model.structure import constant, name_of, op, subgraphs
+
+LARGEST = 65504 / 4
+"""The largest magnitude that is given to FP16. The margin is for data that was not collected."""
+
+SMALLEST = 2.0**-14
+"""FP16's smallest normal number. A tensor that lies wholly below it would lose its digits."""
+
+_GROWING = {"Exp", "Pow", "Sinh", "Cosh", "Reciprocal", "ReduceProd", "ReduceLogSumExp"}
+_ACCUMULATING = {"ReduceSum", "ReduceL1", "CumSum"}
+_BOUNDING = {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div", "Cast"}
+
+
+def keep_in_fp32(
+    model: ir.Model, narrow: ir.DataType, magnitudes: Mapping[str, float] | None
+) -> dict[ir.Node, str]:
+    """The reason for each node that stays. Without `magnitudes`, FP16 is given less."""
+    graph = model.graph
+    rules = {
+        "quantised": structure.quantised(graph),
+        "variance chain": structure.variance_chains(graph),
+        "index or coordinate arithmetic": structure.index_arithmetic(graph),
+        "box decoding": structure.decoded_boxes(graph),
+    }
+    if narrow == ir.DataType.FLOAT16:  # BF16 has the range of FP32.
+        rules |= {
+            "constant outside FP16's range, such as a mask": _extreme_constants(graph),
+            "collected magnitude outside FP16's range": _extreme_tensors(graph, magnitudes or {}),
+            "sum that grows with its axis": _until_bounded(graph, _ACCUMULATING),
+            "may overflow, and no magnitude was collected": _unmeasured(graph, magnitudes or {}),
+        }
+    rules["has no narrow form"] = (n for n in graph if narrow_operands(n, model, narrow) is None)
+    reasons: dict[ir.Node, str] = {}
+    for reason, nodes in rules.items():
+        for node in nodes:
+            if node.graph is graph and any(map(is_float, (*node.inputs, *node.outputs))):
+                reasons.setdefault(node, reason)
+    return reasons
+
+
+def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[ir.Value] | None:
+    """The FP32 inputs and outputs that change type if the node does; None if it cannot."""
+    version = model.opset_imports.get(node.domain, 1)
+    used = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
+    if (
+        subgraphs(node)
+        or not onnx.defs.has(node.op_type, version, node.domain)
+        or not all(isinstance(value.type, ir.TensorType) for value in used)
+        or op(node).startswith(("Random", "EyeLike", "Bernoulli", "CastLike"))
+        or op(node).endswith("Window")
+    ):
+        return None
+    schema = onnx.defs.get_schema(node.op_type, version, node.domain)
+    wanted = f"tensor({narrow.name.lower()})"
+    changing = set()
+    for values, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
+        for index, value in enumerate(values):
+            if value is None or not is_float(value):
+                continue
+            formal = formals[min(index, len(formals) - 1)]
+            is_setting = formal.name in ("roi", "scales", "ratio", "Mean", "InvStdDev")
+            if wanted in formal.types and not is_setting:
+                changing.add(value)
+            elif not is_setting:
+                return None
+    return changing
+
+
+def _fits(magnitude: float, largest: float = LARGEST) -> bool:
+    return magnitude == 0 or SMALLEST <= magnitude <= largest
+
+
+def _magnitude(array: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> float:
+    """Of the finite elements: infinity is the same in every type."""
+    largest = float(max(array.max(initial=0), -array.min(initial=0)))
+    return largest if np.isfinite(largest) else _magnitude(array[np.isfinite(array)])
+
+
+def _carries_on(node: ir.Node) -> bool:
+    return op(node) not in _BOUNDING | HEAVY
+
+
+def _extreme_constants(graph: ir.Graph) -> Iterator[ir.Node]:
+    huge = []
+    for node in graph:
+        arrays = [constant(value) for value in node.inputs if is_float(value)]
+        if op(node) == "ConstantOfShape" and is_float(node.outputs[0]):
+            fill = node.attributes.get_tensor("value")
+            arrays.append(None if fill is None else fill.numpy())
+        sizes = [_magnitude(array) for array in arrays if array is not None]
+        if any(size > LARGEST for size in sizes) and op(node) not in ("Clip", "Min"):
+            huge.append(node)
+        elif any(size > LARGEST for size in sizes):
+            yield node  # A bound does not make the result large.
+        elif op(node) in HEAVY:
+            yield from [node] if sizes and not _fits(sizes[0]) else []  # A tiny bias is harmless.
+        elif not all(map(_fits, sizes)):
+            yield node  # An epsilon, which matters to whatever divides by the result.
+            yield from follow([node], lambda user: op(user) in MOVES | {"Sqrt", "Reciprocal"})
+    yield from follow(huge, _carries_on)
+
+
+def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:
+    for node in graph:
+        for value in (*node.inputs, *node.outputs):
+            if value is None or not is_float(value) or value.is_initializer():
+                continue
+            magnitude = magnitudes.get(name_of(value), 0.0)
+            if not _fits(magnitude):
+                yield node
+
+
+def _until_bounded(graph: ir.Graph, kinds: set[str]) -> Iterator[ir.Node]:
+    yield from follow((node for node in graph if op(node) in kinds), _carries_on)
+
+
+def _unmeasured(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:
+    risky = (n for n in graph if op(n) in _GROWING and name_of(n.outputs[0]) not in magnitudes)
+    yield from follow(risky, _carries_on)

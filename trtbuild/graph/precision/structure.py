@@ -1,0 +1,139 @@
+"""Parts of a graph that need FP32 whatever the data, found by their structure."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.model.dependence import reads_contents, shape_operands
+from trtbuild.model.structure import ancestors, constant, input_at, op
+
+HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
+"""Where narrow types pay, and so where the spread of FP32 stops."""
+
+MOVES = {
+    "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split",
+    "Concat", "Expand", "Tile", "Gather", "GatherND", "GatherElements", "TopK", "ArgMax", "ArgMin",
+    "Shape", "Size", "NonZero", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual",
+}  # fmt: skip
+"""Operators that only move or compare values, and gain nothing from rounding them first."""
+
+_ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Where", "Sqrt", "Pow"}
+_SUMS = {"ReduceMean", "ReduceSum", "GlobalAveragePool"}
+_NORMS = {"ReduceL2", "ReduceSumSquare", "LpNormalization", "MeanVarianceNormalization"}
+_ROUNDING = {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Range"}
+_POSITION_OPERANDS = {"GridSample": (1,), "RoiAlign": (1,), "NonMaxSuppression": (0, 1)}
+
+
+def is_float(value: ir.Value | None) -> bool:
+    return value is not None and value.dtype == ir.DataType.FLOAT
+
+
+def _producers(values: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    nodes = (value.producer() for value in ancestors(values, through))
+    return {node for node in nodes if node is not None and through(node)}
+
+
+def follow(start: Iterable[ir.Node], onward: Callable[[ir.Node], bool]) -> set[ir.Node]:
+    """`start`, and the users of their float results, going on past those that `onward` accepts."""
+    found = set(start)
+    pending = list(found)
+    while pending:
+        for value in filter(is_float, pending.pop().outputs):
+            fresh = [user for user in value.consumers() if user not in found]
+            found.update(fresh)
+            pending += filter(onward, fresh)
+    return found
+
+
+def variance_chains(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Square, sum, root and divide: the squares overflow long before the result would."""
+
+    def inside(node: ir.Node) -> bool:
+        if op(node) in ("Mul", "Div"):  # By a constant it scales; otherwise it ends the chain.
+            return any(constant(value) is not None for value in node.inputs)
+        return op(node) in _SUMS | _ARITHMETIC - {"Where"} | MOVES | {"Reciprocal", "Cast"}
+
+    for node in graph:
+        if op(node) in _NORMS:
+            yield from follow([node], inside)
+        elif _is_square(node) and any(op(user) in _SUMS for user in node.successors()):
+            yield from follow([node], inside)
+            centring = node.inputs[0].producer() if node.inputs[0] else None
+            if centring is not None and op(centring) == "Sub":
+                yield centring
+                yield from (mean for mean in centring.predecessors() if op(mean) in _SUMS)
+
+
+def _is_square(node: ir.Node) -> bool:
+    if op(node) == "Pow":
+        return (power := constant(node.inputs[1])) is not None and bool(np.all(power == 2))
+    return op(node) == "Mul" and node.inputs[0] is node.inputs[1]
+
+
+def index_arithmetic(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Floats that count, index or locate. FP16 cannot hold 2,049, and BF16 cannot hold 257."""
+    counting: set[ir.Value] = set()  # Made from integers and constants alone.
+    sinks: list[ir.Value | None] = []
+    for node in graph:
+        floats = [v for v in node.inputs if v is not None and is_float(v) and constant(v) is None]
+        if floats:
+            counts = counting.issuperset(floats) and op(node) not in ("Sin", "Cos", "Conv")
+        else:
+            counts = op(node) == "Range" or (op(node) == "Cast" and _is_index(node.inputs[0]))
+        if counts and (op(node) not in HEAVY or _feeds_only(node, _ROUNDING)):
+            counting.update(node.outputs)
+            yield node
+        sinks += shape_operands(node)
+        sinks += [input_at(node, index) for index in _POSITION_OPERANDS.get(op(node), ())]
+        if op(node) in _ROUNDING or (op(node) == "Cast" and _is_index(node.outputs[0])):
+            sinks += node.inputs
+            yield node
+    yield from _producers((value for value in sinks if value and is_float(value)), _is_light)
+
+
+def _is_index(value: ir.Value | None) -> bool:
+    dtype = value.dtype if value else None
+    return dtype is not None and dtype.is_integer() and dtype.bitwidth > 8
+
+
+def _is_light(node: ir.Node) -> bool:
+    return op(node) not in HEAVY and reads_contents(node)
+
+
+def _feeds_only(node: ir.Node, kinds: set[str]) -> bool:
+    """Whether the node's result goes, moved or scaled at most, into one of `kinds`."""
+    reached = follow([node], lambda user: op(user) in MOVES | {"Mul", "Cast"})
+    return any(op(user) in kinds for user in reached)
+
+
+def decoded_boxes(graph: ir.Graph) -> Iterator[ir.Node]:
+    """A grid of positions added after the last heavy node, as in a YOLO head."""
+    tail = _producers(graph.outputs, _is_light)
+    grids = [n for n in tail if op(n) in ("Add", "Sub") and any(map(_is_grid, n.inputs))]
+    yield from follow(grids, _is_light) & tail
+
+
+def _is_grid(value: ir.Value | None) -> bool:
+    if value is None or not is_float(value):
+        return False
+    array = constant(value)
+    if array is None:
+        plain = ancestors([value], lambda node: _is_light(node) and op(node) != "Range")
+        makers = {op(source.producer()) for source in plain}
+        return "Range" in makers and not makers & (HEAVY | {"Sin", "Cos"})
+    with np.errstate(all="ignore"):
+        return bool(np.all(array * 2 == np.round(array * 2))) and len(np.unique(array)) >= 8
+
+
+def quantised(graph: ir.Graph) -> Iterator[ir.Node]:
+    """Q/DQ nodes and what lies between them, so that TensorRT sees the pattern as exported."""
+    quantisers = [node for node in graph if "QuantizeLinear" in node.op_type]
+    dequantisers = [node for node in graph if "DequantizeLinear" in node.op_type]
+    yield from quantisers
+    after = follow(dequantisers, lambda node: True)
+    before = _producers((v for node in quantisers for v in node.inputs if v), lambda node: True)
+    yield from after & before
+    yield from follow(dequantisers, lambda node: op(node) in MOVES)

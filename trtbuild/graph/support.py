@@ -1,0 +1,79 @@
+"""Find all the nodes that a TensorRT cannot take, though its parser stops at the first."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from typing import Protocol
+
+import onnx_ir as ir
+
+from trtbuild.model.edit import extract
+from trtbuild.model.structure import all_nodes, constant, describe, input_at, op
+
+MAX_TOPK = 3840
+
+
+class Parser(Protocol):
+    def unknown_operators(self, names: Iterable[str]) -> set[str]: ...
+
+    def parse(self, model: ir.Model) -> tuple[int, str] | None: ...
+
+
+def topk_count(node: ir.Node) -> int | None:
+    count = constant(input_at(node, 1))
+    return node.attributes.get_int("k") if count is None else int(count.item())
+
+
+def unsupported_nodes(model: ir.Model, parser: Parser) -> dict[ir.Node | None, str]:
+    """The reason for each node of the main graph. The key None is a fault of no one node."""
+    unknown = parser.unknown_operators({node.op_type for node in all_nodes(model.graph)})
+    faults: dict[ir.Node | None, str] = {}
+    for node in model.graph:
+        for inner in all_nodes([node]):
+            inside = "" if inner is node else f"it holds {describe(inner)}: "
+            if inner.op_type in unknown:
+                faults.setdefault(node, f"{inside}TensorRT has no such operator")
+            elif op(inner) == "TopK" and (count := topk_count(inner) or 0) > MAX_TOPK:
+                faults.setdefault(node, f"{inside}K is {count}, and TensorRT's limit is {MAX_TOPK}")
+    # Leave out what is known to fail, and parse the rest, until it all parses.
+    while nodes := _parsable(model.graph, faults):
+        kept = set(nodes)
+        ends = [
+            value
+            for node in nodes
+            for value in node.outputs
+            if value.is_graph_output() or not kept.issuperset(value.consumers())
+        ]
+        fault = parser.parse(extract(model, nodes, ends) if faults else model)
+        if fault is None:
+            break
+        index, reason = fault
+        if not 0 <= index < len(nodes):
+            if not faults:  # Otherwise the cutting may be the cause.
+                faults[None] = _tidy(reason)
+            break
+        faults[nodes[index]] = _tidy(reason)
+    return faults
+
+
+def _parsable(graph: ir.Graph, faults: dict[ir.Node | None, str]) -> list[ir.Node]:
+    """The nodes that are not faulty, and read nothing left out whose type or rank is unknown."""
+    nodes, lost = [], set[ir.Value | None]()
+    for node in graph:
+        if node in faults or any(value in lost for n in all_nodes([node]) for value in n.inputs):
+            lost.update(
+                value
+                for value in node.outputs
+                if not isinstance(value.type, ir.TensorType) or value.shape is None
+            )
+        else:
+            nodes.append(node)
+    return nodes
+
+
+def _tidy(reason: str) -> str:
+    if "plugin creator" in reason or "Plugin not found" in reason:
+        return "this TensorRT has no such operator"
+    reason = re.sub(r"^Assertion failed: .*?: (?=[A-Z])|\(?(?:In \w+ )?at \S+:\d+\)?", "", reason)
+    return " ".join(reason.split())[:300]
