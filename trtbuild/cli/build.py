@@ -1,0 +1,67 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trtbuild.cli import common
+
+shapes = common.section("Shapes (one source; a static model needs none)")
+graph = common.section("Graph")
+builder = common.section("Builder")
+
+
+@click.command("build", cls=common.Sectioned, epilog=common.DATA_HELP)
+@click.argument("model", type=common.PATH)
+@click.option("-o", "--output", type=common.PATH, required=True, help="An .engine or .plan file.")
+@common.verbose
+@shapes("--ranges", type=common.PATH, help="A range file, from `collect` or from Paddle.")
+@shapes("--data", multiple=True, metavar="DATA", help="Collect from these samples. Repeatable.")
+@shapes("--min-shapes", metavar="S", help="As in trtexec: ids:1x8,mask:1x8.")
+@shapes("--opt-shapes", metavar="S", help="Given alone, it fixes the shapes.")
+@shapes("--max-shapes", metavar="S", help="For a shape tensor, S gives its contents.")
+@graph(
+    "--precision",
+    type=click.Choice(["fp32", "fp16", "bf16"], case_sensitive=False),
+    default="fp32",
+    show_default=True,
+    help="Input and output types do not change.",
+)
+@graph("--save-onnx", type=common.PATH, help="Also write the rewritten graph.")
+@builder(
+    "--backend",
+    type=click.Choice(["auto", "tensorrt", "rtx"]),
+    default="auto",
+    show_default=True,
+    help="auto takes TensorRT if it and a GPU are present.",
+)
+@builder("--device", type=click.IntRange(0), default=0, metavar="N", help="The GPU to build on.")
+@builder("--workspace", type=common.Size(), help="Scratch memory for a layer, such as 2GiB.")
+@builder("--optimization-level", type=click.IntRange(0, 5), help="TensorRT's default is 3.")
+@builder("--tf32/--no-tf32", default=True, show_default=True, help="Let FP32 products use TF32.")
+@builder(
+    "--target",
+    "targets",
+    multiple=True,
+    metavar="SM",
+    help="GPUs to build for, such as sm86,sm89 (TensorRT-RTX).",
+)
+@builder("--timing-cache", type=click.Path(), help="Reuse and extend this file (TensorRT).")
+@builder("--version-compatible", is_flag=True, help="Load in later versions too (TensorRT).")
+@builder(
+    "--hardware-compatibility",
+    type=click.Choice(["ampere-plus", "same-compute-capability"]),
+    help="Run on other GPUs too (TensorRT).",
+)
+def command(model: Path, output: Path, verbose: bool, **options: Any) -> None:
+    """Build an engine whose profile fits the collected shapes."""
+    from trtbuild.cli.summaries import manifest_summary
+    from trtbuild.cli.terminal import reporting
+    from trtbuild.pipeline.build import build
+
+    options["data"] = options["data"] or None
+    options["targets"] = tuple(part for given in options["targets"] for part in given.split(","))
+    with reporting(verbose) as progress:
+        manifest = build(model, output, progress=progress, **options)
+    click.echo(f"{output}: {manifest_summary(manifest)}")

@@ -1,0 +1,83 @@
+from __future__ import annotations
+
+from collections import Counter
+from pathlib import Path
+
+import click
+
+from trtbuild.cli import common
+
+
+@click.command("inspect")
+@click.argument("file", type=common.PATH)
+@click.option("--all", "everything", is_flag=True, help="List every tensor or node.")
+@common.as_json
+def command(file: Path, everything: bool, as_json: bool) -> None:
+    """Describe a model, a range file or an engine. Needs no GPU."""
+    from trtbuild import records
+    from trtbuild.engine.manifest import ENGINE_SUFFIXES
+    from trtbuild.errors import InputError
+
+    suffix = file.suffix.lower()
+    if suffix == ".onnx":
+        record, text = _model(file)
+    elif suffix in ENGINE_SUFFIXES:
+        record, text = _engine(file, everything)
+    elif suffix in (".pbtxt", ".txt", ".prototxt", ".textproto"):
+        record, text = _ranges(file, everything)
+    else:
+        raise InputError(
+            f"cannot tell what {file} is",
+            hint=f"give an .onnx or .pbtxt file, or an engine ({', '.join(ENGINE_SUFFIXES)})",
+        )
+    click.echo(records.dumps(record).rstrip() if as_json else f"{file}: {text}")
+
+
+def _model(path: Path) -> tuple[object, str]:
+    from trtbuild.cli.summaries import count, mebibytes, table
+    from trtbuild.model.dependence import analyse
+    from trtbuild.model.load import load_model
+    from trtbuild.model.save import weight_bytes
+    from trtbuild.model.structure import all_nodes, op
+
+    model = load_model(path)
+    dependence = analyse(model.ir.graph)
+    operators = Counter(map(op, all_nodes(model.ir.graph)))
+    record = {
+        "opsets": dict(model.ir.opset_imports),
+        "inputs": model.inputs,
+        "outputs": model.outputs,
+        "shape_inputs": dependence.shape_inputs,
+        "shapes_depend_on_data": dependence.on_data,
+        "operators": dict(operators.most_common()),
+        "weight_bytes": weight_bytes(model.ir),
+        "external_data": list(model.data_files),
+    }
+    rows: list[tuple[str, object]] = [("input", spec) for spec in model.inputs]
+    rows += [("output", spec) for spec in model.outputs]
+    rows += [("shape tensor", name) for name in dependence.shape_inputs]
+    rows += [("external data", name) for name in model.data_files]
+    rows.append(("operators", ", ".join(f"{n} {name}" for name, n in operators.most_common())))
+    heading = (
+        f"opset {model.ir.opset_imports.get('')}, {count(operators.total(), 'node')}, "
+        f"{mebibytes(weight_bytes(model.ir))} of weights"
+    )
+    heading += "; some shapes depend on the data" if dependence.on_data else ""
+    return record, f"{heading}\n{table(rows, '  ')}"
+
+
+def _engine(path: Path, everything: bool) -> tuple[object, str]:
+    from trtbuild.cli.summaries import manifest_summary
+    from trtbuild.engine.manifest import read_manifest, read_plan
+
+    manifest = read_manifest(path)
+    read_plan(path, manifest.segments[0])
+    return manifest, manifest_summary(manifest, everything=everything)
+
+
+def _ranges(path: Path, everything: bool) -> tuple[object, str]:
+    from trtbuild.cli.summaries import collection_summary
+    from trtbuild.shapes.statistics import Collection
+
+    collection = Collection.read(path)
+    return collection, collection_summary(collection, everything=everything)

@@ -1,0 +1,60 @@
+"""The `trtbuild` command. Each subcommand imports what it needs only when it runs."""
+
+from __future__ import annotations
+
+import errno
+import signal
+import sys
+import threading
+from typing import Any
+
+import click
+
+from trtbuild import __version__
+from trtbuild.cli import bench, build, collect, doctor, inspect, run, verify
+from trtbuild.errors import MachineError, TrtbuildError
+
+
+class _Group(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(self.commands)
+
+    def invoke(self, ctx: click.Context) -> Any:
+        if threading.current_thread() is threading.main_thread():
+            # Unwind on SIGTERM too, so that drafts and the builder process are cleared away.
+            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+        error: TrtbuildError
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            click.echo("interrupted", err=True)
+            ctx.exit(130)
+        except TrtbuildError as raised:
+            error = raised
+        except MemoryError:
+            error = MachineError("out of memory", hint="use smaller shapes or a larger machine")
+        except OSError as raised:
+            if raised.errno == errno.EPIPE:
+                raise
+            from trtbuild.files import os_error
+
+            error = os_error(f"use {raised.filename or 'a file'}", raised)
+        click.echo(f"{click.style('error:', fg='red', bold=True)} {error}", err=True)
+        ctx.exit(error.exit_status)
+
+
+@click.group(cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__, prog_name="trtbuild")
+def main() -> None:
+    """From an ONNX model and real samples to a verified TensorRT engine.
+
+    \b
+      trtbuild collect model.onnx samples/
+      trtbuild build model.onnx --ranges shape_range_info.pbtxt --precision fp16 -o model.engine
+
+    Exit status: 0 done, 1 a check failed, 2 wrong input, 3 this machine cannot do it.
+    """
+
+
+for _module in (collect, build, inspect, run, verify, bench, doctor):
+    main.add_command(_module.command)

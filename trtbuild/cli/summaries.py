@@ -1,0 +1,79 @@
+"""Plain-text summaries of ranges and engines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from rich.cells import cell_len
+
+from trtbuild.shapes.ranges import CORNERS, Range, format_shape
+
+if TYPE_CHECKING:
+    from trtbuild.engine.manifest import Manifest
+    from trtbuild.shapes.statistics import Collection
+
+
+def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
+    """Aligned columns. Cells are never wrapped, cut, or read as markup or control codes."""
+    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
+    lines = (
+        "  ".join(
+            cell + " " * (width - cell_len(cell)) for cell, width in zip(row, widths, strict=True)
+        )
+        for row in cells
+    )
+    return "\n".join(indent + line.rstrip() for line in lines)
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def mebibytes(size: int) -> str:
+    return f"{size / 2**20:,.1f} MiB"
+
+
+def range_table(ranges: Mapping[str, Range], heading: str = "input") -> str:
+    rows: list[Sequence[object]] = [(heading, *CORNERS)]
+    for name, bounds in ranges.items():
+        rows.append((name, *(format_shape(bounds.at(corner)) for corner in CORNERS)))
+        if values := bounds.values:
+            rows.append(("  its values", *(list(values.at(corner)) for corner in CORNERS)))
+    return table(rows, "  ")
+
+
+def collection_summary(collection: Collection, *, everything: bool = False) -> str:
+    ranges, statistics = collection.ranges, collection.statistics
+    if statistics is None or not statistics.histogram:
+        return f"{count(len(ranges), 'tensor')}; no statistics\n{range_table(ranges, 'tensor')}"
+    inputs = {name: ranges[name] for name in statistics.histogram[0].shapes if name in ranges}
+    lines = [
+        f"{count(len(ranges), 'tensor')}, from {count(statistics.samples, 'sample')} "
+        f"of {count(len(statistics.histogram), 'distinct shape')}; "
+        f"magnitudes from {statistics.measured_samples:,} of them",
+        range_table(ranges, "tensor") if everything else range_table(inputs),
+    ]
+    return "\n".join(lines)
+
+
+def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
+    size = sum(segment.size for segment in manifest.segments)
+    targets = ", ".join(manifest.targets) or "sm80 and later"
+    lines = [f"{manifest.precision.upper()}, {mebibytes(size)}, {manifest.backend}, for {targets}"]
+    tensors = [("input", spec) for spec in manifest.inputs]
+    lines.append(table(tensors + [("output", spec) for spec in manifest.outputs], "  "))
+    for number, profile in enumerate(manifest.profiles):
+        lines += [f"Profile {number}", range_table(profile)]
+    if manifest.kept_in_fp32:
+        rows = []
+        for reason, nodes in manifest.kept_in_fp32.items():
+            rows.append((count(len(nodes), "node"), reason))
+            rows += [("", f"  {node}") for node in nodes if everything]
+        lines += ["Kept in FP32", table(rows, "  ")]
+    return "\n".join(lines)

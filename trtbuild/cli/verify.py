@@ -1,0 +1,73 @@
+from __future__ import annotations
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import click
+
+from trtbuild.cli import common
+from trtbuild.errors import CheckError
+
+if TYPE_CHECKING:
+    from trtbuild.pipeline.verify import Verification
+
+_LISTED = 10
+
+
+@click.command("verify", epilog=common.DATA_HELP)
+@click.argument("engine", type=common.PATH)
+@common.data_argument()
+@click.option("--model", type=common.PATH, help="Compare with this model under ONNX Runtime.")
+@click.option("--expected", type=common.PATH, help="Compare with a folder that `run` wrote.")
+@click.option(
+    "--tolerance",
+    type=click.FloatRange(0),
+    help="The relative error allowed.  [default: by the engine's precision]",
+)
+@click.option("--corners/--no-corners", default=True, help="Also check min, opt and max.")
+@common.session_options
+@common.as_json
+@common.verbose
+def command(
+    engine: Path, data: tuple[str, ...], as_json: bool, verbose: bool, **options: Any
+) -> None:
+    """Check an engine's answers; exit 1 on a mismatch or a NaN."""
+    from trtbuild import records
+    from trtbuild.cli.terminal import reporting
+    from trtbuild.pipeline.verify import verify
+    from trtbuild.shapes.ranges import Point
+
+    with reporting(verbose) as progress:
+        result = verify(engine, data, progress=progress, **options)
+    click.echo(records.dumps(result).rstrip() if as_json else f"{engine}: {_summary(result)}")
+    failed = [case for case in result.cases if not case.passed]
+    if failed:
+        faults = [
+            f"{case.source} ({Point(case.shapes)}): {name}: {difference.fault}"
+            for case in failed
+            for name, difference in case.outputs.items()
+            if difference.fault
+        ]
+        raise CheckError(
+            f"{len(failed)} of {len(result.cases)} cases do not match",
+            *faults[:_LISTED],
+            *([f"and {len(faults) - _LISTED} more; --json lists all"] if faults[_LISTED:] else []),
+            hint="try --specialization none, or build with --data or a wider --precision",
+        )
+
+
+def _summary(result: Verification) -> str:
+    from trtbuild.cli.summaries import count, table
+
+    compared = [case for case in result.cases if case.compared]
+    rows = [("output", "worst error", "lowest cosine")]
+    for name in compared[0].outputs:
+        found = [case.outputs[name] for case in compared if name in case.outputs]
+        cosines = [difference.cosine for difference in found if difference.cosine is not None]
+        worst = max(difference.error for difference in found)
+        rows.append((name, f"{worst:.2e}", f"{min(cosines):.6f}" if cosines else "-"))
+    passed = sum(case.passed for case in result.cases)
+    heading = f"{passed} of {count(len(result.cases), 'case')} within {result.tolerance:g}"
+    if unreferenced := len(result.cases) - len(compared):
+        heading += f"; {count(unreferenced, 'corner')} only checked to be finite"
+    return f"{heading}\n{table(rows, '  ')}"

@@ -1,0 +1,1 @@
+"""The steps joined: collect, build, run, verify and bench."""

@@ -1,0 +1,77 @@
+"""Time an engine at its profile's corners, or at the commonest shapes of some data."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtbuild.calibration.sources import Data, Samples
+from trtbuild.engine.backends import Backend
+from trtbuild.errors import InputError
+from trtbuild.files import PathLike
+from trtbuild.progress import Progress, silent
+from trtbuild.runtime.admission import shape_inputs
+from trtbuild.runtime.bench import Timing, time_call
+from trtbuild.runtime.gpu_session import GpuSession
+from trtbuild.runtime.session import Specialization, is_onnx
+from trtbuild.shapes.feeds import Feed, point_of, synthesise
+from trtbuild.shapes.ranges import CORNERS, Point
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    gpu: str
+    backend: Backend
+    precision: str
+    context_memory: int
+    iterations: int
+    timings: list[Timing]
+
+
+def bench(
+    engine: PathLike,
+    data: Data | None = None,
+    *,
+    iterations: int = 200,
+    shapes: int = 8,
+    graphs: bool = True,
+    device: int | None = None,
+    specialization: Specialization | None = None,
+    progress: Progress = silent,
+) -> Benchmark:
+    """With `data`, time one sample of each of its `shapes` commonest shapes."""
+    if is_onnx(Path(engine)):
+        raise InputError(f"{engine} is a model, not an engine", hint="run `trtbuild build` first")
+    with GpuSession(
+        Path(engine), device=device, graphs=int(graphs), specialization=specialization
+    ) as session:
+        manifest = session.manifest
+        if data is None:
+            points = dict.fromkeys(Point.at(p, c) for p in manifest.profiles for c in CORNERS)
+            feeds = [synthesise(session.inputs, point) for point in points]
+        else:
+            feeds = _commonest(session, data, shapes)
+        timings: list[Timing] = []
+        for feed in feeds:
+            progress("Timing", len(timings), len(feeds))
+            timings.append(time_call(session, feed, iterations))
+        memory = session.context_memory
+    return Benchmark(
+        str(session.gpu), manifest.backend, manifest.precision, memory, iterations, timings
+    )
+
+
+def _commonest(session: GpuSession, data: Data, limit: int) -> list[Feed]:
+    """Holds `limit` samples. A shape that comes to the top late is given another's contents."""
+    counts: Counter[Point] = Counter()
+    held: dict[Point, Feed] = {}
+    for sample in Samples(data, session.inputs):
+        point = point_of(sample.feed, shape_inputs(session.manifest))
+        counts[point] += 1
+        held.setdefault(point, sample.feed)
+        if len(held) > limit:
+            del held[min(held, key=counts.__getitem__)]
+    spare = next(iter(held.values()))
+    points = sorted((point for point, _ in counts.most_common(limit)), key=Point.sort_key)
+    return [held.get(point) or synthesise(session.inputs, point, spare) for point in points]

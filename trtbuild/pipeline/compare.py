@@ -1,0 +1,63 @@
+"""How far one output is from another."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.shapes.feeds import Array, is_float
+from trtbuild.shapes.ranges import format_shape
+
+TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 1e-1}
+
+_OUTLIER = 10
+"""One element may be this many tolerances off, relative to the largest expected one."""
+
+
+@dataclass(frozen=True)
+class Difference:
+    error: float
+    """Floats: the norm of the difference over that of the expected. Others: the share unequal."""
+    cosine: float | None = None
+    fault: str | None = None
+    """Why it fails, if it does."""
+
+
+def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:
+    """With nothing expected, only that every element is finite."""
+    if expected is not None and actual.shape != expected.shape:
+        shapes = f"{format_shape(actual.shape)}, not {format_shape(expected.shape)}"
+        return Difference(np.inf, fault=f"its shape is {shapes}")
+    if not is_float(actual.dtype):
+        unequal = 0 if expected is None else int(np.count_nonzero(actual != expected))
+        share = unequal / max(actual.size, 1)
+        # Rounding may reorder near ties, but only in the narrow types.
+        fails = share > (tolerance if tolerance > TOLERANCES["tf32"] else 0)
+        return Difference(share, fault=f"{unequal} of {actual.size} differ" if fails else None)
+
+    got = actual.astype(np.float64).ravel()
+    if count := np.count_nonzero(np.isnan(got)):
+        return Difference(np.inf, fault=f"{count} of {got.size} are NaN")
+    want = (
+        np.where(np.isfinite(got), got, 0)
+        if expected is None
+        else expected.astype(np.float64).ravel()
+    )
+    finite = np.isfinite(got) & np.isfinite(want)
+    if count := np.count_nonzero(got[~finite] != want[~finite]):
+        return Difference(np.inf, fault=f"{count} of {got.size} are not finite on one side")
+    got, want = got[finite], want[finite]
+    gap = np.abs(got - want)
+    if not gap.any():
+        return Difference(0.0, 1.0)
+    size, other = float(np.linalg.norm(want)), float(np.linalg.norm(got))
+    error = float(np.linalg.norm(gap)) / (size or np.sqrt(want.size))
+    cosine = float(got @ want) / (size * other) if size and other else None
+    fault = None
+    if error > tolerance:
+        fault = f"relative error {error:.3g} is above {tolerance:g}"
+    elif gap.max() > _OUTLIER * tolerance * (np.abs(want).max() or 1):
+        worst = gap.argmax()
+        fault = f"one element is {got[worst]:.4g}, not {want[worst]:.4g}"
+    return Difference(error, cosine, fault)

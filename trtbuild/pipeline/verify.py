@@ -1,0 +1,165 @@
+"""Compare an engine's answers with the original model's."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from trtbuild.calibration.sources import Data, Sample, Samples, array_files, read_arrays
+from trtbuild.errors import InputError
+from trtbuild.files import PathLike
+from trtbuild.pipeline.compare import TOLERANCES, Difference, compare
+from trtbuild.pipeline.run import run_sample
+from trtbuild.progress import Progress, silent
+from trtbuild.runtime.session import Session, Specialization, load
+from trtbuild.shapes.feeds import Feed, synthesise
+from trtbuild.shapes.ranges import CORNERS, Point, Shape
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Case:
+    source: str
+    shapes: dict[str, Shape]
+    outputs: dict[str, Difference]
+    compared: bool = True
+    """False where there was no reference, and the outputs were only checked to be finite."""
+
+    @property
+    def passed(self) -> bool:
+        return not any(difference.fault for difference in self.outputs.values())
+
+
+@dataclass(frozen=True)
+class Verification:
+    passed: bool
+    tolerance: float
+    cases: list[Case]
+
+    def __bool__(self) -> bool:
+        return self.passed
+
+
+def verify(
+    engine: PathLike,
+    data: Data,
+    *,
+    model: PathLike | None = None,
+    expected: PathLike | None = None,
+    tolerance: float | None = None,
+    corners: bool = True,
+    device: int | None = None,
+    specialization: Specialization | None = None,
+    progress: Progress = silent,
+) -> Verification:
+    """Check each sample, and the corners of each profile. A mismatch is returned, not raised.
+
+    Args:
+        engine: An engine, or an ONNX file to run on the CPU.
+        model: The original model, to run with ONNX Runtime.
+        expected: Instead of `model`, a folder with one .npz for each sample, as `run` writes.
+        tolerance: The relative error allowed. By default it follows the engine's precision.
+    """
+    if (model is None) == (expected is None):
+        raise InputError(
+            "verify needs one thing to compare with", hint="give --model or --expected"
+        )
+    with load(engine, device=device, specialization=specialization) as session:
+        limit = _tolerance(session) if tolerance is None else tolerance
+        samples = Samples(data, session.inputs)
+        reference = _from_model(Path(model)) if model else _Stored(Path(expected or ""))
+        cases, first = [], None
+        for sample in samples:
+            first = first or sample
+            cases.append(_check(session, sample, reference(sample), limit))
+            progress("Verifying samples", len(cases), samples.total)
+        if isinstance(reference, _Stored):
+            reference.check_spent(len(cases))
+        for sample in _corners(session, first) if corners and first else ():
+            progress(f"Verifying {sample.source}", 0, None)
+            try:
+                answers = reference(sample) if model else None
+            except InputError as error:
+                log.warning("%s has no reference: %s", sample.source, " ".join(error.details))
+                answers = None
+            cases.append(_check(session, sample, answers, limit))
+    return Verification(all(case.passed for case in cases), limit, cases)
+
+
+def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: float) -> Case:
+    """Twice, because a shape's first call is a plain one, and later ones replay a CUDA graph."""
+    outputs: dict[str, Difference] = {}
+    for _ in range(2 if session.manifest else 1):
+        results = run_sample(session, sample)
+        for name in results if expected is None else expected:
+            if name not in results:
+                found = Difference(np.inf, fault="the engine has no such output")
+            else:
+                found = compare(
+                    results[name], None if expected is None else expected[name], tolerance
+                )
+            outputs[name] = max(
+                outputs.get(name, found), found, key=lambda d: (bool(d.fault), d.error)
+            )
+    if unchecked := [name for name in results if name not in outputs]:
+        raise InputError(
+            f"nothing is expected for {', '.join(unchecked)} on {sample.source}",
+            hint="compare with the model that the engine was built from",
+        )
+    shapes = {name: array.shape for name, array in sample.feed.items()}
+    return Case(sample.source, shapes, outputs, expected is not None)
+
+
+def _corners(session: Session, like: Sample) -> Iterator[Sample]:
+    """A real sample, cropped or repeated to fit each corner."""
+    seen = set()
+    for number, profile in enumerate(session.manifest.profiles if session.manifest else ()):
+        for corner in CORNERS:
+            if (point := Point.at(profile, corner)) not in seen:
+                seen.add(point)
+                feed = synthesise(session.inputs, point, like.feed)
+                yield Sample(f"the {corner} of profile {number}", feed)
+
+
+def _tolerance(session: Session) -> float:
+    precision = session.precision
+    if precision == "fp32" and session.manifest and session.manifest.options.get("tf32"):
+        return TOLERANCES["tf32"]
+    return TOLERANCES[precision]
+
+
+def _from_model(path: Path) -> Callable[[Sample], Feed]:
+    from trtbuild.runtime.cpu_session import CpuSession
+
+    session = CpuSession(path)
+    return lambda sample: run_sample(session, sample)
+
+
+class _Stored:
+    """Expected outputs, in the order of the samples."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+        self._files = array_files([str(folder)])
+        self._remaining = iter(self._files)
+
+    def __call__(self, sample: Sample) -> Feed:
+        path = next(self._remaining, None)
+        arrays = None if path is None else read_arrays(path)
+        if not isinstance(arrays, dict):
+            raise self._mismatch(f"{self._folder} has no .npz for {sample.source}")
+        return arrays
+
+    def check_spent(self, samples: int) -> None:
+        if samples != len(self._files):
+            raise self._mismatch(
+                f"{self._folder} has {len(self._files)} files for {samples} samples"
+            )
+
+    def _mismatch(self, message: str) -> InputError:
+        return InputError(message, hint=f"fill it with `trtbuild run MODEL DATA -o {self._folder}`")

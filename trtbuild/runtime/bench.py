@@ -1,0 +1,60 @@
+"""Time an engine as a caller would see it."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from trtbuild.gpu.arrays import DeviceArray
+from trtbuild.runtime.gpu_session import GpuSession
+from trtbuild.shapes.feeds import Feed
+from trtbuild.shapes.ranges import Shape
+
+_WARM_UP = 10
+
+
+@dataclass(frozen=True)
+class Latency:
+    """Wall-clock microseconds for one call, the wait for its results included."""
+
+    p50: float
+    p90: float
+    p99: float
+
+
+@dataclass(frozen=True)
+class Timing:
+    shapes: dict[str, Shape]
+    first_call_ms: float
+    device: Latency
+    """With inputs and outputs on the device."""
+    host: Latency
+    """From NumPy arrays to NumPy arrays."""
+
+
+def latency(call: Callable[[], object], iterations: int) -> Latency:
+    times = []
+    for _ in range(_WARM_UP + iterations):
+        start = time.perf_counter()
+        call()
+        times.append((time.perf_counter() - start) * 1e6)
+    return Latency(*(round(float(t), 1) for t in np.percentile(times[_WARM_UP:], (50, 90, 99))))
+
+
+def time_call(session: GpuSession, feed: Feed, iterations: int) -> Timing:
+    start = time.perf_counter()
+    session.run(feed)
+    first = round((time.perf_counter() - start) * 1e3, 1)
+    with session.context:
+        resident = {name: DeviceArray.upload(array) for name, array in feed.items()}
+
+    def on_device() -> None:
+        session.run_device(resident)
+        session.synchronize()
+
+    shapes = {name: array.shape for name, array in feed.items()}
+    device = latency(on_device, iterations)
+    return Timing(shapes, first, device, latency(lambda: session.run(feed), iterations))

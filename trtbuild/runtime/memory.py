@@ -1,0 +1,86 @@
+"""A session's device and pinned memory, which grows to the largest call and is then reused."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+import numpy as np
+
+from trtbuild.gpu.arrays import DeviceArray
+from trtbuild.gpu.driver import Buffer, PinnedBuffer, Stream
+from trtbuild.shapes.feeds import Array, Feed
+
+SCRATCH = ("scratch",)
+"""The buffer that all steps share for their working memory. It is no tensor's name."""
+
+
+def _roomy(size: int, old: int) -> int:
+    """Grow by at least a half, so that a slowly growing input causes few allocations."""
+    return max(size, old * 3 // 2)
+
+
+class Memory:
+    def __init__(self, stream: Stream, homes: Mapping[Hashable, Hashable]) -> None:
+        """Tensors that `homes` maps to one key share a buffer. Others have their own."""
+        self.stream = stream
+        self.generation = 0
+        """Goes up whenever an address changes."""
+        self._homes = homes
+        self._buffers: dict[Hashable, Buffer] = {}
+        self._pinned: dict[tuple[str, str], PinnedBuffer] = {}
+        self._uploading: set[str] = set()
+
+    @property
+    def size(self) -> int:
+        return sum(buffer.size for buffer in self._buffers.values())
+
+    def buffer(self, name: Hashable) -> Buffer:
+        return self._buffers[self._homes.get(name, name)]
+
+    def reserve(self, name: Hashable, size: int) -> Buffer:
+        """The tensor's buffer, with its contents, grown to `size` if need be."""
+        home = self._homes.get(name, name)
+        old = self._buffers.get(home)
+        if old is not None and old.size >= size:
+            return old
+        new = self._buffers[home] = Buffer(_roomy(size, old.size if old else 0))
+        if old is not None:
+            self.stream.copy(new.pointer, old.pointer, old.size)
+            self.stream.synchronize()
+            self.generation += 1
+        return new
+
+    def _staging(self, direction: str, name: str, size: int) -> PinnedBuffer:
+        old = self._pinned.get((direction, name))
+        if old is None or old.size < size:
+            old = self._pinned[direction, name] = PinnedBuffer(_roomy(size, old.size if old else 0))
+        return old
+
+    def put(self, name: str, array: Array | DeviceArray) -> None:
+        size = array.nbytes
+        target = self.reserve(name, size).pointer
+        if isinstance(array, DeviceArray):
+            if array.stream is not None:
+                self.stream.wait_for(array.stream)
+            self.stream.copy(target, array.pointer, size)
+            return
+        if name in self._uploading:  # The last upload may still be reading the staging buffer.
+            self.wait()
+        staging = self._staging("up", name, size)
+        np.copyto(staging.view(array.shape, array.dtype), array)
+        self.stream.copy(target, staging.pointer, size)
+        self._uploading.add(name)
+
+    def fetch(self, arrays: Mapping[str, DeviceArray]) -> Feed:
+        """Copies on the host, for one wait."""
+        views = {}
+        for name, array in arrays.items():
+            staging = self._staging("down", name, array.nbytes)
+            self.stream.copy(staging.pointer, array.pointer, array.nbytes)
+            views[name] = staging.view(array.shape, array.dtype)
+        self.wait()
+        return {name: view.copy() for name, view in views.items()}
+
+    def wait(self) -> None:
+        self.stream.synchronize()
+        self._uploading.clear()

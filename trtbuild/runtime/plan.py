@@ -1,0 +1,183 @@
+"""One TensorRT plan as a step."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from trtbuild.engine.backends import Backend
+from trtbuild.engine.log import Log
+from trtbuild.errors import InputError, MachineError
+from trtbuild.gpu.devices import Gpu
+from trtbuild.gpu.driver import Stream
+from trtbuild.runtime.kernel_cache import KernelCache
+from trtbuild.runtime.memory import SCRATCH, Memory
+from trtbuild.runtime.session import Specialization
+from trtbuild.runtime.steps import Call
+from trtbuild.shapes.feeds import Feed
+from trtbuild.shapes.ranges import Point, Shape
+from trtbuild.shapes.signature import TensorSpec
+
+log = logging.getLogger(__name__)
+
+_logs: dict[str, Log] = {}
+"""TensorRT keeps the first logger that it is given for the life of the process."""
+
+
+class Plan:
+    def __init__(
+        self,
+        data: bytes,
+        digest: str,
+        outputs: Sequence[TensorSpec],
+        *,
+        backend: Backend,
+        gpu: Gpu,
+        specialization: Specialization,
+        version_compatible: bool = False,
+    ) -> None:
+        trt = self.trt = backend.module()
+        if backend.name not in _logs:
+            _logs[backend.name] = Log(trt, lambda level, text: log.log(level, "TensorRT: %s", text))
+        self.log = _logs[backend.name]
+        self.log.cause()
+        if not backend.is_rtx:
+            trt.init_libnvinfer_plugins(self.log.logger, "")
+        self._runtime = trt.Runtime(self.log.logger)
+        if version_compatible:  # Such a plan carries its own runtime.
+            self._runtime.engine_host_code_allowed = True
+        engine = self.engine = self._runtime.deserialize_cuda_engine(data)
+        if engine is None:
+            raise MachineError(
+                f"{backend} cannot load the engine on {gpu}",
+                self.log.cause(),
+                hint="run `trtbuild doctor`, and build the engine again for this GPU",
+            )
+        names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
+        self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        on_host = {n for n in names if engine.get_tensor_location(n) == trt.TensorLocation.HOST}
+        self.host_inputs = [name for name in self.inputs if name in on_host]
+        self.host_outputs = on_host.difference(self.inputs)
+        self.outputs = {spec.name: np.dtype(spec.dtype) for spec in outputs if spec.name in names}
+        self.waits = False
+
+        self._config: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
+        self._cache = None
+        if backend.is_rtx:
+            strategy, self._config = self._config, engine.create_runtime_config()
+            self._config.set_execution_context_allocation_strategy(strategy)
+            self._config.dynamic_shapes_kernel_specialization_strategy = getattr(
+                trt.DynamicShapesKernelSpecializationStrategy, specialization.upper()
+            )
+            key = f"{digest[:32]}-{gpu.target}-{backend.version}-{specialization}"
+            self._cache = KernelCache(self._config, key)
+
+    def bind(self) -> PlanBinding:
+        context = self.engine.create_execution_context(self._config)
+        if context is None:
+            raise MachineError(
+                "TensorRT cannot make an execution context",
+                self.log.cause(),
+                hint="free some GPU memory, or load with fewer `graphs`",
+            )
+        return PlanBinding(self, context)
+
+    def close(self) -> None:
+        if self._cache:
+            self._cache.save()
+
+
+class PlanBinding:
+    def __init__(self, plan: Plan, context: Any) -> None:
+        self._context = context  # First, so that it is destroyed before the plan.
+        self._plan = plan
+        self._contents: Feed = {}
+        self._late: dict[str, Shape] = {}
+        self._allocator: Any = None
+        self._idle = False
+        self.capturable = True
+
+    def prepare(self, call: Call, memory: Memory) -> None:
+        plan, context = self._plan, self._context
+        if context.active_optimization_profile != call.profile:
+            context.set_optimization_profile_async(call.profile, memory.stream.handle)
+        self._contents = {name: call.contents[name].copy() for name in plan.host_inputs}
+        for name, array in self._contents.items():
+            context.set_tensor_address(name, array.ctypes.data)
+        accepted = all(context.set_input_shape(name, call.shapes[name]) for name in plan.inputs)
+        if not accepted or not self._shapes_follow():
+            raise InputError(
+                f"the engine cannot take {Point({n: call.shapes[n] for n in plan.inputs})}",
+                plan.log.cause(),
+                hint="the shapes are within its profile, but the model does not run at them",
+            )
+        self._late, self._idle = {}, True
+        for name, dtype in plan.outputs.items():
+            shape = tuple(context.get_tensor_shape(name))
+            self._idle &= 0 in shape
+            if min(shape, default=0) < 0:
+                self._late[name] = ()
+                context.set_output_allocator(name, self._output_allocator(memory))
+                continue
+            call.shapes[name] = shape
+            memory.reserve(name, math.prod(shape) * dtype.itemsize)
+            if name in plan.host_outputs:
+                self._contents[name] = np.empty(shape, dtype)
+                context.set_tensor_address(name, self._contents[name].ctypes.data)
+        memory.reserve(SCRATCH, plan.engine.get_device_memory_size_for_profile_v2(call.profile))
+        self.capturable = not self._late and not plan.host_outputs
+
+    def _shapes_follow(self) -> bool:
+        try:
+            return not self._context.infer_shapes()
+        except RuntimeError:
+            return False
+
+    def _output_allocator(self, memory: Memory) -> Any:
+        """For outputs whose size depends on the data, which TensorRT learns as it runs."""
+        late = self._late
+
+        def reallocate(_: object, name: str, old: int, size: int, *rest: int) -> int:
+            return memory.reserve(name, size).pointer
+
+        def notify_shape(_: object, name: str, shape: Sequence[int]) -> None:
+            late[name] = tuple(shape)
+
+        methods = {
+            "reallocate_output": reallocate,
+            "reallocate_output_async": reallocate,
+            "notify_shape": notify_shape,
+        }
+        if len(late) == 1:
+            self._allocator = type("Allocator", (self._plan.trt.IOutputAllocator,), methods)()
+        return self._allocator
+
+    def enqueue(self, memory: Memory, stream: Stream) -> None:
+        plan, context = self._plan, self._context
+        if self._idle:  # Every output is empty, and TensorRT fails on some empty inputs.
+            return
+        for name in (*plan.inputs, *plan.outputs):
+            if name not in self._contents and name not in self._late:
+                context.set_tensor_address(name, memory.buffer(name).pointer)
+        scratch = memory.buffer(SCRATCH)
+        context.set_device_memory(scratch.pointer, scratch.size)
+        if not context.execute_async_v3(stream.handle):
+            raise MachineError(
+                "TensorRT failed to run the engine", plan.log.cause(), hint="run `trtbuild doctor`"
+            )
+        if self.capturable and stream is memory.stream and hasattr(context, "is_stream_capturable"):
+            self.capturable = context.is_stream_capturable(stream.handle)
+        for name in plan.host_outputs:
+            memory.wait()
+            memory.put(name, self._contents[name])
+
+    def finish(self, call: Call, memory: Memory) -> None:
+        if self._late:
+            memory.wait()
+            call.shapes.update(self._late)
+            for name in self._late:
+                memory.reserve(name, 0)

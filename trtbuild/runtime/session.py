@@ -1,0 +1,65 @@
+"""What every kind of session offers, and `load`, which picks the kind."""
+
+from __future__ import annotations
+
+import abc
+from pathlib import Path
+from typing import Literal, Self
+
+from trtbuild.engine.manifest import Manifest, Precision
+from trtbuild.files import PathLike
+from trtbuild.shapes.feeds import Feed
+from trtbuild.shapes.signature import TensorSpec
+
+Specialization = Literal["eager", "none"]
+
+
+class Session(abc.ABC):
+    """Safe to share between threads. Close it, or use it in a `with` statement."""
+
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+    precision: Precision
+    manifest: Manifest | None = None
+    """None for an ONNX file."""
+
+    @abc.abstractmethod
+    def run(self, inputs: object) -> Feed:
+        """Take arrays by input name, or a model's only one, and return NumPy arrays by name."""
+
+    @abc.abstractmethod
+    def close(self) -> None: ...
+
+    def __call__(self, inputs: object = None, /, **named: object) -> Feed:
+        return self.run(named if inputs is None else inputs)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def is_onnx(path: Path) -> bool:
+    return path.suffix.lower() == ".onnx"
+
+
+def load(
+    path: PathLike,
+    *,
+    device: int | None = None,
+    stream: int | None = None,
+    graphs: int = 16,
+    specialization: Specialization | None = None,
+) -> Session:
+    """Open an engine on the GPU, or an .onnx file on the CPU. See `GpuSession` for the options."""
+    path = Path(path)
+    if is_onnx(path):
+        from trtbuild.runtime.cpu_session import CpuSession
+
+        return CpuSession(path)
+    from trtbuild.runtime.gpu_session import GpuSession
+
+    return GpuSession(
+        path, device=device, stream=stream, graphs=graphs, specialization=specialization
+    )

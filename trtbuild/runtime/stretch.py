@@ -1,0 +1,97 @@
+"""A run of steps with no wait for the host, replayed as one CUDA graph for each set of shapes."""
+
+from __future__ import annotations
+
+import logging
+from collections import OrderedDict
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+
+from trtbuild.errors import MachineError
+from trtbuild.gpu.driver import Graph, Stream
+from trtbuild.runtime.memory import Memory
+from trtbuild.runtime.steps import Binding, Call, Step
+from trtbuild.shapes.ranges import Shape
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class _Slot:
+    """A graph holds its contexts' state, so each cached graph has contexts of its own."""
+
+    bindings: list[Binding]
+    shapes: dict[str, Shape] = field(default_factory=dict)
+    graph: Graph | None = None
+    generation: int = -1
+    """Of the memory when the slot last ran."""
+
+
+class Stretch:
+    def __init__(self, steps: Sequence[Step], memory: Memory, capacity: int) -> None:
+        self._steps = steps
+        self._memory = memory
+        self._capacity = max(capacity, 1)
+        self._capture = Stream(blocking=False) if capacity else None
+        self._slots: OrderedDict[Hashable, _Slot] = OrderedDict()
+        self._made = [name for step in steps for name in step.outputs]
+        self._inputs = list({n: 0 for step in steps for n in step.inputs if n not in self._made})
+        self._host_inputs = [name for step in steps for name in step.host_inputs]
+
+    @property
+    def graphs(self) -> int:
+        return sum(slot.graph is not None for slot in self._slots.values())
+
+    def run(self, call: Call) -> None:
+        """A shape's first call is a plain one, which TensorRT needs; its second is captured."""
+        memory = self._memory
+        key = (
+            call.profile,
+            *[call.shapes[name] for name in self._inputs],
+            *[call.contents[name].tobytes() for name in self._host_inputs],
+        )
+        slot = self._slots.get(key)
+        if slot is None:
+            slot = self._slots[key] = self._prepare(call)
+        else:
+            self._slots.move_to_end(key)
+            call.shapes.update(slot.shapes)
+        if slot.generation != memory.generation:
+            slot.graph, slot.generation = None, memory.generation
+        elif slot.graph is None:
+            slot.graph = self._record(slot)
+        if slot.graph is None:
+            self._enqueue(slot, memory.stream)
+        else:
+            slot.graph.launch(memory.stream)
+        slot.bindings[-1].finish(call, memory)
+
+    def _prepare(self, call: Call) -> _Slot:
+        if len(self._slots) < self._capacity:
+            bindings = [step.bind() for step in self._steps]
+        else:
+            self._memory.wait()  # The evicted contexts may still be at work.
+            bindings = self._slots.popitem(last=False)[1].bindings
+        for binding in bindings:
+            binding.prepare(call, self._memory)
+        return _Slot(bindings, {n: call.shapes[n] for n in self._made if n in call.shapes})
+
+    def _enqueue(self, slot: _Slot, stream: Stream) -> None:
+        for binding in slot.bindings:
+            binding.enqueue(self._memory, stream)
+
+    def _record(self, slot: _Slot) -> Graph | None:
+        stream = self._capture
+        if stream is None or not all(binding.capturable for binding in slot.bindings):
+            return None
+        try:
+            return Graph(stream, lambda: self._enqueue(slot, stream))
+        except MachineError as error:
+            log.warning("running without CUDA graphs, as capture failed: %s", error.message)
+            self._capture = None
+            return None
+
+    def close(self) -> None:
+        self._slots.clear()
+        for step in self._steps:
+            step.close()
