@@ -1,0 +1,1 @@
+"""The scripts behind docs/benchmarks.md. Run them as `python -m benchmarks.NAME`."""
