@@ -1,1 +1,18 @@
-"""Our operators. This folder installs as `trtbuild.plugins`."""
+"""The operators that trtbuild brings, each in a folder of its own."""
+
+from __future__ import annotations
+
+from typing import Any
+
+
+def register(tensorrt: Any = None) -> None:
+    """Let TensorRT load plans that hold these operators. Calling it again does nothing.
+
+    Args:
+        tensorrt: The `tensorrt` or `tensorrt_rtx` module. By default, those already imported, or
+            else the one that is installed.
+    """
+    from trtbuild.plugins.adapter import register_with, tensorrt_modules
+
+    for module in [tensorrt] if tensorrt else tensorrt_modules():
+        register_with(module)

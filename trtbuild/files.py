@@ -5,6 +5,7 @@ from __future__ import annotations
 import codecs
 import errno
 import hashlib
+import logging
 import os
 import secrets
 from collections.abc import Iterator
@@ -15,7 +16,10 @@ from trtbuild.errors import InputError, MachineError, TrtbuildError
 
 PathLike = str | os.PathLike[str]
 
+log = logging.getLogger(__name__)
+
 MAX_TEXT_BYTES = 256 << 20
+_SEAL = hashlib.sha256().digest_size
 _MACHINE_FAULTS = {errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO, errno.ENOMEM, errno.EMFILE}
 
 
@@ -91,6 +95,26 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
     with replacing(path) as (draft,):
         draft.write_bytes(data)
+
+
+def read_sealed(path: Path) -> bytes:
+    """What `write_sealed` stored, or nothing if it is missing or damaged."""
+    try:
+        data = path.read_bytes()
+    except OSError:
+        return b""  # If the folder is unusable, saving will say so.
+    if hashlib.sha256(data[_SEAL:]).digest() != data[:_SEAL]:
+        log.warning("%s is damaged, so it is made again", path)
+        return b""
+    return data[_SEAL:]
+
+
+def write_sealed(path: Path, data: bytes) -> None:
+    """Store something that can be made again, after its SHA-256. A failure is only a warning."""
+    try:
+        write_bytes(path, hashlib.sha256(data).digest() + data)
+    except TrtbuildError as error:
+        log.warning("compiled kernels are not kept: %s; set TRTBUILD_CACHE", error.message)
 
 
 def sidecar(path: Path) -> Path:

@@ -9,12 +9,19 @@ from trtbuild.cli import common
 
 shapes = common.section("Shapes (one source; a static model needs none)")
 graph = common.section("Graph")
+detector = common.section("A raw YOLO-style head")
 builder = common.section("Builder")
 
 
 @click.command("build", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("model", type=common.PATH)
-@click.option("-o", "--output", type=common.PATH, required=True, help="An .engine or .plan file.")
+@click.option(
+    "-o",
+    "--output",
+    type=common.PATH,
+    required=True,
+    help="A plan (.engine, .plan) or a bundle (.trtb).",
+)
 @common.verbose
 @shapes("--ranges", type=common.PATH, help="A range file, from `collect` or from Paddle.")
 @shapes("--data", multiple=True, metavar="DATA", help="Collect from these samples. Repeatable.")
@@ -28,7 +35,27 @@ builder = common.section("Builder")
     show_default=True,
     help="Input and output types do not change.",
 )
+@graph(
+    "--plugins",
+    default="auto",
+    show_default=True,
+    metavar="LIST",
+    help="Our operators to use: auto, none, all, or some of nms,topk,fpn.",
+)
+@common.plugin_library(graph)
 @graph("--save-onnx", type=common.PATH, help="Also write the rewritten graph.")
+@detector("--append-nms", is_flag=True, help="Add NMS, and output padded detections with a count.")
+@detector(
+    "--nms-head",
+    type=click.Choice(["auto", "yolov5", "yolov8"]),
+    default="auto",
+    help="auto takes [B,N,5+C] for yolov5 and [B,4+C,N] for yolov8.",
+)
+@detector("--score-threshold", type=float, default=0.25, show_default=True, help="The least kept.")
+@detector(
+    "--iou-threshold", type=float, default=0.45, show_default=True, help="The least suppressed."
+)
+@detector("--max-detections", type=int, default=100, show_default=True, help="For each image.")
 @builder(
     "--backend",
     type=click.Choice(["auto", "tensorrt", "rtx"]),

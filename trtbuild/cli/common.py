@@ -25,7 +25,19 @@ def data_argument(*, required: bool = True) -> Callable[[F], F]:
     return click.argument("data", nargs=-1, required=required, type=click.Path(readable=False))
 
 
+def plugin_library(option: Callable[..., Any]) -> Callable[[F], F]:
+    decorator: Callable[[F], F] = option(
+        "--plugin-library",
+        "plugin_libraries",
+        multiple=True,
+        metavar="FILE",
+        help="Load your own TensorRT plugins. Repeatable.",
+    )
+    return decorator
+
+
 def session_options(command: F) -> F:
+    command = plugin_library(click.option)(command)
     command = click.option(
         "--specialization",
         type=click.Choice(["eager", "none"]),

@@ -68,10 +68,10 @@ def _model(path: Path) -> tuple[object, str]:
 
 def _engine(path: Path, everything: bool) -> tuple[object, str]:
     from trtbuild.cli.summaries import manifest_summary
-    from trtbuild.engine.manifest import read_manifest, read_plan
+    from trtbuild.engine.manifest import read_manifest, read_segments
 
     manifest = read_manifest(path)
-    read_plan(path, manifest.segments[0])
+    read_segments(path, manifest)
     return manifest, manifest_summary(manifest, everything=everything)
 
 

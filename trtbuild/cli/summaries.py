@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING
 
@@ -12,6 +13,8 @@ from trtbuild.shapes.ranges import CORNERS, Range, format_shape
 if TYPE_CHECKING:
     from trtbuild.engine.manifest import Manifest
     from trtbuild.shapes.statistics import Collection
+
+_REASONS = 6
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
@@ -70,6 +73,19 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
     lines.append(table(tensors + [("output", spec) for spec in manifest.outputs], "  "))
     for number, profile in enumerate(manifest.profiles):
         lines += [f"Profile {number}", range_table(profile)]
+    if used := [f"{number} {family}" for family, number in manifest.fusions.items() if number]:
+        lines.append(f"Operators of trtbuild: {', '.join(used)}")
+    if manifest.has_plugins:
+        lines.append(
+            "  To load the plan without trtbuild.load, first call trtbuild.plugins.register()."
+        )
+    if manifest.counts:
+        rows = [
+            (name, f"its first {total} rows are real") for name, total in manifest.counts.items()
+        ]
+        lines += ["Padded outputs, which trtbuild.load trims", table(rows, "  ")]
+    if manifest.segments[0].inputs is not None:
+        lines += _segments(manifest, everything)
     if manifest.kept_in_fp32:
         rows = []
         for reason, nodes in manifest.kept_in_fp32.items():
@@ -77,3 +93,17 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
             rows += [("", f"  {node}") for node in nodes if everything]
         lines += ["Kept in FP32", table(rows, "  ")]
     return "\n".join(lines)
+
+
+def _segments(manifest: Manifest, everything: bool) -> list[str]:
+    kinds = Counter(segment.kind for segment in manifest.segments)
+    rows: list[Sequence[object]] = []
+    for number, segment in enumerate(manifest.segments):
+        waits = "; the host waits for its sizes" if segment.waits else ""
+        reasons = [f"{node}: {reason}" for node, reason in (segment.reasons or {}).items()]
+        if len(reasons) > _REASONS and not everything:
+            reasons[_REASONS:] = [f"and {len(reasons) - _REASONS} more; `inspect --all` lists them"]
+        first, *rest = reasons or [f"{segment.operator or mebibytes(segment.size)}{waits}"]
+        rows += [(number, segment.kind, first), *(("", "", reason) for reason in rest)]
+    heading = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
+    return [f"Segments: {heading}", table(rows, "  ")]

@@ -1,26 +1,97 @@
-"""Run any graph on the CPU."""
+"""Run any graph on the CPU: ONNX Runtime, with the references of our operators in between."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
-from trtbuild.cpu.ort import OrtSession
+from trtbuild.cpu.ort import OrtSession, RunError
 from trtbuild.cpu.rounding import narrow_floats, round_each_node
-from trtbuild.model.edit import clone
+from trtbuild.errors import InputError
+from trtbuild.model.edit import clone, extract
 from trtbuild.model.inference import infer_types
+from trtbuild.model.operators import operator_of
+from trtbuild.model.structure import constant, describe, name_of, reads
+from trtbuild.plugins.spec import Operator, Tensor, plan_outputs
 from trtbuild.shapes.feeds import Array, Feed
+
+Part = Callable[[Mapping[str, Array]], Feed]
 
 
 class Executor:
     def __init__(self, model: ir.Model, *, literal: bool = False) -> None:
         """With `literal`, ONNX Runtime neither fuses nor reorders nodes. `model` is not changed."""
-        if narrow_floats(model.graph):
-            model, literal = clone(model), True
+        is_narrow, is_plain = narrow_floats(model.graph), not any(map(operator_of, model.graph))
+        if is_narrow or not is_plain:
+            model = clone(model)
             infer_types(model)
+        if is_narrow:
             round_each_node(model.graph)
-        self._session = OrtSession(model, literal=literal)
+            literal = True
+        self._outputs = [name_of(value) for value in model.graph.outputs]
+        self._parts = (
+            [OrtSession(model, literal=literal).run] if is_plain else _split(model, literal)
+        )
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
-        return self._session.run(feed)
+        known = dict(feed)
+        for part in self._parts:
+            known |= part(known)
+        return {name: known[name] for name in self._outputs}
+
+
+def _split(model: ir.Model, literal: bool) -> list[Part]:
+    """Each node runs in the first session that comes after all the operators that it needs."""
+    depths: dict[ir.Value, int] = {}
+    stages: dict[int, list[ir.Node]] = {0: []}
+    for node in model.graph:
+        depth = max((depths.get(value, 0) for value in reads(node)), default=0)
+        depth += bool(operator_of(node))  # Odd stages hold operators, and even ones sessions.
+        stages.setdefault(depth, []).append(node)
+        depths.update(dict.fromkeys(node.outputs, depth + depth % 2))
+    last_read = {v: depth for depth in sorted(stages) for n in stages[depth] for v in reads(n)}
+    parts: list[Part] = []
+    for depth, nodes in sorted(stages.items()):
+        if depth % 2:
+            parts += [
+                _reference(node, operator) for node in nodes if (operator := operator_of(node))
+            ]
+            continue
+        made = [value for node in nodes for value in node.outputs]
+        ends = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > depth]
+        ends += [v for v in model.graph.outputs if v.is_initializer() and not depth]
+        if ends:
+            parts.append(_session(extract(model, nodes, ends), literal))
+    return parts
+
+
+def _session(model: ir.Model, literal: bool) -> Part:
+    for value in (*model.graph.inputs, *model.graph.outputs):
+        value.shape = None
+    session, names = OrtSession(model, literal=literal), [*map(name_of, model.graph.inputs)]
+    return lambda known: session.run({name: known[name] for name in names})
+
+
+def _reference(node: ir.Node, operator: Operator) -> Part:
+    inputs = [(name_of(value), constant(value)) for value in node.inputs if value is not None]
+
+    def run(known: Mapping[str, Array]) -> Feed:
+        arrays = [known[name] if array is None else array for name, array in inputs]
+        try:
+            _check(operator, arrays)
+        except InputError as error:
+            raise RunError(
+                "the model does not run", f"{describe(node)}: {error.message}", hint=error.hint
+            ) from error
+        with np.errstate(all="ignore"):
+            return dict(zip(map(name_of, node.outputs), operator.reference(*arrays), strict=True))
+
+    return run
+
+
+def _check(operator: Operator, arrays: Sequence[Array]) -> None:
+    split = len(arrays) - operator.shape_input_count
+    tensors = [Tensor(array.shape, array.dtype) for array in arrays[:split]]
+    plan_outputs(operator, tensors, [array.ravel().tolist() for array in arrays[split:]])

@@ -9,6 +9,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from trtbuild.model.edit import Editor
+from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, op, subgraphs
 
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
@@ -29,7 +30,7 @@ def round_each_node(graph: ir.Graph) -> None:
     """Rewrite a graph whose types have been inferred."""
     editor = Editor(graph)
     for node in list(all_nodes(graph)):
-        if op(node) in _EXACT or subgraphs(node) or not _is_plain(node):
+        if op(node) in _EXACT or subgraphs(node) or operator_of(node) or not _is_plain(node):
             continue
         for index, value in enumerate(node.inputs):
             if value is not None and value.dtype in _NARROW:

@@ -83,6 +83,9 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
         return environment
 
+    def load_plugins(self, libraries: Sequence[str] = (), *, ours: bool = False) -> None:
+        self._call("load_plugins", libraries=list(libraries), ours=ours)
+
     def unknown_operators(self, names: Iterable[str]) -> set[str]:
         """Those that the parser has never heard of. It may still refuse some of the others."""
         return set(self._call("unknown_operators", names=sorted(names)))

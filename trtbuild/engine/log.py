@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
-_NOISE = ("has Int64 binding", "Thread context has not been set")
+_NOISE = ("has Int64 binding", "Thread context has not been set", "only at compile-time")
 
 
 class Log:

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trtbuild import records
+from trtbuild.engine import bundle
 from trtbuild.engine.backends import Backend
 from trtbuild.errors import InputError
 from trtbuild.files import os_error, read_text, sidecar
@@ -16,17 +17,38 @@ from trtbuild.shapes.signature import TensorSpec
 
 FORMAT = 1
 FUSIONS = ("nms", "topk", "fpn", "attention", "conv")
-ENGINE_SUFFIXES = (".engine", ".plan", ".trt")
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt", bundle.SUFFIX)
 
 Precision = Literal["fp32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)
 class Segment:
-    kind: Literal["tensorrt"]
+    """A single plan has only the first three fields. Sizes are as `symbolic.encode` writes them."""
+
+    kind: Literal["tensorrt", "kernel", "host"]
     digest: str
-    """SHA-256 of the plan. Two files cannot be replaced at once, so this detects a torn pair."""
+    """SHA-256 of its file. Two files cannot be replaced at once, so this detects a torn pair."""
     size: int
+    inputs: list[str] | None = None
+    outputs: list[TensorSpec] | None = None
+    carriers: dict[str, Any] | None = None
+    """Further inputs, which are never read, and the length that the host gives to each."""
+    waits: bool | None = None
+    """Whether the host must wait for it to learn the shapes of its outputs."""
+
+    profiles: list[Ranges] | None = None
+    sized_by_data: bool | None = None
+    """Whether the shapes of a plan's inputs change with the data."""
+
+    operator: str | None = None
+    attributes: dict[str, Any] | None = None
+    operands: list[TensorSpec] | None = None
+    """A kernel's inputs in order, constants included."""
+    shape_values: list[list[Any]] | None = None
+
+    reasons: dict[str, str] | None = None
+    """Why each node is on the host."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +69,12 @@ class Manifest:
     """The model and range file, relative to the engine's folder."""
     options: dict[str, Any] = field(default_factory=dict)
     fingerprint: dict[str, str] = field(default_factory=dict)
+    counts: dict[str, str] | None = None
+    """For each padded output, the further int32 output that says how many of its rows are real."""
+    detections: list[str] | None = None
+    """The outputs that come after NMS."""
+    buffers: dict[str, int] | None = None
+    """Tensors between segments that have one number share their memory."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}
@@ -55,6 +83,22 @@ class Manifest:
         for profile in self.profiles:
             if set(profile) != names or not all(bounds.is_regular() for bounds in profile.values()):
                 raise ValueError("a profile does not match the inputs")
+        if self.segments[0].inputs is None:
+            return
+        for segment in self.segments:
+            if missing := set(segment.inputs or ()) - names:
+                raise ValueError(f"no segment makes {', '.join(missing)} before it is read")
+            names.update(spec.name for spec in segment.outputs or ())
+        if (
+            missing := {*(spec.name for spec in self.outputs), *(self.counts or {}).values()}
+            - names
+        ):
+            raise ValueError(f"no segment makes {', '.join(missing)}")
+
+    @property
+    def has_plugins(self) -> bool:
+        """Whether a plan holds operators of ours, and so needs `trtbuild.plugins.register()`."""
+        return self.segments[0].inputs is None and any(self.fusions.values())
 
     def to_json(self) -> str:
         return records.dumps(self)
@@ -67,6 +111,9 @@ class Manifest:
 def read_manifest(engine: Path) -> Manifest:
     if not engine.is_file():
         raise InputError(f"no such engine: {engine}", hint="make it with `trtbuild build`")
+    if bundle.is_bundle(engine):
+        with bundle.opened(engine) as archive:
+            return Manifest.from_json(bundle.read_member(archive, bundle.MANIFEST), str(engine))
     beside = sidecar(engine)
     if not beside.is_file():
         raise InputError(
@@ -74,6 +121,17 @@ def read_manifest(engine: Path) -> Manifest:
             hint=f"copy {beside.name} along with the engine, or build the engine again",
         )
     return Manifest.from_json(read_text(beside), str(beside))
+
+
+def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:
+    """Each segment's file, checked against its digest."""
+    if not bundle.is_bundle(engine):
+        return [read_plan(engine, manifest.segments[0])]
+    with bundle.opened(engine) as archive:
+        return [
+            bundle.read_member(archive, bundle.member(number, segment.kind), segment.digest)
+            for number, segment in enumerate(manifest.segments)
+        ]
 
 
 def read_plan(engine: Path, segment: Segment) -> bytes:

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from trtbuild.engine.backends import RTX_TARGETS, Backend
+from trtbuild.engine.libraries import check_libraries
 from trtbuild.errors import InputError, MachineError
 
 
@@ -20,9 +21,12 @@ class BuilderSettings:
     version_compatible: bool = False
     hardware_compatibility: Literal["ampere-plus", "same-compute-capability"] | None = None
     tf32: bool = True
+    plugin_libraries: tuple[str, ...] = ()
+    """Shared libraries that hold the user's own TensorRT plugins."""
 
     def check(self, backend: Backend) -> None:
         """Refuse what the back end would ignore."""
+        check_libraries(self.plugin_libraries)
         if self.workspace is not None and self.workspace < 0:
             raise InputError("--workspace is negative", hint="give a size such as 2GiB")
         if self.optimization_level not in (None, *range(6)):

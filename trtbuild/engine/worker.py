@@ -9,8 +9,9 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from trtbuild import records
+from trtbuild import plugins, records
 from trtbuild.engine.backends import Backend
+from trtbuild.engine.libraries import load_libraries
 from trtbuild.engine.log import Log
 from trtbuild.engine.settings import BuilderSettings
 from trtbuild.errors import MachineError, TrtbuildError
@@ -42,12 +43,18 @@ class Worker:
         network = self._builder.create_network(typed)
         return network, self._trt.OnnxParser(network, self._log.logger)
 
+    def load_plugins(self, libraries: list[str], ours: bool) -> None:
+        load_libraries(self._trt, libraries)
+        if ours:
+            plugins.register(self._trt)
+
     def unknown_operators(self, names: list[str]) -> list[str]:
         _network, parser = self._new_parser()
-        plugins = {creator.name for creator in self._trt.get_plugin_registry().all_creators}
-        return [
-            name for name in names if name not in plugins and not parser.supports_operator(name)
-        ]
+        registry = getattr(self._trt, "get_plugin_registry", None)
+        known = {creator.name for creator in registry().all_creators} if registry else set()
+        # TensorRT-RTX parses this one, and fails only when it builds.
+        missing = {"NonMaxSuppression"} if self._backend.is_rtx else set()
+        return [n for n in names if n in missing or not (n in known or parser.supports_operator(n))]
 
     def parse(self, model: str) -> tuple[int, str, str] | None:
         """The index, name and fault of the node at which the parser stops, if it does."""
@@ -190,7 +197,8 @@ def main() -> None:
         except TrtbuildError as error:
             print(json.dumps({"error": [error.message, error.details, error.hint]}), file=replies)
             replies.flush()
-            break
+            if worker is None:
+                break
     os._exit(0)  # TensorRT's objects are slow, and at times unsafe, to destroy.
 
 

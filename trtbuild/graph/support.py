@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Protocol
 
 import onnx_ir as ir
@@ -12,6 +12,14 @@ from trtbuild.model.edit import extract
 from trtbuild.model.structure import all_nodes, constant, describe, input_at, op
 
 MAX_TOPK = 3840
+MAX_NMS_BOXES = 5000
+
+_PROBES = {
+    "NonZero": "(bool[4] x) => (int64[1,n] y) { y = NonZero(x) }",
+    "RoiAlign": """(float[1,8,8,8] x, float[2,4] b, int64[2] i) => (float[2,8,1,1] y) {
+        y = RoiAlign(x, b, i) }""",
+}
+"""The parser claims these whether or not the library behind it has them."""
 
 
 class Parser(Protocol):
@@ -20,21 +28,37 @@ class Parser(Protocol):
     def parse(self, model: ir.Model) -> tuple[int, str] | None: ...
 
 
+def lacks(parser: Parser, op_type: str) -> bool:
+    if op_type not in _PROBES:
+        return bool(parser.unknown_operators([op_type]))
+    header = '<ir_version: 8, opset_import: ["": 17]> probe '
+    return parser.parse(ir.from_onnx_text(header + _PROBES[op_type])) is not None
+
+
 def topk_count(node: ir.Node) -> int | None:
     count = constant(input_at(node, 1))
     return node.attributes.get_int("k") if count is None else int(count.item())
 
 
-def unsupported_nodes(model: ir.Model, parser: Parser) -> dict[ir.Node | None, str]:
+def unsupported_nodes(
+    model: ir.Model,
+    parser: Parser,
+    *,
+    skip: Collection[ir.Node] = (),
+    largest_k: Callable[[ir.Node], int | None] = topk_count,
+) -> dict[ir.Node | None, str]:
     """The reason for each node of the main graph. The key None is a fault of no one node."""
-    unknown = parser.unknown_operators({node.op_type for node in all_nodes(model.graph)})
-    faults: dict[ir.Node | None, str] = {}
+    kinds = {node.op_type for node in all_nodes(model.graph) if node not in skip}
+    unknown = parser.unknown_operators(kinds) | {
+        k for k in _PROBES if k in kinds and lacks(parser, k)
+    }
+    faults: dict[ir.Node | None, str] = dict.fromkeys(skip, "")
     for node in model.graph:
         for inner in all_nodes([node]):
             inside = "" if inner is node else f"it holds {describe(inner)}: "
             if inner.op_type in unknown:
-                faults.setdefault(node, f"{inside}TensorRT has no such operator")
-            elif op(inner) == "TopK" and (count := topk_count(inner) or 0) > MAX_TOPK:
+                faults.setdefault(node, f"{inside}this TensorRT has no such operator")
+            elif op(inner) == "TopK" and (count := largest_k(inner) or 0) > MAX_TOPK:
                 faults.setdefault(node, f"{inside}K is {count}, and TensorRT's limit is {MAX_TOPK}")
     # Leave out what is known to fail, and parse the rest, until it all parses.
     while nodes := _parsable(model.graph, faults):
@@ -54,7 +78,7 @@ def unsupported_nodes(model: ir.Model, parser: Parser) -> dict[ir.Node | None, s
                 faults[None] = _tidy(reason)
             break
         faults[nodes[index]] = _tidy(reason)
-    return faults
+    return {node: reason for node, reason in faults.items() if node not in skip}
 
 
 def _parsable(graph: ir.Graph, faults: dict[ir.Node | None, str]) -> list[ir.Node]:

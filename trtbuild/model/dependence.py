@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtbuild.model.structure import all_nodes, ancestors, input_at, name_of, op
+from trtbuild.model.operators import operator_of
+from trtbuild.model.structure import all_nodes, ancestors, input_at, name_of, op, reads
 
 MAX_SHAPE_TENSOR = 64
 """TensorRT's limit on the elements of a shape tensor."""
@@ -42,7 +44,11 @@ class Dependence:
 
 def shape_operands(node: ir.Node) -> list[ir.Value]:
     """The inputs whose contents decide the shapes of the node's outputs."""
-    indices = (1,) if op(node).startswith("Reduce") else _SHAPE_OPERANDS.get(op(node), ())
+    indices: Sequence[int] = _SHAPE_OPERANDS.get(op(node), ())
+    if operator := operator_of(node):
+        indices = operator.shape_inputs(len(node.inputs))
+    elif op(node).startswith("Reduce"):
+        indices = (1,)
     return [value for index in indices if (value := input_at(node, index)) is not None]
 
 
@@ -51,7 +57,9 @@ def reads_contents(node: ir.Node) -> bool:
 
 
 def is_sized_by_data(node: ir.Node) -> bool:
-    """Operators from other domains are assumed to be."""
+    """Unknown operators from other domains are assumed to be."""
+    if operator := operator_of(node):
+        return bool(operator.counted)
     return op(node) in _SIZED_BY_DATA or bool(node.domain)
 
 
@@ -67,6 +75,17 @@ def analyse(graph: ir.Graph) -> Dependence:
         or any(op(value.producer()) in RANDOM for value in deciding)
     )
     return Dependence(tuple(map(name_of, shape_inputs)), on_data)
+
+
+def detection_outputs(graph: ir.Graph) -> list[str]:
+    """The outputs that come after NMS."""
+    chosen: set[ir.Value] = set()
+    for node in graph:
+        inside = [(op(inner), operator_of(inner)) for inner in all_nodes([node])]
+        is_nms = any(kind == "NonMaxSuppression" or (o and o.family == "nms") for kind, o in inside)
+        if is_nms or not chosen.isdisjoint(reads(node)):
+            chosen.update(node.outputs)
+    return [name_of(value) for value in graph.outputs if value in chosen]
 
 
 def _fits_a_shape(value: ir.Value) -> bool:

@@ -63,6 +63,34 @@ class Editor:
         node.outputs[0].dtype, node.outputs[0].shape = to, value.shape
         return node
 
+    def inline(self, node: ir.Node, branch: ir.Graph) -> None:
+        """Put one of an If's branches in its place."""
+        for value in list(branch.initializers.values()):
+            del branch.initializers[name_of(value)]
+            value.name = self.name(name_of(value))
+            self.graph.register_initializer(value)
+        results = list(branch.outputs)
+        branch.outputs.clear()
+        for inner in list(branch):
+            branch.remove(inner)
+            for value in inner.outputs:  # Sibling branches may use the same names.
+                value.name = value.name and self.name(value.name)
+            self.graph.insert_before(node, inner)
+        for old, new in zip(node.outputs, results, strict=True):
+            self.replace(old, new)
+
+    def replace(self, old: ir.Value, new: ir.Value) -> None:
+        """Let all who use `old` use `new`. An output of the graph keeps its name."""
+        if old.is_graph_output():
+            name, old.name = old.name, self.name(f"{old.name}/replaced")
+            producer = new.producer()
+            if producer is None or new.is_graph_output():
+                identity = self.node("Identity", [new], f"{name}/copy")
+                self.graph.insert_before(old.producer() or self.graph[0], identity)
+                new = identity.outputs[0]
+            new.name, new.type, new.shape = name, old.type, old.shape
+        ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
+
     def compute_as(self, value: ir.Value, dtype: ir.DataType) -> None:
         """Retype a node's output, and cast it back, under its old name, for all who use it."""
         producer, name, old = value.producer(), name_of(value), value.dtype

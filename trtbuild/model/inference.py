@@ -8,12 +8,21 @@ import onnx
 import onnx_ir as ir
 
 from trtbuild.errors import InputError
+from trtbuild.model.operators import operator_of, set_output_types
 from trtbuild.model.save import skeleton
 from trtbuild.model.structure import subgraphs
 
 
 def infer_types(model: ir.Model) -> None:
     """Annotate in place. What cannot be inferred, as after an unknown operator, stays."""
+    while True:
+        _infer_standard(model)
+        known = [(node, operator) for node in model.graph if (operator := operator_of(node))]
+        if not any([set_output_types(*pair) for pair in known]):  # noqa: C419 (all must run)
+            return
+
+
+def _infer_standard(model: ir.Model) -> None:
     try:
         inferred = onnx.shape_inference.infer_shapes(skeleton(model), data_prop=False)
     except (onnx.shape_inference.InferenceError, onnx.checker.ValidationError) as error:

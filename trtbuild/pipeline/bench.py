@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -38,13 +39,18 @@ def bench(
     graphs: bool = True,
     device: int | None = None,
     specialization: Specialization | None = None,
+    plugin_libraries: Sequence[PathLike] = (),
     progress: Progress = silent,
 ) -> Benchmark:
     """With `data`, time one sample of each of its `shapes` commonest shapes."""
     if is_onnx(Path(engine)):
         raise InputError(f"{engine} is a model, not an engine", hint="run `trtbuild build` first")
     with GpuSession(
-        Path(engine), device=device, graphs=int(graphs), specialization=specialization
+        Path(engine),
+        device=device,
+        graphs=int(graphs),
+        specialization=specialization,
+        plugin_libraries=plugin_libraries,
     ) as session:
         manifest = session.manifest
         if data is None:

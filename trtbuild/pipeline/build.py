@@ -7,20 +7,17 @@ import os
 import shutil
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from trtbuild.engine.backends import Backend, choose, gpu_conflict
 from trtbuild.engine.builder import Builder
-from trtbuild.engine.manifest import ENGINE_SUFFIXES, FORMAT, Manifest, Segment
-from trtbuild.errors import InputError, MachineError, suggest
-from trtbuild.files import PathLike, check_writable, file_digest, replacing, sidecar
+from trtbuild.engine.bundle import is_bundle, write_bundle
+from trtbuild.engine.manifest import ENGINE_SUFFIXES, Manifest
+from trtbuild.errors import InputError, suggest
+from trtbuild.files import PathLike, check_writable, replacing, sidecar
 from trtbuild.gpu.devices import Gpu, find_gpu
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.progress import Progress, silent
-from trtbuild.shapes.signature import TensorSpec
-
-if TYPE_CHECKING:
-    import onnx_ir as ir
 
 log = logging.getLogger(__name__)
 
@@ -33,7 +30,7 @@ def build(
     progress: Progress = silent,
     **changes: Any,
 ) -> Manifest:
-    """Write the engine `output`, and its manifest beside it.
+    """Write a plan and its manifest beside it, or a bundle if `output` ends in .trtb.
 
     Each field of `BuildOptions` may also be given by keyword.
     """
@@ -44,14 +41,15 @@ def build(
     backend = choose(options.backend, gpu)
     options.check(backend)
     with Builder(backend, progress, options.device) as builder:
-        manifest, plan = _build(Path(model), options, builder, gpu, progress)
+        # Imported here, so that TensorRT and ONNX load side by side.
+        from trtbuild.pipeline.assemble import assemble
+
+        manifest, files = assemble(Path(model), output, options, builder, progress)
         folder = output.absolute().parent
         paths = {"model": model, "ranges": options.ranges}
         sources = {key: os.path.relpath(path, folder) for key, path in paths.items() if path}
-        manifest = replace(manifest, sources=sources)
-        with replacing(output, sidecar(output)) as (engine_draft, manifest_draft):
-            shutil.move(plan, engine_draft)
-            manifest_draft.write_bytes(manifest.to_json().encode())
+        manifest = replace(manifest, sources=sources, targets=_targets(backend, options, gpu))
+        _write(output, manifest, files)
     if gpu and (
         error := gpu_conflict(backend, manifest.targets, gpu, options.hardware_compatibility)
     ):
@@ -70,7 +68,7 @@ def _check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
     if output.suffix.lower() not in ENGINE_SUFFIXES:
         raise InputError(
             f"cannot tell what to build from the name {output.name}",
-            hint=f"end it in {' or '.join(ENGINE_SUFFIXES[:2])}",
+            hint="end it in .engine or .plan for one plan, or in .trtb for a bundle",
         )
     check_writable(output)
     if options.save_onnx:
@@ -81,61 +79,14 @@ def _check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
             )
 
 
-def _build(
-    path: Path, options: BuildOptions, builder: Builder, gpu: Gpu | None, progress: Progress
-) -> tuple[Manifest, Path]:
-    # Imported here, so that TensorRT and ONNX load side by side.
-    from trtbuild.model.load import load_model
-    from trtbuild.model.save import save_model
-    from trtbuild.model.structure import signature
-    from trtbuild.pipeline.prepare import prepare
-    from trtbuild.pipeline.shaping import settle_shapes
-
-    progress("Loading the model", 0, None)
-    model = load_model(path)
-    shaping = settle_shapes(model, options, progress)
-    prepared = prepare(model.ir, shaping, options, progress)
-    progress("Parsing", 0, None)
-    _check_support(prepared.model, builder)
-    plan, dtypes = builder.build(prepared.model, [shaping.profile], options.settings())
-    if options.save_onnx:
-        save_model(prepared.model, Path(options.save_onnx))
-    graph = prepared.model.graph
-    manifest = Manifest(
-        format=FORMAT,
-        backend=builder.backend,
-        precision=options.precision,
-        inputs=_as_built(signature(graph.inputs), dtypes),
-        outputs=_as_built(signature(graph.outputs), dtypes),
-        profiles=[shaping.profile],
-        segments=[Segment("tensorrt", file_digest(plan), plan.stat().st_size)],
-        targets=_targets(builder.backend, options, gpu),
-        kept_in_fp32=prepared.kept_in_fp32,
-        options=options.recorded(),
-        fingerprint={"model": model.digest},
-    )
-    return manifest, plan
-
-
-def _check_support(model: ir.Model, builder: Builder) -> None:
-    from trtbuild.graph.support import unsupported_nodes
-    from trtbuild.model.structure import describe
-
-    if faults := unsupported_nodes(model, builder):
-        order = [node for node in (None, *model.graph) if node in faults]
-        raise MachineError(
-            f"{builder.backend} cannot build {len(faults)} of the model's nodes",
-            *(f"{describe(node) if node else 'the graph'}: {faults[node]}" for node in order),
-            hint="export the model without them",
-        )
-
-
-def _as_built(specs: list[TensorSpec], dtypes: dict[str, str]) -> list[TensorSpec]:
-    built = [replace(spec, dtype=dtypes.get(spec.name, spec.dtype)) for spec in specs]
-    for before, after in zip(specs, built, strict=True):
-        if before.dtype not in (after.dtype, "unknown"):
-            log.warning("TensorRT has no %s, so %s is %s", before.dtype, after.name, after.dtype)
-    return built
+def _write(output: Path, manifest: Manifest, files: list[Path]) -> None:
+    if is_bundle(output):
+        kinds = [segment.kind for segment in manifest.segments]
+        return write_bundle(output, manifest.to_json(), list(zip(kinds, files, strict=True)))
+    with replacing(output, sidecar(output)) as (engine_draft, manifest_draft):
+        shutil.move(files[0], engine_draft)
+        manifest_draft.write_bytes(manifest.to_json().encode())
+    return None
 
 
 def _targets(backend: Backend, options: BuildOptions, gpu: Gpu | None) -> tuple[str, ...]:

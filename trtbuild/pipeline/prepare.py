@@ -8,9 +8,12 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from trtbuild.engine.manifest import Precision
+from trtbuild.graph.fusions.choice import Choice, fuse
+from trtbuild.graph.fusions.yolo import append_nms
 from trtbuild.graph.normalise import normalise, raise_opset
 from trtbuild.graph.precision.rewrite import narrow_model
 from trtbuild.graph.runnable import Runnable
+from trtbuild.pipeline.cut_ranges import learn_types
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.shaping import Shaping
 from trtbuild.progress import Progress
@@ -29,20 +32,31 @@ class Prepared:
 
 
 def prepare(
-    model: ir.Model, shaping: Shaping, options: BuildOptions, progress: Progress
+    model: ir.Model,
+    shaping: Shaping,
+    options: BuildOptions,
+    progress: Progress,
+    choice: Choice | None = None,
 ) -> Prepared:
-    """Takes `model` over."""
+    """Takes `model` over. With no `choice`, no operator of ours goes in."""
     progress("Checking the profile", 0, None)
     normalise(model)
     Runnable(model).check(shaping.profile)
+    if options.precision == "bf16":
+        model = raise_opset(model, _BF16_OPSET)
+    if appended := options.appended_nms():
+        model = append_nms(model, *appended)
+    if choice:
+        progress("Fusing", 0, None)
+        model = fuse(model, shaping.profile, choice)
+        if choice.is_bundle:
+            learn_types(model, shaping.profile)
     if options.precision == "fp32":
         return Prepared(model)
 
     progress(f"Converting to {options.precision.upper()}", 0, None)
     statistics = shaping.collection.statistics
-    if options.precision == "bf16":
-        model = raise_opset(model, _BF16_OPSET)
-    elif statistics is None:
+    if options.precision == "fp16" and statistics is None:
         log.warning(
             "no magnitudes were collected, so only the graph's structure guards against FP16 "
             "overflow; build with --data, or with --ranges from `trtbuild collect`"

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,7 @@ from trtbuild.calibration.sources import Data, Sample, Samples, array_files, rea
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.pipeline.compare import TOLERANCES, Difference, compare
+from trtbuild.pipeline.detections import compare_detections
 from trtbuild.pipeline.run import run_sample
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.session import Session, Specialization, load
@@ -55,6 +56,7 @@ def verify(
     corners: bool = True,
     device: int | None = None,
     specialization: Specialization | None = None,
+    plugin_libraries: Sequence[PathLike] = (),
     progress: Progress = silent,
 ) -> Verification:
     """Check each sample, and the corners of each profile. A mismatch is returned, not raised.
@@ -69,10 +71,12 @@ def verify(
         raise InputError(
             "verify needs one thing to compare with", hint="give --model or --expected"
         )
-    with load(engine, device=device, specialization=specialization) as session:
+    with load(
+        engine, device=device, specialization=specialization, plugin_libraries=plugin_libraries
+    ) as session:
         limit = _tolerance(session) if tolerance is None else tolerance
         samples = Samples(data, session.inputs)
-        reference = _from_model(Path(model)) if model else _Stored(Path(expected or ""))
+        reference = _from_model(Path(model), session) if model else _Stored(Path(expected or ""))
         cases, first = [], None
         for sample in samples:
             first = first or sample
@@ -96,11 +100,12 @@ def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: f
     outputs: dict[str, Difference] = {}
     for _ in range(2 if session.manifest else 1):
         results = run_sample(session, sample)
+        as_sets = compare_detections(results, expected or {}, session.detections, tolerance)
         for name in results if expected is None else expected:
             if name not in results:
                 found = Difference(np.inf, fault="the engine has no such output")
             else:
-                found = compare(
+                found = as_sets.get(name) or compare(
                     results[name], None if expected is None else expected[name], tolerance
                 )
             outputs[name] = max(
@@ -133,10 +138,10 @@ def _tolerance(session: Session) -> float:
     return TOLERANCES[precision]
 
 
-def _from_model(path: Path) -> Callable[[Sample], Feed]:
+def _from_model(path: Path, checked: Session) -> Callable[[Sample], Feed]:
     from trtbuild.runtime.cpu_session import CpuSession
 
-    session = CpuSession(path)
+    session = CpuSession(path, append_nms=checked.appended_nms)
     return lambda sample: run_sample(session, sample)
 
 

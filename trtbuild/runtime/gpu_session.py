@@ -6,13 +6,18 @@ import functools
 import threading
 import weakref
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
+from trtbuild import plugins
 from trtbuild.engine.backends import gpu_conflict, loader_for
-from trtbuild.engine.manifest import Manifest, read_manifest, read_plan
+from trtbuild.engine.bundle import damaged
+from trtbuild.engine.libraries import load_libraries
+from trtbuild.engine.manifest import Manifest, Segment, read_manifest, read_segments
 from trtbuild.errors import InputError
+from trtbuild.files import PathLike
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.devices import require_gpu
 from trtbuild.gpu.driver import Context, Stream
@@ -20,11 +25,14 @@ from trtbuild.runtime.admission import admit, shape_inputs
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.session import Session, Specialization
+from trtbuild.runtime.stages import Stage, load_stages, read_on_the_device
 from trtbuild.runtime.steps import Call
-from trtbuild.runtime.stretch import Stretch
 from trtbuild.shapes.feeds import Array, Feed, by_name, convert
 from trtbuild.shapes.ranges import Point, Shape
 from trtbuild.shapes.signature import TensorSpec
+
+_SMALL = 1 << 20
+"""Padded outputs up to this many bytes are fetched whole, which saves waiting twice."""
 
 
 class GpuSession(Session):
@@ -40,6 +48,7 @@ class GpuSession(Session):
         stream: int | None = None,
         graphs: int = 16,
         specialization: Specialization | None = None,
+        plugin_libraries: Sequence[PathLike] = (),
     ) -> None:
         """
         Args:
@@ -47,6 +56,9 @@ class GpuSession(Session):
             stream: The handle of a CUDA stream to work on. By default the session has its own.
             graphs: How many shapes keep a CUDA graph. 0 uses none.
             specialization: Whether TensorRT-RTX compiles kernels for each new shape (`eager`).
+                By default it does, except for shapes that change with the data.
+            plugin_libraries: The libraries that the engine was built with. A manifest names them,
+                but they are code, so only the caller can have them loaded.
         """
         if graphs < 0 or specialization not in (None, "eager", "none"):
             raise InputError(
@@ -56,8 +68,14 @@ class GpuSession(Session):
         manifest = self.manifest = read_manifest(path)
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.precision = manifest.precision
-        segment = manifest.segments[0]
-        data = read_plan(path, segment)
+        self.detections = manifest.detections or ()
+        self.appended_nms = manifest.options.get("append_nms")
+        files = read_segments(path, manifest)
+        if (needed := manifest.options.get("plugin_libraries")) and not plugin_libraries:
+            raise InputError(
+                f"{path} was built with plugins from {', '.join(needed)}",
+                hint="give each with --plugin-library, or with load(plugin_libraries=[...])",
+            )
         portable = bool(manifest.options.get("version_compatible"))
         backend = loader_for(manifest.backend, portable)
         require_gpu(device or 0)
@@ -70,43 +88,88 @@ class GpuSession(Session):
         self._lock = threading.Lock()
         self._shape_inputs = shape_inputs(manifest)
         self._admit = functools.lru_cache(4096)(functools.partial(_admit, manifest))
-        self._dtypes = {spec.name: np.dtype(spec.dtype) for spec in (*self.inputs, *self.outputs)}
-        with self.context:
-            self.stream = Stream(stream)
-            self._memory = Memory(self.stream, {})
+        self._counts = manifest.counts or {}
+        counts = [TensorSpec(name, "int32", ()) for name in dict.fromkeys(self._counts.values())]
+        self._results = {spec.name: spec for spec in (*self.outputs, *counts)}
+        self._on_device = read_on_the_device(manifest)
+        self._made_on_host = {
+            spec.name for s in manifest.segments if s.kind == "host" for spec in s.outputs or ()
+        }
+        self.context_memory: int = 0
+        """Bytes of working memory that TensorRT needs for the engine's profiles."""
+
+        def load_plan(segment: Segment, data: bytes) -> Plan:
             plan = Plan(
                 data,
                 segment.digest,
-                manifest.outputs,
+                segment.outputs or list(self._results.values()),
                 backend=backend,
                 gpu=self.gpu,
-                specialization=specialization or "eager",
+                specialization=specialization or ("none" if segment.sized_by_data else "eager"),
                 version_compatible=portable,
+                segment=segment,
             )
-            self.context_memory: int = plan.engine.device_memory_size_v2
-            """Bytes of working memory that TensorRT needs for the engine's profiles."""
-            self._stretches = [Stretch([plan], self._memory, graphs)]
-        self._finalizer = weakref.finalize(
-            self, _release, self.context, self.stream, self._stretches
-        )
+            self.context_memory = max(self.context_memory, plan.engine.device_memory_size_v2)
+            return plan
+
+        with self.context:
+            load_libraries(backend.module(), plugin_libraries)
+            if manifest.has_plugins:
+                plugins.register(backend.module())
+            self.stream = Stream(stream)
+            self._memory = Memory(self.stream, manifest.buffers or {})
+            try:
+                self._stages = load_stages(manifest, files, load_plan, self._memory, graphs)
+            except ValueError as error:
+                raise damaged(path, str(error)) from error
+        self._finalizer = weakref.finalize(self, _release, self.context, self.stream, self._stages)
 
     @property
     def graphs(self) -> int:
         """How many CUDA graphs are cached now."""
-        return sum(stretch.graphs for stretch in self._stretches)
+        return sum(stage.graphs for stage in self._stages)
 
     def run(self, inputs: object) -> Feed:
         with self._lock, self.context:
-            return self._memory.fetch(self._enqueue(inputs))
+            call = self._enqueue(inputs)
+            names = [name for name in self._results if name not in self._made_on_host]
+            arrays = {name: self._view(name, call) for name in names}
+            if sum(arrays[name].nbytes for name in self._counts if name in arrays) > _SMALL:
+                arrays = self._trimmed(arrays, self._fetch_counts(call))
+            results = call.contents | self._memory.fetch(arrays)
+        for name, count in self._counts.items():
+            results[name] = results[name][: int(results[count])]
+        return {spec.name: results[spec.name] for spec in self.outputs}
 
-    def run_device(self, inputs: object) -> dict[str, DeviceArray]:
-        """Like `run`, but it does not wait, and the results stay on the device.
+    def run_device(self, inputs: object, *, trim: bool = True) -> dict[str, DeviceArray]:
+        """Like `run`, but the results stay on the device, and it waits only to trim padded ones.
 
         They are views of the session's buffers, filled in order on `self.stream`, and the next
-        call overwrites them.
+        call overwrites them. With `trim=False`, the outputs in `manifest.counts` stay padded, and
+        their counts come with them.
         """
         with self._lock, self.context:
-            return self._enqueue(inputs)
+            call = self._enqueue(inputs)
+            for name in self._made_on_host.intersection(self._results):
+                if name not in call.shapes or call.contents[name].dtype.hasobject:
+                    raise InputError(f"{name} cannot be put on the device", hint="use `run`")
+                self._memory.put(name, call.contents[name])
+            arrays = {name: self._view(name, call) for name in self._results}
+            if not trim or not self._counts:
+                return arrays
+            arrays = self._trimmed(arrays, self._fetch_counts(call))
+            return {spec.name: arrays[spec.name] for spec in self.outputs}
+
+    def _fetch_counts(self, call: Call) -> Feed:
+        names = set(self._counts.values()) - self._made_on_host
+        return call.contents | self._memory.fetch({name: self._view(name, call) for name in names})
+
+    def _trimmed(self, arrays: dict[str, DeviceArray], counts: Feed) -> dict[str, DeviceArray]:
+        return arrays | {
+            name: replace(arrays[name], shape=(int(counts[count]), *arrays[name].shape[1:]))
+            for name, count in self._counts.items()
+            if name in arrays
+        }
 
     def synchronize(self) -> None:
         with self.context:
@@ -117,8 +180,8 @@ class GpuSession(Session):
             self._finalizer()
             self._memory = Memory(self.stream, {})
 
-    def _enqueue(self, inputs: object) -> dict[str, DeviceArray]:
-        if not self._stretches:
+    def _enqueue(self, inputs: object) -> Call:
+        if not self._stages:
             raise InputError("the session is closed", hint="load the engine again")
         given = by_name(inputs, self.inputs, "the call")
         arrays = {spec.name: self._accept(spec, given[spec.name]) for spec in self.inputs}
@@ -127,14 +190,16 @@ class GpuSession(Session):
         values = [tuple(array.ravel().tolist()) for array in contents.values()]
         call = Call(self._admit(tuple(shapes.values()), tuple(values)), shapes, contents)
         for name, array in arrays.items():
-            self._memory.put(name, array)
-        for stretch in self._stretches:
-            stretch.run(call)
-        return {spec.name: self._view(spec.name, shapes[spec.name]) for spec in self.outputs}
+            if name in self._on_device or isinstance(array, DeviceArray):
+                self._memory.put(name, array)
+            if not isinstance(array, DeviceArray):
+                contents[name] = array
+        for stage in self._stages:
+            stage.run(call)
+        return call
 
-    def _view(self, name: str, shape: Shape) -> DeviceArray:
-        buffer = self._memory.buffer(name)
-        return DeviceArray(buffer.pointer, shape, self._dtypes[name], self.stream.handle, buffer)
+    def _view(self, name: str, call: Call) -> DeviceArray:
+        return self._memory.view(name, call.shapes[name], np.dtype(self._results[name].dtype))
 
     def _accept(self, spec: TensorSpec, value: object) -> Array | DeviceArray:
         if not isinstance(value, DeviceArray):
@@ -142,7 +207,7 @@ class GpuSession(Session):
             if interface is None:
                 return convert(value, spec, "the call")
             value = DeviceArray.borrow(spec.name, value, interface)
-        wanted = self._dtypes[spec.name]
+        wanted = np.dtype(spec.dtype)
         if value.dtype != wanted and value.dtype.str != wanted.str.replace("<V", "|V"):
             raise InputError(
                 f"the device array for {spec.name} holds {value.dtype}, not {wanted}",
@@ -160,8 +225,8 @@ def _admit(manifest: Manifest, shapes: Sequence[Shape], values: Sequence[Shape])
     return admit(manifest, Point(dict(zip(names, shapes, strict=True)), contents))
 
 
-def _release(context: Context, stream: Stream, stretches: list[Stretch]) -> None:
+def _release(context: Context, stream: Stream, stages: list[Stage]) -> None:
     with context:
         stream.synchronize()
-        while stretches:
-            stretches.pop().close()
+        while stages:
+            stages.pop().close()

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from typing import Any
 
 import numpy as np
 
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Buffer, PinnedBuffer, Stream
 from trtbuild.shapes.feeds import Array, Feed
+from trtbuild.shapes.ranges import Shape
 
 SCRATCH = ("scratch",)
 """The buffer that all steps share for their working memory. It is no tensor's name."""
@@ -20,7 +22,7 @@ def _roomy(size: int, old: int) -> int:
 
 
 class Memory:
-    def __init__(self, stream: Stream, homes: Mapping[Hashable, Hashable]) -> None:
+    def __init__(self, stream: Stream, homes: Mapping[Any, Hashable]) -> None:
         """Tensors that `homes` maps to one key share a buffer. Others have their own."""
         self.stream = stream
         self.generation = 0
@@ -36,6 +38,10 @@ class Memory:
 
     def buffer(self, name: Hashable) -> Buffer:
         return self._buffers[self._homes.get(name, name)]
+
+    def view(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
+        buffer = self.buffer(name)
+        return DeviceArray(buffer.pointer, shape, dtype, self.stream.handle, buffer)
 
     def reserve(self, name: Hashable, size: int) -> Buffer:
         """The tensor's buffer, with its contents, grown to `size` if need be."""

@@ -5,21 +5,24 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from trtbuild.engine.backends import Backend
 from trtbuild.engine.log import Log
+from trtbuild.engine.manifest import Segment
 from trtbuild.errors import InputError, MachineError
 from trtbuild.gpu.devices import Gpu
 from trtbuild.gpu.driver import Stream
+from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.kernel_cache import KernelCache
 from trtbuild.runtime.memory import SCRATCH, Memory
 from trtbuild.runtime.session import Specialization
-from trtbuild.runtime.steps import Call
+from trtbuild.runtime.steps import Call, WorkedOut
 from trtbuild.shapes.feeds import Feed
-from trtbuild.shapes.ranges import Point, Shape
+from trtbuild.shapes.ranges import Point, Shape, excesses
 from trtbuild.shapes.signature import TensorSpec
 
 log = logging.getLogger(__name__)
@@ -39,6 +42,7 @@ class Plan:
         gpu: Gpu,
         specialization: Specialization,
         version_compatible: bool = False,
+        segment: Segment | None = None,
     ) -> None:
         trt = self.trt = backend.module()
         if backend.name not in _logs:
@@ -58,12 +62,17 @@ class Plan:
                 hint="run `trtbuild doctor`, and build the engine again for this GPU",
             )
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
-        self.inputs = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        self.fed = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
+        carriers = (segment and segment.carriers) or {}
+        self.carriers, self.lengths = list(carriers), WorkedOut([list(carriers.values())])
+        self.profiles = segment and segment.profiles
+        self.inputs = [name for name in self.fed if name not in carriers] + self.lengths.shapes_read
         on_host = {n for n in names if engine.get_tensor_location(n) == trt.TensorLocation.HOST}
-        self.host_inputs = [name for name in self.inputs if name in on_host]
-        self.host_outputs = on_host.difference(self.inputs)
+        self.fed_on_host = [name for name in self.fed if name in on_host]
+        self.host_inputs = self.fed_on_host + self.lengths.contents_read
+        self.host_outputs = on_host.difference(self.fed)
         self.outputs = {spec.name: np.dtype(spec.dtype) for spec in outputs if spec.name in names}
-        self.waits = False
+        self.waits = bool(segment and segment.waits)
 
         self._config: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._cache = None
@@ -105,13 +114,17 @@ class PlanBinding:
         plan, context = self._plan, self._context
         if context.active_optimization_profile != call.profile:
             context.set_optimization_profile_async(call.profile, memory.stream.handle)
-        self._contents = {name: call.contents[name].copy() for name in plan.host_inputs}
+        for name, length in zip(plan.carriers, *plan.lengths.at(call), strict=True):
+            call.shapes[name] = (length,)
+            memory.reserve(name, 4 * length)
+        self._check_range(call)
+        self._contents = {name: call.contents[name].copy() for name in plan.fed_on_host}
         for name, array in self._contents.items():
             context.set_tensor_address(name, array.ctypes.data)
-        accepted = all(context.set_input_shape(name, call.shapes[name]) for name in plan.inputs)
+        accepted = all(context.set_input_shape(name, call.shapes[name]) for name in plan.fed)
         if not accepted or not self._shapes_follow():
             raise InputError(
-                f"the engine cannot take {Point({n: call.shapes[n] for n in plan.inputs})}",
+                f"the engine cannot take {Point({n: call.shapes[n] for n in plan.fed})}",
                 plan.log.cause(),
                 hint="the shapes are within its profile, but the model does not run at them",
             )
@@ -130,6 +143,19 @@ class PlanBinding:
                 context.set_tensor_address(name, self._contents[name].ctypes.data)
         memory.reserve(SCRATCH, plan.engine.get_device_memory_size_for_profile_v2(call.profile))
         self.capturable = not self._late and not plan.host_outputs
+
+    def _check_range(self, call: Call) -> None:
+        if not self._plan.profiles:
+            return
+        profile = self._plan.profiles[call.profile]
+        shapes = {name: replace(bounds, values=None) for name, bounds in profile.items()}
+        if beyond := excesses(shapes, Point(call.shapes)):
+            raise OutOfRangeError(
+                "a tensor inside the bundle is outside the range that it was built for",
+                *map(str, beyond),
+                hint="its size depends on the data, so add such samples with "
+                "`trtbuild collect --append`, and build again",
+            )
 
     def _shapes_follow(self) -> bool:
         try:
@@ -160,7 +186,7 @@ class PlanBinding:
         plan, context = self._plan, self._context
         if self._idle:  # Every output is empty, and TensorRT fails on some empty inputs.
             return
-        for name in (*plan.inputs, *plan.outputs):
+        for name in (*plan.fed, *plan.outputs):
             if name not in self._contents and name not in self._late:
                 context.set_tensor_address(name, memory.buffer(name).pointer)
         scratch = memory.buffer(SCRATCH)

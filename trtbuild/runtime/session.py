@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import abc
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Literal, Self
+from typing import Any, Literal, Self
 
 from trtbuild.engine.manifest import Manifest, Precision
 from trtbuild.files import PathLike
@@ -12,6 +13,9 @@ from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.signature import TensorSpec
 
 Specialization = Literal["eager", "none"]
+
+APPENDED_NMS = "trtbuild.append_nms"
+"""The key under which a saved graph's metadata has those settings."""
 
 
 class Session(abc.ABC):
@@ -22,6 +26,10 @@ class Session(abc.ABC):
     precision: Precision
     manifest: Manifest | None = None
     """None for an ONNX file."""
+    detections: Sequence[str] = ()
+    """The outputs that come after NMS."""
+    appended_nms: Sequence[Any] | None = None
+    """The settings of `--append-nms`, if the graph was built with it."""
 
     @abc.abstractmethod
     def run(self, inputs: object) -> Feed:
@@ -51,6 +59,7 @@ def load(
     stream: int | None = None,
     graphs: int = 16,
     specialization: Specialization | None = None,
+    plugin_libraries: Sequence[PathLike] = (),
 ) -> Session:
     """Open an engine on the GPU, or an .onnx file on the CPU. See `GpuSession` for the options."""
     path = Path(path)
@@ -61,5 +70,10 @@ def load(
     from trtbuild.runtime.gpu_session import GpuSession
 
     return GpuSession(
-        path, device=device, stream=stream, graphs=graphs, specialization=specialization
+        path,
+        device=device,
+        stream=stream,
+        graphs=graphs,
+        specialization=specialization,
+        plugin_libraries=plugin_libraries,
     )

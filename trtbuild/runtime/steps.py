@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from trtbuild.gpu.driver import Stream
 from trtbuild.runtime.memory import Memory
+from trtbuild.shapes import symbolic
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Shape
 
@@ -21,6 +23,25 @@ class Call:
     shapes: dict[str, Shape]
     contents: Feed = field(default_factory=dict)
     """Of the tensors that are on the host."""
+
+
+class WorkedOut:
+    """Lists of sizes that the host works out from what it knows of a call."""
+
+    def __init__(self, encoded: Sequence[Sequence[Any]]) -> None:
+        self._lists = [[*map(symbolic.decode, sizes)] for sizes in encoded]
+        used = symbolic.symbols(size for sizes in self._lists for size in sizes)
+        self.shapes_read = sorted({symbol.args[0] for symbol in used})
+        self.contents_read = sorted({symbol.args[0] for symbol in used if symbol.op == "value"})
+
+    def at(self, call: Call) -> list[list[int]]:
+        def lookup(symbol: symbolic.Expr) -> int:
+            name, index = symbol.args
+            return int(
+                (call.shapes[name] if symbol.op == "dim" else call.contents[name].flat)[index]
+            )
+
+        return [[symbolic.substitute(size, lookup) for size in sizes] for sizes in self._lists]
 
 
 class Binding(Protocol):
@@ -39,6 +60,7 @@ class Binding(Protocol):
 
 class Step(Protocol):
     inputs: list[str]
+    """The tensors whose shapes decide what it does."""
     host_inputs: list[str]
     """The inputs whose contents it reads on the host."""
     outputs: dict[str, np.dtype[Any]]

@@ -8,9 +8,12 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trtbuild.errors import InputError
 from trtbuild.graph.precision import structure
 from trtbuild.graph.precision.structure import HEAVY, MOVES, follow, is_float
+from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import constant, name_of, op, subgraphs
+from trtbuild.plugins.spec import Operator
 
 LARGEST = 65504 / 4
 """The largest magnitude that is given to FP16. The margin is for data that was not collected."""
@@ -52,6 +55,8 @@ def keep_in_fp32(
 
 def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[ir.Value] | None:
     """The FP32 inputs and outputs that change type if the node does; None if it cannot."""
+    if operator := operator_of(node):
+        return _narrow_operands_of_ours(node, operator, narrow)
     version = model.opset_imports.get(node.domain, 1)
     used = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
     if (
@@ -76,6 +81,21 @@ def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[
             elif not is_setting:
                 return None
     return changing
+
+
+def _narrow_operands_of_ours(
+    node: ir.Node, operator: Operator, narrow: ir.DataType
+) -> set[ir.Value] | None:
+    inputs = data_inputs(node, operator)
+    changing = {inputs[index] for index in operator.narrow_inputs(len(inputs))}
+    if not changing or not all(map(is_float, changing)) or not is_ours(node):
+        return None
+    dtypes = [narrow if value in changing else value.dtype for value in inputs]
+    try:
+        results = operator.output_types([dtype.numpy() for dtype in dtypes if dtype])
+    except InputError:
+        return None
+    return changing | {v for v, t in zip(node.outputs, results, strict=True) if t == narrow.numpy()}
 
 
 def _fits(magnitude: float, largest: float = LARGEST) -> bool:

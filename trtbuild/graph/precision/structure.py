@@ -8,6 +8,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.model.dependence import reads_contents, shape_operands
+from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import ancestors, constant, input_at, op
 
 HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
@@ -16,6 +17,7 @@ HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM
 MOVES = {
     "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split",
     "Concat", "Expand", "Tile", "Gather", "GatherND", "GatherElements", "TopK", "ArgMax", "ArgMin",
+    "trtbuild.TrtbuildTopK", "trtbuild.TrtbuildTrim",
     "Shape", "Size", "NonZero", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual",
 }  # fmt: skip
 """Operators that only move or compare values, and gain nothing from rounding them first."""
@@ -88,6 +90,9 @@ def index_arithmetic(graph: ir.Graph) -> Iterator[ir.Node]:
             yield node
         sinks += shape_operands(node)
         sinks += [input_at(node, index) for index in _POSITION_OPERANDS.get(op(node), ())]
+        if (operator := operator_of(node)) and op(node) not in MOVES:
+            narrow = operator.narrow_inputs(len(node.inputs))
+            sinks += [value for index, value in enumerate(node.inputs) if index not in narrow]
         if op(node) in _ROUNDING or (op(node) == "Cast" and _is_index(node.outputs[0])):
             sinks += node.inputs
             yield node

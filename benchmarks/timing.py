@@ -1,0 +1,27 @@
+"""Timing on the GPU: the median of many calls, each between two CUDA events."""
+
+import statistics
+
+import torch
+
+from tests.gpu.kernels import Staged
+from trtbuild.gpu.driver import Graph, Stream, Timer
+
+
+def median(stream: Stream, call, repeats: int = 200) -> float:
+    """Microseconds. The GPU is idle before each call, so the cost of launching is included."""
+    timer = Timer()
+    times = [timer.microseconds(stream, call) for _ in range(repeats + 5)]
+    return statistics.median(times[5:])
+
+
+def torch_stream() -> Stream:
+    torch.zeros(1, device="cuda")
+    return Stream(torch.cuda.current_stream().cuda_stream)
+
+
+def replayed(operator, arrays, stream: Stream):
+    """An operator's time as one CUDA graph replay, and its results."""
+    staged, capture = Staged(operator, arrays), Stream(blocking=False)
+    graph = Graph(capture, lambda: staged.enqueue(capture))
+    return median(stream, lambda: graph.launch(stream)), staged.results(stream)

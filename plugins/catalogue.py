@@ -1,0 +1,34 @@
+"""Finds the operators: each folder here lists its own as `OPERATORS`."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import pkgutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import InputError
+from trtbuild.plugins.spec import Operator
+
+
+@functools.cache
+def operators() -> dict[str, type[Operator]]:
+    folders = [
+        found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if found.ispkg
+    ]
+    modules = (importlib.import_module(f"trtbuild.plugins.{name}") for name in folders)
+    return {kind.name(): kind for module in modules for kind in module.OPERATORS}
+
+
+@functools.cache
+def stand_ins() -> dict[str, type[Operator]]:
+    """By the name of the other tool's operator."""
+    return {kind.stands_in_for: kind for kind in operators().values() if kind.stands_in_for}
+
+
+def create(name: str, attributes: Mapping[str, Any]) -> Operator:
+    if name not in operators():
+        raise InputError(f"this trtbuild has no operator {name}", hint="upgrade trtbuild")
+    return operators()[name].from_attributes(attributes)

@@ -1,0 +1,119 @@
+"""CUDA source to a cubin with NVRTC, which needs no GPU, through a cache on disk."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import hashlib
+import logging
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from trtbuild.errors import MachineError
+from trtbuild.files import cache_folder, read_sealed, write_sealed
+
+log = logging.getLogger(__name__)
+
+FOLDER = Path(__file__).parent
+_C_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat", "int32": "int"}
+
+
+@dataclass(frozen=True)
+class Program:
+    source: str
+    """A .cu file, relative to this folder."""
+    preamble: str = ""
+    options: tuple[str, ...] = ()
+    oldest: int = 75
+    """The first architecture that it compiles for."""
+
+    @classmethod
+    def of(cls, source: str, *options: str, oldest: int = 75, **names: Any) -> Program:
+        """The source sees each number as a constant, and each NumPy type as one of common.cuh."""
+        lines = [
+            f"using {name} = {_C_TYPES[value.name]};"
+            if isinstance(value, np.dtype)
+            else f"constexpr int {name} = {int(value)};"
+            for name, value in names.items()
+        ]
+        return cls(source, "\n".join(lines), options, oldest)
+
+
+def _nvrtc(function: str, *arguments: Any) -> Any:
+    try:
+        from cuda.bindings import nvrtc
+
+        status, *results = getattr(nvrtc, function)(*arguments)
+    except (ImportError, RuntimeError) as error:
+        raise MachineError(
+            "NVRTC, which compiles trtbuild's kernels, does not load",
+            str(error).splitlines()[0],
+            hint="pip install 'cuda-toolkit[nvrtc]==13.0.*'",
+        ) from error
+    if status and function != "nvrtcCompileProgram":
+        raise MachineError(f"NVRTC failed with {status.name}", hint="install it again")
+    return results or status
+
+
+@functools.cache
+def sources_digest(folder: str) -> str:
+    """Of an operator's CUDA files, and of the headers that all of them share."""
+    digest = hashlib.sha256()
+    for path in sorted([*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.cu*")]):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
+@functools.cache
+def cubin(program: Program, architecture: int) -> bytes:
+    """`architecture` is as in sm_90. Processes that want the same program compile it once."""
+    from filelock import FileLock
+
+    if architecture < program.oldest:
+        raise MachineError(
+            f"{program.source} needs sm{program.oldest} or later, and this GPU is sm{architecture}",
+            hint="build the engine again, leaving that operator out of --plugins",
+        )
+    key = program, sources_digest(str(Path(program.source).parent)), _nvrtc("nvrtcVersion")
+    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    path = cache_folder("kernels", f"{Path(program.source).stem}-{name}-sm{architecture}.cubin")
+    with contextlib.ExitStack() as stack:
+        with contextlib.suppress(OSError):  # Saving will say that the folder is unusable.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(f"{path}.lock"))
+        if not (code := read_sealed(path)):
+            code = _compile(program, architecture)
+            write_sealed(path, code)
+    return code
+
+
+def _compile(program: Program, architecture: int) -> bytes:
+    source = FOLDER / program.source
+    target = f"sm_{architecture}{'a' if architecture == 90 else ''}"
+    options = [f"-arch={target}", "-std=c++17", "-lineinfo", f"-I{FOLDER}", f"-I{source.parent}"]
+    encoded = [option.encode() for option in (*options, *program.options)]
+    preamble = f'#include "common.cuh"\n{program.preamble}\n#line 1\n'.encode()
+    (handle,) = _nvrtc(
+        "nvrtcCreateProgram", preamble + source.read_bytes(), bytes(source), 0, [], []
+    )
+    try:
+        failed = _nvrtc("nvrtcCompileProgram", handle, len(encoded), encoded)
+        messages = bytes(*_nvrtc("nvrtcGetProgramLogSize", handle))
+        _nvrtc("nvrtcGetProgramLog", handle, messages)
+        text = messages.decode(errors="replace").strip("\0\n")
+        if failed:
+            raise MachineError(
+                f"NVRTC cannot compile {program.source} for {target}",
+                text[:2000],
+                hint="a GPU newer than NVRTC needs a newer `cuda-toolkit[nvrtc]`",
+            )
+        if text:
+            log.debug("NVRTC: %s", text)
+        code = bytes(*_nvrtc("nvrtcGetCUBINSize", handle))
+        _nvrtc("nvrtcGetCUBIN", handle, code)
+        return code
+    finally:
+        _nvrtc("nvrtcDestroyProgram", handle)

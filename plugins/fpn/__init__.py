@@ -1,0 +1,7 @@
+"""The operators between a feature pyramid's proposals and its masks."""
+
+from trtbuild.plugins.fpn.paste import PasteMasks
+from trtbuild.plugins.fpn.proposals import CollectFpnProposals, DistributeFpnProposals
+from trtbuild.plugins.fpn.roi_align import MultiLevelRoiAlign
+
+OPERATORS = (MultiLevelRoiAlign, DistributeFpnProposals, CollectFpnProposals, PasteMasks)

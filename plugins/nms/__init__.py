@@ -1,0 +1,6 @@
+"""Non-maximum suppression, with no cap on candidates."""
+
+from trtbuild.plugins.nms.detections import Detections
+from trtbuild.plugins.nms.indices import Nms
+
+OPERATORS = (Nms, Detections)

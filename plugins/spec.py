@@ -1,0 +1,175 @@
+"""What an operator declares. The graph, the CPU, plans and bundles all work from this alone."""
+
+from __future__ import annotations
+
+import abc
+import dataclasses
+import math
+import typing
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from trtbuild.errors import InputError, suggest
+from trtbuild.plugins.compiler import Program
+from trtbuild.shapes.feeds import Array
+from trtbuild.shapes.ranges import Shape
+from trtbuild.shapes.symbolic import Size
+
+if TYPE_CHECKING:
+    from trtbuild.plugins.launch import Launcher
+
+DOMAIN = "trtbuild"
+Dims = Sequence[Size]
+DType = np.dtype[Any]
+
+INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+FLOATS = ("float32", "float16")
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """Contiguous, and aligned to 16 bytes. `pointer` is 0 before there is memory."""
+
+    shape: Shape
+    dtype: DType
+    pointer: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
+
+
+@dataclass(frozen=True)
+class Operator(abc.ABC):
+    """The fields of a subclass are its attributes: bool, int, float, str, or a tuple of numbers.
+
+    Shape inputs are small integer tensors that are read on the host. They come last, and only
+    `output_shapes` and `reference` see them.
+    """
+
+    family: ClassVar[str]
+    """Its name in `--plugins`."""
+    stands_in_for: ClassVar[str | None] = None
+    """Another tool's operator, with the same inputs and outputs."""
+    output_count: ClassVar[int] = 1
+    shape_input_count: ClassVar[int] = 0
+    row_inputs: ClassVar[tuple[int, ...]] = ()
+    """The inputs whose row n alone decides row n of the outputs, so that they may be padded."""
+
+    @classmethod
+    def name(cls) -> str:
+        """TensorRT's parser ignores domains, so the name must differ from all of ONNX's."""
+        return f"Trtbuild{cls.__name__}"
+
+    @property
+    def counted(self) -> Mapping[int, int]:
+        """The outputs whose first dim depends on the data, each with the int32 scalar output that
+        gives it. `output_shapes` gives such a dim's upper bound.
+        """
+        return {}
+
+    def shape_inputs(self, inputs: int) -> range:
+        return range(inputs - self.shape_input_count, inputs)
+
+    def narrow_inputs(self, inputs: int) -> Sequence[int]:
+        """The inputs that an FP16 build may narrow. The others stay in FP32."""
+        return ()
+
+    @abc.abstractmethod
+    def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
+        """Refuses, through `require`, what the kernel does not take. So does `output_shapes`."""
+
+    @abc.abstractmethod
+    def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
+        """Sizes may be symbolic: use +, -, *, // and `intervals.minimum` or `maximum` on them."""
+
+    @abc.abstractmethod
+    def reference(self, *inputs: Array) -> list[Array]: ...
+
+    @abc.abstractmethod
+    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program: ...
+
+    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+        """Bytes for each scratch buffer. None may shrink as a tensor grows."""
+        return []
+
+    @abc.abstractmethod
+    def launch(
+        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
+    ) -> None:
+        """Put the work on the launcher's stream. It must not allocate or wait."""
+
+    @classmethod
+    @abc.abstractmethod
+    def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
+        """Small inputs that reach each variant of the kernel. The tests compile and run them."""
+
+    def require(self, holds: object, what: str) -> None:
+        if not holds:
+            raise InputError(f"{self.name()} needs {what}", hint="see docs/operators.md")
+
+    def attributes(self) -> dict[str, Any]:
+        """As ONNX holds them. It has no empty lists, so those are left to their defaults."""
+        values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+        return {
+            name: int(value) if isinstance(value, bool) else value
+            for name, value in values.items()
+            if value != ()
+        }
+
+    @classmethod
+    def attribute_types(cls) -> dict[str, Any]:
+        hints = typing.get_type_hints(cls)
+        return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
+
+    @classmethod
+    def from_attributes(cls, attributes: Mapping[str, Any]) -> Self:
+        kinds, values = cls.attribute_types(), {}
+        try:
+            for name, value in attributes.items():
+                if name not in kinds:
+                    raise InputError(
+                        f"{cls.name()} has no attribute '{name}'", hint=suggest(name, kinds)
+                    )
+                item = next(iter(typing.get_args(kinds[name])), None)
+                values[name] = tuple(map(item, value)) if item else kinds[name](value)
+            return cls(**values)
+        except (TypeError, ValueError) as error:
+            raise InputError(
+                f"{cls.name()} cannot take its attributes", str(error), hint="see docs/operators.md"
+            ) from error
+
+    @classmethod
+    def from_foreign(cls, attributes: Mapping[str, Any]) -> Self:
+        """From the attributes of the operator that it stands in for."""
+        known = cls.attribute_types()
+        return cls.from_attributes({k: v for k, v in attributes.items() if k in known})
+
+
+def may_equal(a: Size, b: Size) -> bool:
+    """For checks on sizes that may be symbolic. They are made again when the sizes are known."""
+    return a == b or not (isinstance(a, int) and isinstance(b, int))
+
+
+def plan_outputs(
+    operator: Operator, inputs: Sequence[Tensor], values: Sequence[Sequence[int]]
+) -> list[Tensor]:
+    dtypes = operator.output_types([tensor.dtype for tensor in inputs])
+    shapes = operator.output_shapes([tensor.shape for tensor in inputs], values)
+    pairs = zip(shapes, dtypes, strict=True)
+    return [Tensor(typing.cast(Shape, tuple(shape)), dtype) for shape, dtype in pairs]
+
+
+def scratch_offsets(sizes: Sequence[int]) -> list[int]:
+    """Where each buffer starts in one workspace, and then the size of the whole."""
+    offsets = [0]
+    for size in sizes:
+        offsets.append(offsets[-1] + -(-size // 256) * 256)
+    return offsets

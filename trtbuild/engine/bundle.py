@@ -1,0 +1,74 @@
+"""The .trtb file: an uncompressed zip of a manifest and one file for each segment.
+
+Members are read into memory by names that are made here. Nothing is unpacked, or unpickled.
+"""
+
+from __future__ import annotations
+
+import hashlib
+import shutil
+import zipfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+
+from trtbuild.errors import InputError
+from trtbuild.files import os_error, replacing
+
+SUFFIX = ".trtb"
+MANIFEST = "manifest.json"
+_EXTENSIONS = {"tensorrt": "plan", "kernel": "npz", "host": "onnx"}
+
+
+def is_bundle(path: Path) -> bool:
+    return path.suffix.lower() == SUFFIX
+
+
+def member(number: int, kind: str) -> str:
+    return f"segments/{number}.{_EXTENSIONS[kind]}"
+
+
+def write_bundle(path: Path, manifest: str, files: Sequence[tuple[str, Path]]) -> None:
+    """`files` has each segment's kind and contents."""
+    with replacing(path) as (draft,), zipfile.ZipFile(draft, "w") as archive:
+        archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
+        for number, (kind, file) in enumerate(files):
+            entry = zipfile.ZipInfo(member(number, kind))
+            entry.file_size = file.stat().st_size
+            with file.open("rb") as source, archive.open(entry, "w") as target:
+                shutil.copyfileobj(source, target, 1 << 20)
+
+
+def damaged(path: Path, why: str) -> InputError:
+    return InputError(f"{path} is damaged", why, hint="copy the bundle again, or build it again")
+
+
+@contextmanager
+def opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        file = path.open("rb")
+    except OSError as error:
+        raise os_error(f"read {path}", error) from error
+    try:
+        with file, zipfile.ZipFile(file) as archive:
+            yield archive
+    except KeyError as error:
+        raise damaged(path, error.args[0]) from error
+    except (
+        zipfile.BadZipFile,
+        EOFError,
+        OSError,
+        ValueError,
+        RuntimeError,
+        OverflowError,
+    ) as error:
+        raise damaged(path, f"it is not a whole bundle: {error}") from error
+
+
+def read_member(archive: zipfile.ZipFile, name: str, digest: str | None = None) -> bytes:
+    if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
+        raise ValueError(f"{name} is compressed")  # It could then be of any size.
+    data = archive.read(name)
+    if digest not in (None, hashlib.sha256(data).hexdigest()):
+        raise ValueError(f"{name} is not what the manifest describes")
+    return data

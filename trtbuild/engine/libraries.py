@@ -1,0 +1,41 @@
+"""Plugins for a process that builds or loads plans: ours, and the user's own libraries."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from trtbuild.errors import InputError, MachineError
+from trtbuild.files import PathLike
+
+
+def check_libraries(paths: Iterable[PathLike]) -> None:
+    for path in paths:
+        if not Path(path).is_file():
+            raise InputError(f"no such plugin library: {path}", hint="check --plugin-library")
+
+
+def load_libraries(trt: Any, paths: Iterable[PathLike]) -> None:
+    for path in paths:
+        check_libraries([path])
+        _load(trt, os.path.realpath(path))
+
+
+@functools.cache
+def _load(trt: Any, path: str) -> object:
+    """Older libraries register their plugins as they load. Newer ones list them when asked."""
+    hint = f"build it against {trt.__name__} {trt.__version__}, and check it with ldd"
+    try:
+        library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)
+    except OSError as error:
+        raise MachineError(
+            f"cannot load the plugin library {path}", str(error), hint=hint
+        ) from error
+    lists_plugins = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
+    if lists_plugins and not trt.get_plugin_registry().load_library(path):
+        raise MachineError(f"TensorRT refuses the plugin library {path}", hint=hint)
+    return library

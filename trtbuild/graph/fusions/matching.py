@@ -1,0 +1,90 @@
+"""What the fusions share: looking through views, trying a region out, and saying why not."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.cpu.executor import Executor
+from trtbuild.errors import InputError
+from trtbuild.model.edit import extract
+from trtbuild.model.structure import all_nodes, ancestors, name_of, op
+from trtbuild.shapes.feeds import Array
+
+VIEWS = {"Squeeze", "Unsqueeze", "Reshape", "Flatten", "Identity", "Transpose"}
+_WHY = "trtbuild.why"
+
+
+class MismatchError(Exception):
+    """Why a region is not what a fusion looks for."""
+
+
+def expect(holds: object, otherwise: str) -> None:
+    if not holds:
+        raise MismatchError(otherwise)
+
+
+def explain(node: ir.Node, why: str) -> None:
+    """Leave a note for the report, should the node end up on the host."""
+    node.outputs[0].meta.setdefault(_WHY, why)
+
+
+def explanation(node: ir.Node) -> str | None:
+    why: str | None = node.outputs[0].meta.get(_WHY)
+    return why
+
+
+def source(value: ir.Value | None, through: Collection[str]) -> ir.Value:
+    """What `value` is made from, by way of the first inputs of those operators."""
+    assert value is not None
+    while (node := value.producer()) and op(node) in through and node.inputs[0]:
+        value = node.inputs[0]
+    return value
+
+
+def maker(value: ir.Value | None, *kinds: str, through: Collection[str] = ()) -> ir.Node:
+    node = source(value, through).producer()
+    if node is None or op(node) not in kinds:
+        raise MismatchError(f"{value and value.name} does not come from {' or '.join(kinds)}")
+    return node
+
+
+def inputs_of(node: ir.Node) -> list[ir.Value]:
+    return [value for value in node.inputs if value is not None]
+
+
+def region(
+    model: ir.Model, inputs: Iterable[ir.Value], output: ir.Value
+) -> Callable[[Sequence[Array]], Array]:
+    """The part of the graph between those values, as a function."""
+    inputs = list(inputs)
+    stop = set(inputs)
+    reached = ancestors([output], lambda node: stop.isdisjoint(node.outputs))
+    nodes = [node for node in model.graph if (reached - stop).intersection(node.outputs)]
+    part = extract(model, nodes, [output])
+    names = [name_of(value) for value in inputs]
+    used = [name_of(value) for value in part.graph.inputs]
+    expect(set(used) <= set(names), f"it also depends on {', '.join(set(used) - set(names))}")
+    for value in (*part.graph.inputs, *(v for node in all_nodes(part.graph) for v in node.outputs)):
+        value.shape = None
+    try:
+        executor = Executor(part, literal=True)
+    except InputError as error:
+        raise MismatchError(f"it cannot be tried out: {' '.join(error.details)}") from error
+
+    def run(arrays: Sequence[Array]) -> Array:
+        pairs = zip(inputs, arrays, strict=True)
+        feed = {name_of(v): np.asarray(a, v.dtype.numpy() if v.dtype else None) for v, a in pairs}
+        try:
+            return executor.run({name: feed[name] for name in used})[name_of(output)]
+        except InputError as error:
+            raise MismatchError(f"it cannot be tried out: {' '.join(error.details)}") from error
+
+    return run
+
+
+def agrees(ours: Array, theirs: Array) -> bool:
+    tolerance = 1e-3 if ours.dtype == np.float32 else 2e-2
+    return ours.shape == theirs.shape and np.allclose(ours, theirs, tolerance, tolerance)

@@ -1,0 +1,1 @@
+"""Turn the data-dependent sizes around NMS into padded tensors, so that nothing waits."""

@@ -1,0 +1,148 @@
+"""Decide where each node runs, and in what order, so that there are few segments."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from trtbuild.graph.sizes import Sizes
+from trtbuild.model.dependence import MAX_SHAPE_TENSOR, RANDOM, reads_contents, shape_operands
+from trtbuild.model.operators import data_inputs, is_ours, operator_of
+from trtbuild.model.structure import op, reads, subgraphs
+
+Kind = Literal["tensorrt", "kernel", "host"]
+
+_NOT_IN_TENSORRT = {
+    ir.DataType.DOUBLE, ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32,
+    ir.DataType.UINT64, ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128,
+}  # fmt: skip
+_BEAM = 8
+
+
+@dataclass(frozen=True)
+class Stage:
+    kind: Kind
+    nodes: list[ir.Node]
+
+
+class Partition:
+    """Shape computations, and those on constants alone, belong to no stage: they are `floating`,
+    and each stage that needs one has a copy.
+    """
+
+    def __init__(self, model: ir.Model, sizes: Sizes, faults: Mapping[ir.Node | None, str]) -> None:
+        self._graph, self._sizes = model.graph, sizes
+        self.floating: set[ir.Node] = set()
+        self.reasons: dict[ir.Node, str] = {}
+        """Why each node on the host is there."""
+        self._kinds: dict[ir.Node, Kind] = {}
+        if not faults and not any(map(is_ours, model.graph)):
+            self.stages = [Stage("tensorrt", list(model.graph))]
+            return
+        for node in model.graph:
+            if node not in faults and self._floats(node):
+                self.floating.add(node)
+                if any(map(self._is_needed_on_the_device, node.outputs)):
+                    self._kinds[node] = "tensorrt"
+            elif reason := faults.get(node) or self._host_reason(node):
+                self.reasons[node], self._kinds[node] = reason, "host"
+            else:
+                self._kinds[node] = "kernel" if is_ours(node) else "tensorrt"
+        self.stages = self._schedule()
+
+    def _is_known_on_the_host(self, value: ir.Value) -> bool:
+        is_shape_input = value.is_graph_input() and value in self._sizes.contents
+        return value.is_initializer() or is_shape_input or value.producer() in self.floating
+
+    def _floats(self, node: ir.Node) -> bool:
+        if subgraphs(node) or op(node) in RANDOM or node.domain:
+            return False
+        if not reads_contents(node):
+            return node.inputs[0] in self._sizes.dims
+        if not all(map(self._is_known_on_the_host, reads(node))):
+            return False
+        shapes = [self._sizes.static(value) for value in node.outputs]
+        is_small = all(s is not None and math.prod(s) <= MAX_SHAPE_TENSOR for s in shapes)
+        return is_small or (None not in shapes and op(node) not in ("Expand", "Tile", "Range"))
+
+    def _is_needed_on_the_device(self, value: ir.Value) -> bool:
+        kernels = [(user, operator_of(user)) for user in value.consumers() if is_ours(user)]
+        return value.is_graph_output() or any(o and value in data_inputs(n, o) for n, o in kernels)
+
+    def _host_reason(self, node: ir.Node) -> str | None:
+        if is_ours(node):
+            is_known = all(value in self._sizes.contents for value in shape_operands(node))
+            return None if is_known and self._sizes.operands(node) else "its sizes are not known"
+        if not all(map(self._is_known_on_the_host, shape_operands(node))):
+            return "the shape of its result depends on the data"
+        for value in (*reads(node), *node.outputs):
+            if value.dtype in _NOT_IN_TENSORRT and value.dtype:
+                return f"TensorRT has no {value.dtype.numpy().name}"
+            if not isinstance(value.type, ir.TensorType | None):
+                return f"{value.name} is not a tensor"
+            if value.producer() in self.reasons and not (value.dtype and value in self._sizes.dims):
+                return f"the rank or type of {value.name} is not fixed"
+        return None
+
+    def needs(self, node: ir.Node) -> list[ir.Value]:
+        """The tensors that a placed node reads, itself or through floating nodes."""
+        if self._kinds.get(node) == "kernel" and (operator := operator_of(node)):
+            numbers = [
+                n for value in shape_operands(node) for n in self._sizes.contents[value].flat
+            ]
+            origins = [self._sizes.origins[symbol] for symbol in self._sizes.inner_symbols(numbers)]
+            return [*data_inputs(node, operator), *origins]
+        return [
+            v
+            for n in self.with_floating([node])
+            for v in self._reads(n)
+            if v.producer() not in self.floating
+        ]
+
+    def _reads(self, node: ir.Node) -> list[ir.Value]:
+        return [] if self.is_worked_out(node) else reads(node)
+
+    def is_worked_out(self, node: ir.Node) -> bool:
+        """Whether it reads only a shape that the host can work out from the model's inputs."""
+        is_shape = node in self.floating and not reads_contents(node)
+        return is_shape and not self._sizes.inner_symbols(self._sizes.dims[reads(node)[0]])
+
+    def with_floating(self, nodes: Iterable[ir.Node]) -> set[ir.Node]:
+        found = set(nodes)
+        pending = list(found)
+        while pending:
+            makers = {value.producer() for value in self._reads(pending.pop())}
+            fresh = [
+                node for node in makers if node and node in self.floating and node not in found
+            ]
+            found.update(fresh)
+            pending += fresh
+        return found
+
+    def _schedule(self) -> list[Stage]:
+        """A stage takes all that is ready. Kernels go first; the other orders are searched."""
+        after = {node: {v.producer() for v in self.needs(node)} - {None} for node in self._kinds}
+
+        def ready(done: frozenset[ir.Node], kind: Kind) -> list[ir.Node]:
+            taken: set[ir.Node | None] = set(done)
+            for node, own in self._kinds.items():
+                if own == kind and after[node] <= taken:
+                    taken.add(node)
+            return [node for node in self._kinds if node in taken and node not in done]
+
+        beam: dict[frozenset[ir.Node], list[Stage]] = {frozenset(): []}
+        while True:
+            grown: dict[frozenset[ir.Node], list[Stage]] = {}
+            for done, stages in beam.items():
+                kernels = ready(done, "kernel")
+                done, stages = done.union(kernels), stages + [Stage("kernel", [n]) for n in kernels]
+                if len(done) == len(self._kinds):
+                    return stages
+                for kind in ("tensorrt", "host"):
+                    if nodes := ready(done, kind):
+                        grown.setdefault(done.union(nodes), [*stages, Stage(kind, nodes)])
+            beam = {done: grown[done] for done in sorted(grown, key=len, reverse=True)[:_BEAM]}

@@ -1,0 +1,71 @@
+"""Adding nodes to a graph in few words."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.model.edit import Editor
+from trtbuild.model.operators import make_node
+from trtbuild.model.structure import name_of
+from trtbuild.plugins.spec import Operator
+
+
+class Emitter:
+    """Puts nodes just before `anchor`. Arrays and lists become constants.
+
+    The helpers use only operators that are spelt alike in opset 11 and all later ones.
+    """
+
+    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
+        self.editor, self._anchor = editor, anchor
+        self._stem = anchor.name or name_of(anchor.outputs[0])
+
+    def value(self, given: Any) -> ir.Value:
+        return given if isinstance(given, ir.Value) else self.editor.constant(given)
+
+    def many(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
+        values, stem = [*map(self.value, inputs)], f"{self._stem}/{op_type}"
+        node = self.editor.node(op_type, values, stem, outputs=count, **attributes)
+        self._anchor.prepend(node)
+        return node.outputs
+
+    def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
+        """The result is taken to have the first input's type, until types are inferred."""
+        values = [*map(self.value, inputs)]
+        (result,) = self.many(op_type, 1, *values, **attributes)
+        if op_type in _SAME_TYPE and (dtype := values[op_type == "Where"].dtype):
+            result.dtype = dtype
+        return result
+
+    def operator(self, operator: Operator, *inputs: Any) -> Sequence[ir.Value]:
+        stem = f"{self._stem}/{type(operator).__name__}"
+        node = make_node(self.editor, operator, [*map(self.value, inputs)], stem)
+        self._anchor.prepend(node)
+        return node.outputs
+
+    def cast(self, value: ir.Value, to: ir.DataType) -> ir.Value:
+        if value.dtype == to:
+            return value
+        node = self.editor.cast(value, to)
+        self._anchor.prepend(node)
+        return node.outputs[0]
+
+    def reshape(self, value: Any, *shape: int) -> ir.Value:
+        return self("Reshape", value, np.array(shape, np.int64))
+
+    def slice(self, value: ir.Value, axis: int, start: int, end: int = 2**62) -> ir.Value:
+        return self("Slice", value, [start], [end], [axis])
+
+    def length(self, value: ir.Value, axis: int) -> ir.Value:
+        """A scalar."""
+        return self("Gather", self("Shape", value), axis)
+
+    def positions(self, value: ir.Value, axis: int) -> ir.Value:
+        return self("Range", 0, self.length(value, axis), 1)
+
+
+_SAME_TYPE = {"Reshape", "Slice", "Gather", "Transpose", "Concat", "Where", "Max", "Min", "Mul"}

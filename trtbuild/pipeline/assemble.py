@@ -1,0 +1,154 @@
+"""The steps of a build between the model's file and the engine's, with the builder running."""
+
+from __future__ import annotations
+
+import functools
+import json
+import logging
+import shlex
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtbuild.engine.builder import Builder
+from trtbuild.engine.bundle import SUFFIX, is_bundle
+from trtbuild.engine.manifest import FORMAT, FUSIONS, Manifest
+from trtbuild.errors import MachineError
+from trtbuild.graph import support
+from trtbuild.graph.fusions.choice import Choice, count_fusions
+from trtbuild.graph.padding.outputs import leave_padded
+from trtbuild.graph.sizes import Sizes
+from trtbuild.model.dependence import detection_outputs
+from trtbuild.model.edit import Editor, clone
+from trtbuild.model.load import load_model
+from trtbuild.model.operators import is_ours
+from trtbuild.model.save import save_model
+from trtbuild.model.structure import all_nodes, describe, op, signature
+from trtbuild.pipeline.options import BuildOptions
+from trtbuild.pipeline.prepare import prepare
+from trtbuild.pipeline.segments import Faults, build_bundle, build_plan, explained
+from trtbuild.pipeline.shaping import settle_shapes
+from trtbuild.progress import Progress
+from trtbuild.runtime.session import APPENDED_NMS
+from trtbuild.shapes.ranges import Ranges
+from trtbuild.shapes.signature import TensorSpec
+
+log = logging.getLogger(__name__)
+
+_LISTED = 30
+
+
+def assemble(
+    path: Path, output: Path, options: BuildOptions, builder: Builder, progress: Progress
+) -> tuple[Manifest, list[Path]]:
+    """The manifest, and each segment's file in the builder's folder."""
+    progress("Loading the model", 0, None)
+    model, settings = load_model(path), options.settings()
+    declared = {spec.name: spec for spec in model.outputs}
+    shaping = settle_shapes(model, options, progress)
+    if settings.plugin_libraries:
+        builder.load_plugins(settings.plugin_libraries)
+    lacks = functools.cache(functools.partial(support.lacks, builder))
+    choice = Choice(options.families(), is_bundle(output), lacks)
+    prepared = prepare(model.ir, shaping, options, progress, choice)
+    whole, profile = prepared.model, shaping.profile
+    outputs = [
+        declared.get(s.name, s) if s.shape is None else s for s in signature(whole.graph.outputs)
+    ]
+    progress("Parsing", 0, None)
+    graph = clone(whole)
+    counts = leave_padded(graph)
+    if choice.is_bundle:
+        _give_outputs_makers(graph)
+        ours = [node for node in graph.graph if is_ours(node)]
+        faults = _faults(graph, profile, builder, ours)
+        _refuse(graph, {k: v for k, v in faults.items() if k is None}, builder, "export it again")
+        collected = shaping.collection.ranges if shaping.collection.statistics else {}
+        built = build_bundle(graph, profile, collected, faults, builder, settings, progress)
+    else:
+        command = shlex.join(
+            ["trtbuild", "build", str(path), "-o", str(output.with_suffix(SUFFIX))]
+        )
+        hint = f"build a bundle, with the same options: {command}"
+        _load_ours(graph, options, builder, hint)
+        _refuse(graph, _faults(graph, profile, builder, []), builder, hint)
+        built = build_plan(graph, profile, builder, settings)
+    if options.save_onnx:
+        if options.append_nms:
+            whole.metadata_props[APPENDED_NMS] = json.dumps(options.appended_nms())
+        save_model(whole, Path(options.save_onnx))
+    manifest = Manifest(
+        format=FORMAT,
+        backend=builder.backend,
+        precision=options.precision,
+        inputs=_as_built(signature(whole.graph.inputs), built.dtypes),
+        outputs=_as_built(outputs, built.dtypes),
+        profiles=[profile],
+        segments=built.segments,
+        fusions=dict.fromkeys(FUSIONS, 0) | count_fusions(whole.graph),
+        kept_in_fp32=prepared.kept_in_fp32,
+        options=options.recorded(),
+        fingerprint={"model": model.digest},
+        counts=counts or None,
+        detections=detection_outputs(whole.graph) or None,
+        buffers=built.buffers or None,
+    )
+    return manifest, built.files
+
+
+def _give_outputs_makers(model: ir.Model) -> None:
+    """Some segment must make each output, even one that is a constant."""
+    editor = Editor(model.graph)
+    for index, value in enumerate(model.graph.outputs):
+        if value.is_initializer():
+            node = editor.node("Identity", [value], "output")
+            node.outputs[0].type, name = value.type, value.name
+            value.name, node.outputs[0].name = editor.name(f"{name}/constant"), name
+            model.graph.append(node)
+            model.graph.outputs[index] = node.outputs[0]
+
+
+def _load_ours(model: ir.Model, options: BuildOptions, builder: Builder, hint: str) -> None:
+    if not (ours := [describe(node) for node in model.graph if is_ours(node)]):
+        return
+    if options.families() == frozenset():
+        raise MachineError("--plugins none cannot build trtbuild's operators", *ours, hint=hint)
+    if not builder.backend.has_plugins:
+        raise MachineError(f"{builder.backend} cannot put plugins in a plan", *ours, hint=hint)
+    builder.load_plugins(ours=True)
+
+
+def _faults(model: ir.Model, profile: Ranges, builder: Builder, skip: list[ir.Node]) -> Faults:
+    if not skip and not any(op(node) in ("TopK", "NonZero") for node in all_nodes(model.graph)):
+        return support.unsupported_nodes(model, builder)
+    sizes = Sizes(model)
+    sizes.declare_ranks()
+    bounds = sizes.bounds(profile)
+
+    def largest_k(node: ir.Node) -> int | None:
+        x = sizes.operands(node)
+        k = x and x.numbers(1, "k")
+        return min(bounds(k[0])[1], bounds(x.dims[0][x.axis(-1)])[1]) if x and k else None
+
+    return support.unsupported_nodes(model, builder, skip=skip, largest_k=largest_k)
+
+
+def _refuse(model: ir.Model, faults: Faults, builder: Builder, hint: str) -> None:
+    if faults:
+        order = [node for node in (None, *model.graph) if node in faults]
+        lines = [f"{describe(n) if n else 'the graph'}: {explained(n, faults[n])}" for n in order]
+        if len(lines) > _LISTED:
+            rest = sorted({op(node) for node in order[_LISTED:]})
+            lines[_LISTED:] = [f"and {len(lines) - _LISTED} more: {', '.join(rest)}"]
+        raise MachineError(
+            f"{builder.backend} cannot build {len(faults)} of the model's nodes", *lines, hint=hint
+        )
+
+
+def _as_built(specs: list[TensorSpec], dtypes: dict[str, str]) -> list[TensorSpec]:
+    built = [replace(spec, dtype=dtypes.get(spec.name, spec.dtype)) for spec in specs]
+    for before, after in zip(specs, built, strict=True):
+        if before.dtype not in (after.dtype, "unknown"):
+            log.warning("TensorRT has no %s, so %s is %s", before.dtype, after.name, after.dtype)
+    return built

@@ -1,0 +1,60 @@
+"""An engine's segments, loaded and grouped into stretches that never wait for the host."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from trtbuild.engine.manifest import Manifest, Segment
+from trtbuild.runtime.memory import Memory
+from trtbuild.runtime.plan import Plan
+from trtbuild.runtime.steps import Call, Step
+from trtbuild.runtime.stretch import Stretch
+
+
+class Stage(Protocol):
+    @property
+    def graphs(self) -> int: ...
+
+    def run(self, call: Call) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def read_on_the_device(manifest: Manifest) -> set[str]:
+    everything = [spec.name for spec in manifest.inputs]
+    on_gpu = (segment for segment in manifest.segments if segment.kind != "host")
+    return {name for s in on_gpu for name in (everything if s.inputs is None else s.inputs)}
+
+
+def load_stages(
+    manifest: Manifest,
+    files: Sequence[bytes],
+    load_plan: Callable[[Segment, bytes], Plan],
+    memory: Memory,
+    graphs: int,
+) -> list[Stage]:
+    stages: list[Stage] = []
+    steps: list[Step] = []
+
+    def end_stretch() -> None:
+        if steps:
+            stages.append(Stretch(steps.copy(), memory, graphs))
+            steps.clear()
+
+    for segment, data in zip(manifest.segments, files, strict=True):
+        if segment.kind == "host":
+            from trtbuild.runtime.host import HostStage  # ONNX Runtime is slow to import.
+
+            end_stretch()
+            stages.append(HostStage(segment, data, memory, read_on_the_device(manifest)))
+        elif segment.kind == "kernel":
+            from trtbuild.runtime.kernel import KernelStep
+
+            steps.append(KernelStep(segment, data))
+        else:
+            steps.append(load_plan(segment, data))
+        if steps and steps[-1].waits:
+            end_stretch()
+    end_stretch()
+    return stages
