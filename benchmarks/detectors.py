@@ -4,6 +4,7 @@ The weights are scaled so that scores are spread out and many boxes survive. Not
 the classifier, which favours the background, so `blank` images have no detections.
 """
 
+import functools
 import re
 from pathlib import Path
 
@@ -18,7 +19,7 @@ _DEVIATIONS = {
     r"classification_head.module_list.\d+.1$": 1.0,
     r"^rpn.*bbox_pred$": 0.2,
     r"(bbox_pred|bbox_reg|regression_head.module_list.\d+.1)$": 0.5,
-    r"conv3$": 0.3,  # The end of a residual branch.
+    r"conv3$|^backbone.*(residual|fc2)$": 0.15,  # Strong branches would make the network chaotic.
 }
 
 
@@ -107,7 +108,8 @@ def _arrange(model) -> None:
         layer.weight.normal_()
         if layer.bias is not None:
             layer.bias.zero_()
-        if not isinstance(layer, nn.ConvTranspose2d) and getattr(layer, "groups", 1) == 1:
+        is_dense = not isinstance(layer, nn.ConvTranspose2d) and getattr(layer, "groups", 1) == 1
+        if is_dense and not re.match(r"backbone.(body|features|extra)", name):
             # Without the direction that all positions share, outputs differ from place to place.
             mean = x.transpose(0, 1).flatten(1).mean(1)
             mean = (mean / mean.norm()).reshape(1, -1, *[1] * (layer.weight.ndim - 2))
@@ -115,16 +117,16 @@ def _arrange(model) -> None:
         layer.weight *= deviation / layer.forward(x).square().mean().sqrt()
 
     hooks, layers = {}, dict(model.named_modules())
+    blocks = [block.block for block in layers.values() if getattr(block, "use_res_connect", False)]
+    residuals = {block[-1][0] for block in blocks}
     for name, layer in layers.items():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d | nn.Linear):
+            role = name + ".residual" * (layer in residuals)
             deviation = next(
-                (size for role, size in _DEVIATIONS.items() if re.search(role, name)), 1
+                (n for pattern, n in _DEVIATIONS.items() if re.search(pattern, role)), 1
             )
-            hooks[name] = layer.register_forward_pre_hook(
-                lambda layer, inputs, name=name, deviation=deviation: scale(
-                    layer, inputs, name, deviation
-                )
-            )
+            hook = functools.partial(scale, name=name, deviation=deviation)
+            hooks[name] = layer.register_forward_pre_hook(hook)
     with torch.no_grad():
         model([torch.from_numpy(image(300, 400))])
         for name, layer in layers.items():

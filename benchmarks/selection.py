@@ -56,7 +56,7 @@ def with_torchvision(boxes, scores, limit: int):
 def nms(stream) -> None:
     print("batch, boxes, classes   boxes are   kept   ours µs   torchvision µs   ratio   padded µs")
     for batch, length, classes, candidates, limit in CASES:
-        for layout, objects in (("scattered", None), ("crowded", 300)):
+        for layout, objects in (("scattered", None), ("crowded", 600)):
             boxes, scores = scene(batch, length, classes, candidates, objects)
             arrays = [boxes, scores, np.array([limit]), *np.float32([[IOU], [THRESHOLD]])]
             ours, (indices, _) = replayed(Nms(room=limit), arrays, stream)

@@ -16,7 +16,7 @@ def median(stream: Stream, call, repeats: int = 200) -> float:
 
 
 def torch_stream() -> Stream:
-    torch.zeros(1, device="cuda")
+    torch.cuda.set_stream(torch.cuda.Stream())
     return Stream(torch.cuda.current_stream().cuda_stream)
 
 

@@ -9,12 +9,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtbuild.gpu.driver import check, cu
+from trtbuild.plugins.arguments import Address, argument
 from trtbuild.plugins.compiler import Program, cubin
 from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
-
-
-class Address(int):
-    """An int that a kernel takes as a pointer."""
 
 
 class _Module:
@@ -42,16 +39,6 @@ def _module(program: Program, context: int) -> _Module:
     return _Module(program)
 
 
-def _argument(value: Any) -> Any:
-    if isinstance(value, Tensor | Address) or value is None:
-        return ctypes.c_void_p(value.pointer if isinstance(value, Tensor) else value)
-    if isinstance(value, int):
-        if not -(2**31) <= value < 2**31:
-            raise OverflowError(f"{value} does not fit a kernel's int")
-        return ctypes.c_int(value)
-    return ctypes.c_float(value) if isinstance(value, float) else value
-
-
 @dataclass(frozen=True)
 class Launcher:
     """All that an operator may do to the GPU."""
@@ -70,7 +57,7 @@ class Launcher:
         grid = (*([blocks] if isinstance(blocks, int) else blocks), 1, 1)[:3]
         if 0 in grid:
             return
-        values = [*map(_argument, arguments)]
+        values = [*map(argument, arguments)]
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         function, address = self._module.functions[kernel], ctypes.addressof(table)
         check(cu.cuLaunchKernel(function, *grid, threads, 1, 1, 0, self._stream, address, 0))

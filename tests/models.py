@@ -8,7 +8,7 @@ import onnx.parser
 
 
 def save(text, path="model.onnx", opset=17, **weights):
-    header = f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1]>\nmodel '
+    header = f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1, "com.microsoft": 1]>\nmodel '
     model = onnx.parser.parse_model(header + text)
     for name, array in weights.items():
         array = np.asarray(array, np.float32 if isinstance(array, float) else None)

@@ -10,9 +10,11 @@ import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
+from trtbuild.plugins.arguments import struct
 from trtbuild.shapes.feeds import Array
 
 MOST_LEVELS = 10
@@ -25,14 +27,6 @@ FORMULAS: dict[str, Callable[[Array, int], Array]] = {
     "mmdeploy": lambda ratio, level: np.floor(np.log2(ratio + 1e-6)) + level,
 }
 """Before the floor. `ratio` is the square root of the area, over the reference scale."""
-
-
-class _Struct(ctypes.Structure):
-    _fields_ = (
-        *((name, ctypes.c_int) for name in ("count", "of_negative_area", "inverted_is_empty")),
-        ("pixel_offset", ctypes.c_float),
-        ("areas", ctypes.c_float * MOST_LEVELS),
-    )
 
 
 @dataclass(frozen=True)
@@ -51,9 +45,9 @@ class Levels:
         levels = np.searchsorted(np.array(self.areas, np.float32), area, "right")
         return np.where(area >= 0, levels, self.of_negative_area)
 
-    def struct(self) -> _Struct:
-        flags = self.of_negative_area, self.inverted_is_empty, self.pixel_offset
-        return _Struct(len(self.areas) + 1, *flags, self.areas)
+    def as_struct(self) -> Any:
+        flags = self.of_negative_area, self.inverted_is_empty, float(self.pixel_offset)
+        return struct(len(self.areas) + 1, *flags, (ctypes.c_float * MOST_LEVELS)(*self.areas))
 
 
 def least_areas(level_of: Callable[[Array], Array], levels: Sequence[int]) -> tuple[float, ...]:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.levels import MOST_LEVELS, Levels
@@ -90,21 +91,13 @@ class DistributeFpnProposals(Operator):
         for output in outputs[:2]:
             gpu.zero(output.pointer, output.nbytes)
         sizes = inputs[0].shape[0], inputs[1].size
-        gpu("distribute", 1, 1024, *inputs, *outputs, self._levels().struct(), *sizes)
+        gpu("distribute", 1, 1024, *inputs, *outputs, self._levels().as_struct(), *sizes)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
         for offset, dtype, counts in ((True, "float32", [989, 0, 700]), (False, "float16", [19])):
             rois = levels.varied_boxes(random, sum(counts) + 11).astype(dtype)
             yield cls(pixel_offset=offset), [rois, np.array(counts, INT32)]
-
-
-class _Proposals(ctypes.Structure):
-    _fields_ = (
-        ("rois", ctypes.c_void_p * MOST_LEVELS),
-        ("scores", ctypes.c_void_p * MOST_LEVELS),
-        ("starts", ctypes.c_int * (MOST_LEVELS + 1)),
-    )
 
 
 @dataclass(frozen=True)
@@ -157,7 +150,8 @@ class CollectFpnProposals(Operator):
     ) -> None:
         count, pointers = len(inputs) // 2, tuple(x.pointer for x in inputs[:-1])
         starts = (0, *itertools.accumulate(x.shape[0] for x in inputs[:count]))
-        given = _Proposals(pointers[:count], pointers[count:], starts)
+        table, bounds = ctypes.c_void_p * MOST_LEVELS, ctypes.c_int * (MOST_LEVELS + 1)
+        given = struct(table(*pointers[:count]), table(*pointers[count:]), bounds(*starts))
         gpu.zero(outputs[0].pointer, outputs[0].nbytes)
         sizes = starts[-1], outputs[1].size, self.post_nms_top_n
         gpu("collect", 1, 1024, given, inputs[-1], *outputs, *scratch, *sizes)

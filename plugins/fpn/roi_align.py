@@ -202,7 +202,7 @@ class MultiLevelRoiAlign(Operator):
             gpu("interleave", blocks, 256, pyramid(given), targets, len(maps), channels)
         gpu(
             "pool", rois.shape[0] * chunks, self._staged_and_threads()[1], rois, output,
-            pyramid(scratch or given), self._levels().struct(), images, channels,
+            pyramid(scratch or given), self._levels().as_struct(), images, channels,
             *self._shift_and_least(), self.roi_scale_factor,
         )  # fmt: skip
 

@@ -1,16 +1,5 @@
 // Padded detections with a count. Given: T, THREADS. A list is one image, with all of its classes.
-#include "greedy.cuh"
-
-struct Passes {
-  float threshold;
-  int classes, background;
-  __device__ bool operator()(float score, int index) const { return score > threshold && index % classes != background; }
-};
-
-KERNEL(256) list(const T* scores, int length, int parts, int* candidates, int* counts, float threshold,
-                 int classes, int background) {
-  list_in_parts(scores, length, parts, Passes{threshold, classes, background}, candidates, counts);
-}
+#include "boxes.cuh"
 
 __device__ float4 decode(float4 box, float4 anchor, bool centred) {
   if (centred)
@@ -19,35 +8,44 @@ __device__ float4 decode(float4 box, float4 anchor, bool centred) {
   return {box.x + anchor.x, box.y + anchor.y, box.z + anchor.z, box.w + anchor.w};
 }
 
-KERNEL(THREADS) choose(const T* boxes, const T* scores, const T* anchors, int* candidates, const int* counts,
-                       float4* kept_boxes, int* kept_indices, int* out_count, T* out_boxes, T* out_scores,
-                       int* out_classes, int length, float threshold, int classes, int background,
-                       float iou, int limit, int box_per_class, int anchors_per_image, int centred,
-                       int agnostic, int sigmoid) {
-  const long long image = blockIdx.x, places = length / max(classes, 1);
-  scores += image * length, candidates += image * length;
-  const int total = candidate_count(scores, length, Passes{threshold, classes, background}, candidates, counts);
-  const auto corners = [=](int index) {
-    float4 box = load_box(boxes, box_per_class ? image * length + index : image * places + index / classes);
+struct Lists {
+  const T *boxes, *scores, *anchors;
+  int* out_count;
+  T *out_boxes, *out_scores;
+  int* out_classes;
+  float threshold, iou;
+  int places, classes, background, most, box_per_class, anchors_per_image, centred, agnostic, sigmoid;
+
+  __device__ auto test() const {
+    return [this](float score, int index) { return score > threshold && index % classes != background; };
+  }
+  __device__ float iou_threshold() const { return iou; }
+  __device__ int limit(int) const { return most; }
+  __device__ int label_of(int index) const { return agnostic ? 0 : index % classes; }
+  __device__ Candidate load(long long image, int index) const { return {in_order(corners(image, index)), label_of(index)}; }
+
+  __device__ float4 corners(long long image, int index) const {
+    float4 box = load_box(boxes, box_per_class ? image * places * classes + index : image * places + index / classes);
     if (anchors) box = decode(box, load_box(anchors, anchors_per_image * image * places + index / classes), centred);
     return centred ? from_centre(box) : box;
-  };
-  const auto label_of = [=](int index) { return agnostic ? 0 : index % classes; };
-  const auto load = [=](int index) { return Candidate{in_order(corners(index)), label_of(index)}; };
-  const Kept kept = {kept_boxes + image * limit, kept_indices + image * limit};
-  const int count = suppress(scores, candidates, total, iou, limit, kept, load, label_of);
-  for (int i = threadIdx.x; i < limit; i += THREADS) {
-    float4 box = {};
-    float score = 0;
-    int label = 0;
-    if (i < count) {
-      const int index = kept.indices[i];
-      box = corners(index), score = widen(scores[index]), label = index % classes;
-      if (sigmoid) score = 1 / (1 + expf(-score));
-    }
-    store_box(out_boxes, image * limit + i, box);
-    store(out_scores[image * limit + i], score);
-    out_classes[image * limit + i] = label;
   }
-  if (threadIdx.x == 0) out_count[image] = count;
-}
+
+  __device__ void finish(long long image, const int* kept, int count) const {
+    for (int i = threadIdx.x; i < most; i += THREADS) {
+      float4 box = {};
+      float score = 0;
+      int label = 0;
+      if (i < count) {
+        const int index = kept[i];
+        box = corners(image, index), score = widen(scores[image * places * classes + index]), label = index % classes;
+        if (sigmoid) score = 1 / (1 + expf(-score));
+      }
+      store_box(out_boxes, image * most + i, box);
+      store(out_scores[image * most + i], score);
+      out_classes[image * most + i] = label;
+    }
+    if (threadIdx.x == 0) out_count[image] = count;
+  }
+};
+
+#include "greedy.cuh"

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.nms import greedy
 from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensor, may_equal
@@ -108,14 +109,13 @@ class Detections(Operator):
         boxes, scores, anchors = (*inputs, None)[:3]
         assert boxes and scores
         (batch, length, classes), (threshold, iou) = scores.shape[:3], self._thresholds()
-        test = threshold, classes, self.background_class
-        counts = greedy.threshold_pass(gpu, scores, batch, scratch, *test)
-        gpu(
-            "choose", batch, greedy.threads(batch), boxes, scores, anchors, scratch[0], counts,
-            *scratch[2:], *outputs, length * classes, *test, iou, self.max_output_boxes,
-            boxes.size > 4 * batch * length, bool(anchors and anchors.shape[0] > 1),
-            self.box_coding, self.class_agnostic, self.score_activation,
+        given = struct(
+            boxes, scores, anchors, *outputs, threshold, iou, length, classes,
+            self.background_class, self.max_output_boxes, boxes.size > 4 * batch * length,
+            bool(anchors and anchors.shape[0] > 1), self.box_coding, self.class_agnostic,
+            self.score_activation,
         )  # fmt: skip
+        greedy.launch(gpu, given, batch, length * classes, self.max_output_boxes, scratch)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

@@ -6,14 +6,17 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
-from trtbuild.plugins.spec import Tensor
 from trtbuild.shapes.feeds import Array
 
 if TYPE_CHECKING:
     from trtbuild.plugins.launch import Launcher
 
 _LISTED_BY_A_BLOCK = 2048
+_LONGEST_HEAD = 6144
+_FEW_LISTS = 16
+"""With no more lists than this, and many boxes to keep of each, head.cuh pays."""
 
 
 def in_order(boxes: Array) -> Array:
@@ -63,19 +66,30 @@ def program(source: str, lists: int, **types: Any) -> Program:
     return Program.of(source, "--fmad=false", THREADS=threads(lists), **types)
 
 
+def _head(length: int, room: int) -> int:
+    return min(-(-length // 1024) * 1024, _LONGEST_HEAD) if room > 128 and length > 512 else 0
+
+
 def workspace(lists: int, length: int, room: int) -> list[int]:
-    """Candidates, their counts, and the boxes and indices that are kept."""
-    return [4 * lists * length, 4 * lists, 16 * lists * room, 4 * lists * room]
+    """For the pointers of `Work`, in order."""
+    head = _head(length, room)
+    boxes = min(lists, _FEW_LISTS) * head
+    pairs = boxes * head
+    kept = 16 * lists * room, 4 * lists * room, 4 * lists
+    return [4 * lists * length, 4 * lists, *kept, 16 * boxes, 4 * boxes, pairs // 8, pairs // 256]
 
 
-def threshold_pass(
-    gpu: Launcher, scores: Tensor, lists: int, scratch: list[int], *test: Any
-) -> int | None:
-    """Returns where the counts are. A short list is left to the block that will suppress it."""
-    candidates, counts, length = scratch[0], scratch[1], scores.size // max(lists, 1)
-    if length <= 40 * threads(lists):
-        return None
-    parts = -(-length // _LISTED_BY_A_BLOCK)
-    gpu.zero(counts, 4 * lists)
-    gpu("list", lists * parts, 256, scores, length, parts, candidates, counts, *test)
-    return counts
+def launch(
+    gpu: Launcher, given: Any, lists: int, length: int, room: int, scratch: list[int]
+) -> None:
+    """`given` is the source's own `Lists`. A short list is listed by the block that chooses."""
+    head = _head(length, room) if lists <= _FEW_LISTS else 0
+    is_listed = bool(head) or length > 40 * threads(lists)
+    work = struct(*scratch, length, room, head, is_listed)
+    if is_listed:
+        parts = -(-length // _LISTED_BY_A_BLOCK)
+        gpu.zero(scratch[1], 4 * lists)
+        gpu("list", lists * parts, 256, given, work, parts)
+    gpu("rank_head", (lists, head // 1024), 1024, given, work)
+    gpu("find_rivals", (head // 32, head // 1024, lists), 1024, given, work)
+    gpu("choose", lists, threads(lists), given, work)

@@ -1,32 +1,28 @@
 // ONNX's NonMaxSuppression. Given: BOX, SCORE, THREADS. A list is one class of one image.
-#include "greedy.cuh"
+#include "boxes.cuh"
 
-// A threshold of NaN stands for none.
-struct Above {
-  float threshold;
-  __device__ bool operator()(float score, int) const { return score > threshold || threshold != threshold; }
+struct Lists {
+  const BOX* boxes;
+  const SCORE* scores;
+  const long long* most;
+  const float *iou, *threshold;
+  int classes, length, centred;
+
+  // A threshold of NaN stands for none.
+  __device__ auto test() const {
+    return [least = *threshold](float score, int) { return score > least || least != least; };
+  }
+  __device__ float iou_threshold() const { return *iou; }
+  __device__ int limit(int room) const { return max(0ll, min(*most, (long long)room)); }
+  __device__ int label_of(int) const { return 0; }
+  __device__ Candidate load(int list, int index) const {
+    const float4 box = load_box(boxes, (long long)(list / classes) * length + index);
+    return {centred ? from_centre(box) : in_order(box), 0};
+  }
+  __device__ void finish(long long, const int*, int) const {}
 };
 
-KERNEL(256) list(const SCORE* scores, int length, int parts, int* candidates, int* counts, const float* threshold) {
-  list_in_parts(scores, length, parts, Above{*threshold}, candidates, counts);
-}
-
-KERNEL(THREADS) choose(const BOX* boxes, const SCORE* scores, const long long* limit, const float* iou,
-                       const float* threshold, int* candidates, const int* counts, float4* kept_boxes,
-                       int* kept_indices, int* kept_counts, int classes, int length, int room, int centred) {
-  const long long list = blockIdx.x, first_box = list / classes * length;
-  const int most = max(0ll, min(*limit, (long long)room));
-  const float too_close = *iou;
-  scores += list * length, candidates += list * length;
-  const int total = candidate_count(scores, length, Above{*threshold}, candidates, counts);
-  const auto load = [=](int index) {
-    const float4 box = load_box(boxes, first_box + index);
-    return Candidate{centred ? from_centre(box) : in_order(box), 0};
-  };
-  const Kept kept = {kept_boxes + list * room, kept_indices + list * room};
-  const int count = suppress(scores, candidates, total, too_close, most, kept, load, [](int) { return 0; });
-  if (threadIdx.x == 0) kept_counts[list] = count;
-}
+#include "greedy.cuh"
 
 // Writes each list's rows after those of the lists before it, and its share of the padding.
 KERNEL(256) pack(const int* kept_indices, const int* kept_counts, long long* rows, int* count, int classes,

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
+from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.nms import greedy
 from trtbuild.plugins.spec import FLOATS, INT32, INT64, Dims, DType, Operator, Tensor, may_equal
@@ -72,8 +73,7 @@ class Nms(Operator):
 
     def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
         batch, classes, length = inputs[1].shape
-        lists = batch * classes
-        return [*greedy.workspace(lists, length, min(length, self.room)), 4 * lists]
+        return greedy.workspace(batch * classes, length, min(length, self.room))
 
     def launch(
         self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
@@ -82,11 +82,9 @@ class Nms(Operator):
         lists, room = batch * classes, min(length, self.room)
         if not lists * room:
             return gpu.zero(outputs[1].pointer, 4)
-        counts = greedy.threshold_pass(gpu, inputs[1], lists, scratch, inputs[4])
-        buffers = scratch[0], counts, *scratch[2:]
-        sizes = classes, length, room, self.center_point_box
-        gpu("choose", lists, greedy.threads(lists), *inputs, *buffers, *sizes)
-        return gpu("pack", lists, 256, *scratch[3:], *outputs, classes, room, self.padded)
+        given = struct(*inputs, classes, length, self.center_point_box)
+        greedy.launch(gpu, given, lists, length, room, scratch)
+        return gpu("pack", lists, 256, *scratch[3:5], *outputs, classes, room, self.padded)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

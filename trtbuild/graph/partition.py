@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Literal
@@ -10,7 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from trtbuild.graph.sizes import Sizes
-from trtbuild.model.dependence import MAX_SHAPE_TENSOR, RANDOM, reads_contents, shape_operands
+from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import op, reads, subgraphs
 
@@ -63,11 +62,7 @@ class Partition:
             return False
         if not reads_contents(node):
             return node.inputs[0] in self._sizes.dims
-        if not all(map(self._is_known_on_the_host, reads(node))):
-            return False
-        shapes = [self._sizes.static(value) for value in node.outputs]
-        is_small = all(s is not None and math.prod(s) <= MAX_SHAPE_TENSOR for s in shapes)
-        return is_small or (None not in shapes and op(node) not in ("Expand", "Tile", "Range"))
+        return all(map(self._is_known_on_the_host, reads(node)))
 
     def _is_needed_on_the_device(self, value: ir.Value) -> bool:
         kernels = [(user, operator_of(user)) for user in value.consumers() if is_ours(user)]

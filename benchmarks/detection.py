@@ -1,0 +1,101 @@
+"""torchvision's detectors as bundles, from the unchanged export.
+
+python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite
+python -m benchmarks.detection speed
+"""
+
+import sys
+import tempfile
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+
+import trtbuild
+from benchmarks import detectors
+from trtbuild.pipeline.detections import Criteria, matched
+
+SIZES = [(96, 128), (480, 640), (800, 1333)]
+STRICT = Criteria(iou=0.99, gap=1e-3, wide_gap=1e-3)
+LOOSE = Criteria(iou=0.9, gap=0.05, wide_gap=np.inf)
+
+
+def images(kind: str) -> list[np.ndarray]:
+    """Three sizes, and an image with nothing in it."""
+    seen = [detectors.image(*size, seed) for seed, size in enumerate(SIZES, 1)]
+    return [*seen, detectors.blank(kind, 300, 400)]
+
+
+def agreement(actual: dict, expected: dict, criteria: Criteria = STRICT) -> tuple[int, int]:
+    """How many detections match, and of how many."""
+    sides = [[side[name] for name in expected] for side in (actual, expected)]
+    return matched(*sides, criteria), max(len(side[0]) for side in sides)
+
+
+def accuracy(kind: str, folder: Path) -> None:
+    model, samples = detectors.exported(kind), images(kind)
+    trtbuild.collect(model, samples, folder / "ranges.pbtxt")
+    with trtbuild.load(model) as reference:
+        expected = [reference.run(sample) for sample in samples]
+    for precision in ("fp32", "fp16"):
+        bundle = folder / f"{precision}.trtb"
+        manifest = trtbuild.build(
+            model, bundle, ranges=folder / "ranges.pbtxt", precision=precision, tf32=False
+        )
+        print(kind, precision, dict(Counter(segment.kind for segment in manifest.segments)))
+        with trtbuild.load(bundle) as session:
+            for sample, answer in zip(samples, expected, strict=True):
+                session.run(sample)
+                actual = session.run(sample)  # The second call replays a CUDA graph.
+                strict, total = agreement(actual, answer)
+                loose, _ = agreement(actual, answer, LOOSE)
+                print(f"  {sample.shape[1:]}: of {total}, {strict} strictly and {loose} loosely")
+
+
+def trace(session: trtbuild.GpuSession, image) -> Counter:
+    """The CUDA calls that one call to the session makes, less those that only choose a context."""
+    from torch import profiler
+
+    with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
+        session.run_device(image, trim=False)
+    return Counter(event.name for event in recording.events() if event.name.startswith("cu"))
+
+
+def speed(folder: Path) -> None:
+    import torch
+
+    from benchmarks.timing import median, torch_stream
+
+    stream, pixels = torch_stream(), detectors.image(800, 1333)
+    given, model = torch.from_numpy(pixels).cuda(), detectors.exported("maskrcnn")
+    trtbuild.collect(model, [detectors.image(480, 640), pixels, pixels], folder / "ranges.pbtxt")
+    print(f"Mask R-CNN at 800x1333 in FP16 on {torch.cuda.get_device_name()}")
+    for label, plugins in (("ours", "auto"), ("ours, FPN fusion off", "nms,topk")):
+        bundle = folder / "model.trtb"
+        trtbuild.build(
+            model, bundle, ranges=folder / "ranges.pbtxt", precision="fp16", plugins=plugins
+        )
+        with trtbuild.GpuSession(bundle, stream=stream.handle) as session:
+            found = len(session.run(given)["scores"])
+            time = median(
+                stream,
+                lambda session=session: session.run_device(given),
+                100 if plugins == "auto" else 5,
+            )
+            print(f"  {label:30} {time / 1000:7.2f} ms, {found} detections", flush=True)
+            if plugins == "auto":
+                print(f"    CUDA calls: {dict(trace(session, given))}")
+
+    peer = detectors.module("maskrcnn").cuda().to(memory_format=torch.channels_last)
+    torch.backends.cudnn.benchmark = True
+    with torch.inference_mode(), torch.autocast("cuda", torch.float16):
+        for label in ("torchvision", "torchvision, without pasting"):
+            found = len(peer([given])[0]["scores"])
+            time = median(stream, lambda: peer([given]), 20)
+            print(f"  {label:30} {time / 1000:7.2f} ms, {found} detections")
+            peer.transform.postprocess = lambda result, *sizes: result
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        {"accuracy": accuracy, "speed": speed}[sys.argv[1]](*sys.argv[2:], Path(scratch))
