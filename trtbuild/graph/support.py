@@ -9,7 +9,7 @@ from typing import Protocol
 import onnx_ir as ir
 
 from trtbuild.model.edit import extract
-from trtbuild.model.structure import all_nodes, constant, describe, input_at, op
+from trtbuild.model.structure import all_nodes, constant, describe, input_at, op, subgraphs
 
 MAX_TOPK = 3840
 MAX_NMS_BOXES = 5000
@@ -60,6 +60,8 @@ def unsupported_nodes(
                 faults.setdefault(node, f"{inside}this TensorRT has no such operator")
             elif op(inner) == "TopK" and (count := largest_k(inner) or 0) > MAX_TOPK:
                 faults.setdefault(node, f"{inside}K is {count}, and TensorRT's limit is {MAX_TOPK}")
+            elif op(inner) == "If" and _ranks_differ(inner):
+                faults.setdefault(node, f"{inside}its branches give different ranks")
     # Leave out what is known to fail, and parse the rest, until it all parses.
     while nodes := _parsable(model.graph, faults):
         kept = set(nodes)
@@ -79,6 +81,12 @@ def unsupported_nodes(
             break
         faults[nodes[index]] = _tidy(reason)
     return {node: reason for node, reason in faults.items() if node not in skip}
+
+
+def _ranks_differ(node: ir.Node) -> bool:
+    pairs = zip(*(branch.outputs for branch in subgraphs(node)), strict=True)
+    shapes = ((a.shape, b.shape) for a, b in pairs)
+    return any(a is not None and b is not None and len(a) != len(b) for a, b in shapes)
 
 
 def _parsable(graph: ir.Graph, faults: dict[ir.Node | None, str]) -> list[ir.Node]:

@@ -120,7 +120,8 @@ def _load_ours(model: ir.Model, options: BuildOptions, builder: Builder, hint: s
 
 
 def _faults(model: ir.Model, profile: Ranges, builder: Builder, skip: list[ir.Node]) -> Faults:
-    if not skip and not any(op(node) in ("TopK", "NonZero") for node in all_nodes(model.graph)):
+    kinds = {op(node) for node in all_nodes(model.graph)}
+    if not skip and not kinds & {"TopK", "NonZero", "If"}:
         return support.unsupported_nodes(model, builder)
     sizes = Sizes(model)
     sizes.declare_ranks()

@@ -42,7 +42,7 @@ class GpuSession(Session):
 
     def __init__(
         self,
-        path: Path,
+        path: PathLike,
         *,
         device: int | None = None,
         stream: int | None = None,
@@ -65,6 +65,7 @@ class GpuSession(Session):
                 f"cannot load with graphs={graphs} and specialization={specialization!r}",
                 hint="graphs is 0 or more, and specialization is 'eager' or 'none'",
             )
+        path = Path(path)
         manifest = self.manifest = read_manifest(path)
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.precision = manifest.precision

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import onnx_ir as ir
 
 from trtbuild.graph.fusions import nms, paste, pooling, stand_ins, topk
-from trtbuild.graph.normalise import prune
+from trtbuild.graph.normalise import prune, raise_opset
 from trtbuild.graph.padding.rewrite import fuse_nms
 from trtbuild.graph.simplify import simplify
 from trtbuild.graph.sizes import Sizes
@@ -60,6 +60,7 @@ def fuse(model: ir.Model, profile: Mapping[str, Range], choice: Choice) -> ir.Mo
 
     if not has(*_OF_INTEREST) and not any(map(operator_of, model.graph)):
         return model
+    model = raise_opset(model, 12)  # The first whose Min and Max take integers.
     nms.drop_guards(model, simplify(model, profile))
     stand_ins.fuse_stand_ins(
         model, lambda node, ours: choice.wants(ours.family, lambda: choice.lacks(node.op_type))
