@@ -1,12 +1,14 @@
 """torchvision's detectors as bundles, from the unchanged export.
 
-python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite
+python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite fp32|fp16
 python -m benchmarks.detection speed
 """
 
+import re
 import sys
 import tempfile
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -32,24 +34,20 @@ def agreement(actual: dict, expected: dict, criteria: Criteria = STRICT) -> tupl
     return matched(*sides, criteria), max(len(side[0]) for side in sides)
 
 
-def accuracy(kind: str, folder: Path) -> None:
+def accuracy(kind: str, precision: str, folder: Path) -> None:
     model, samples = detectors.exported(kind), images(kind)
-    trtbuild.collect(model, samples, folder / "ranges.pbtxt")
-    with trtbuild.load(model) as reference:
-        expected = [reference.run(sample) for sample in samples]
-    for precision in ("fp32", "fp16"):
-        bundle = folder / f"{precision}.trtb"
-        manifest = trtbuild.build(
-            model, bundle, ranges=folder / "ranges.pbtxt", precision=precision, tf32=False
-        )
-        print(kind, precision, dict(Counter(segment.kind for segment in manifest.segments)))
-        with trtbuild.load(bundle) as session:
-            for sample, answer in zip(samples, expected, strict=True):
-                session.run(sample)
-                actual = session.run(sample)  # The second call replays a CUDA graph.
-                strict, total = agreement(actual, answer)
-                loose, _ = agreement(actual, answer, LOOSE)
-                print(f"  {sample.shape[1:]}: of {total}, {strict} strictly and {loose} loosely")
+    bundle = folder / "model.trtb"
+    with ThreadPoolExecutor(1) as pool, trtbuild.load(model) as reference:
+        answers = pool.map(reference.run, samples)
+        manifest = trtbuild.build(model, bundle, data=samples, precision=precision, tf32=False)
+    print(kind, precision, dict(Counter(segment.kind for segment in manifest.segments)))
+    with trtbuild.load(bundle) as session:
+        for sample, answer in zip(samples, answers, strict=True):
+            session.run(sample)
+            actual = session.run(sample)  # The second call replays a CUDA graph.
+            strict, total = agreement(actual, answer)
+            loose, _ = agreement(actual, answer, LOOSE)
+            print(f"  {sample.shape[1:]}: of {total}, {strict} strictly and {loose} loosely")
 
 
 def trace(session: trtbuild.GpuSession, image) -> Counter:
@@ -58,7 +56,8 @@ def trace(session: trtbuild.GpuSession, image) -> Counter:
 
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
         session.run_device(image, trim=False)
-    return Counter(event.name for event in recording.events() if event.name.startswith("cu"))
+    names = (event.name for event in recording.events())
+    return Counter(name for name in names if re.match(r"cu(da)?[A-Z]", name))
 
 
 def speed(folder: Path) -> None:

@@ -12,6 +12,7 @@ import numpy as np
 
 from benchmarks import zoo
 
+SMALL = {"min_size": 160, "max_size": 256}
 MEANS = {"ssdlite": (0.5, 0.5, 0.5)}
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _DEVIATIONS = {
@@ -39,6 +40,10 @@ def image(height: int, width: int, seed: int = 0) -> np.ndarray:
 def blank(kind: str, height: int, width: int) -> np.ndarray:
     mean = np.float32(MEANS.get(kind, IMAGENET_MEAN)).reshape(3, 1, 1)
     return np.ascontiguousarray(np.broadcast_to(mean, (3, height, width)))
+
+
+def few_images(kind: str) -> list[np.ndarray]:
+    return [*(image(*size) for size in ((40, 56), (200, 150), (90, 300))), blank(kind, 64, 64)]
 
 
 def _narrow(kind: str, levels: int = 4, **options):

@@ -25,3 +25,28 @@ def replayed(operator, arrays, stream: Stream):
     staged, capture = Staged(operator, arrays), Stream(blocking=False)
     graph = Graph(capture, lambda: staged.enqueue(capture))
     return median(stream, lambda: graph.launch(stream)), staged.results(stream)
+
+
+def in_one_graph(enqueue, stream: Stream, calls: int = 20) -> float:
+    """Microseconds for one of many calls in one CUDA graph. `enqueue` takes the stream to use."""
+    capture = Stream(blocking=False)
+    graph = Graph(capture, lambda: [enqueue(capture) for _ in range(calls)])
+    return median(stream, lambda: graph.launch(stream), 15) / calls
+
+
+def torch_in_one_graph(call, stream: Stream, calls: int = 20) -> float:
+    for _ in range(3):
+        call()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(calls):
+            call()
+    return median(stream, graph.replay, 15) / calls
+
+
+def bare(session, feed):
+    """An engine's own work on `feed`, without the copy of its inputs, for `in_one_graph`."""
+    session.run(feed)
+    (stretch,) = session._stages
+    slot = next(reversed(stretch._slots.values()))
+    return lambda stream: stretch._enqueue(slot, stream)

@@ -27,6 +27,11 @@ __device__ inline void store(Half& target, float x) {
   asm("cvt.rn.f16.f32 %0, %1;" : "=h"(target.bits) : "f"(x));
 }
 
+__device__ inline void store(BFloat& target, float x) {
+  const unsigned bits = __float_as_uint(x);
+  target.bits = x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
 template <class T>
 __device__ float4 load_box(const T* boxes, long long row) {
   const auto box = reinterpret_cast<const Pack<T, 4>*>(boxes)[row];

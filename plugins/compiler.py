@@ -6,6 +6,7 @@ import contextlib
 import functools
 import hashlib
 import logging
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,13 @@ log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 _C_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat", "int32": "int"}
+
+
+@dataclass(frozen=True)
+class Device:
+    architecture: int
+    """As in sm_90."""
+    processors: int
 
 
 @dataclass(frozen=True)
@@ -40,6 +48,11 @@ class Program:
             for name, value in names.items()
         ]
         return cls(source, "\n".join(lines), options, oldest)
+
+    @functools.cached_property
+    def constants(self) -> dict[str, int]:
+        found = re.findall(r"constexpr int (\w+) = (-?\d+);", self.preamble)
+        return {name: int(value) for name, value in found}
 
 
 def _nvrtc(function: str, *arguments: Any) -> Any:
@@ -93,7 +106,7 @@ def cubin(program: Program, architecture: int) -> bytes:
 def _compile(program: Program, architecture: int) -> bytes:
     source = FOLDER / program.source
     target = f"sm_{architecture}{'a' if architecture == 90 else ''}"
-    options = [f"-arch={target}", "-std=c++17", "-lineinfo", f"-I{FOLDER}", f"-I{source.parent}"]
+    options = [f"-arch={target}", "-std=c++17", "-lineinfo", "-diag-suppress=177", f"-I{FOLDER}", f"-I{source.parent}"]
     encoded = [option.encode() for option in (*options, *program.options)]
     preamble = f'#include "common.cuh"\n{program.preamble}\n#line 1\n'.encode()
     (handle,) = _nvrtc(

@@ -9,24 +9,29 @@ from dataclasses import dataclass
 from typing import Any
 
 from trtbuild.gpu.driver import check, cu
+from trtbuild.plugins import tensor_maps
 from trtbuild.plugins.arguments import Address, argument
-from trtbuild.plugins.compiler import Program, cubin
+from trtbuild.plugins.compiler import Device, Program, cubin
 from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
+
+
+_LAUNCH = cu.CUlaunchAttributeID
+_DYNAMIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+
+
+def current_device() -> Device:
+    device, kinds = check(cu.cuCtxGetDevice()), cu.CUdevice_attribute
+    major, minor, processors = (
+        check(cu.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    return Device(major * 10 + minor, processors)
 
 
 class _Module:
     def __init__(self, program: Program) -> None:
-        device, kinds = check(cu.cuCtxGetDevice()), cu.CUdevice_attribute
-        major, minor, self.processors = (
-            check(cu.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-            for name in (
-                "COMPUTE_CAPABILITY_MAJOR",
-                "COMPUTE_CAPABILITY_MINOR",
-                "MULTIPROCESSOR_COUNT",
-            )
-        )
-        self.architecture = major * 10 + minor
-        module = check(cu.cuModuleLoadData(cubin(program, self.architecture)))
+        self.program, self.device = program, current_device()
+        module = check(cu.cuModuleLoadData(cubin(program, self.device.architecture)))
         count = check(cu.cuModuleGetFunctionCount(module))
         self.functions = {}
         for function in check(cu.cuModuleEnumerateFunctions(count, module)):
@@ -48,19 +53,52 @@ class Launcher:
 
     @property
     def processors(self) -> int:
-        return int(self._module.processors)
+        return self._module.device.processors
+
+    @property
+    def program(self) -> Program:
+        return self._module.program
 
     def __call__(
-        self, kernel: str, blocks: int | Sequence[int], threads: int, *arguments: Any
+        self,
+        kernel: str,
+        blocks: int | Sequence[int],
+        threads: int,
+        *arguments: Any,
+        shared: int = 0,
+        early: bool = False,
+        cluster: int = 1,
     ) -> None:
-        """Arguments are tensors, scratch buffers, None, ints, floats or ctypes objects."""
+        """Arguments are tensors, scratch buffers, None, ints, floats or ctypes objects.
+
+        Args:
+            shared: Bytes of dynamic shared memory.
+            early: Start before the kernel ahead has ended; see `await_earlier_kernels`.
+            cluster: How many neighbouring blocks can reach each other's shared memory.
+        """
         grid = (*([blocks] if isinstance(blocks, int) else blocks), 1, 1)[:3]
         if 0 in grid:
             return
-        values = [*map(argument, arguments)]
+        values, function = [*map(argument, arguments)], self._module.functions[kernel]
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        function, address = self._module.functions[kernel], ctypes.addressof(table)
-        check(cu.cuLaunchKernel(function, *grid, threads, 1, 1, 0, self._stream, address, 0))
+        if shared:
+            check(cu.cuFuncSetAttribute(function, _DYNAMIC_SHARED, shared))
+        config, extras = cu.CUlaunchConfig(), []
+        config.gridDimX, config.gridDimY, config.gridDimZ = grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
+        config.sharedMemBytes, config.hStream = shared, self._stream
+        if early:
+            extras.append(extra := cu.CUlaunchAttribute())
+            extra.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            extra.value.programmaticStreamSerializationAllowed = 1
+        if cluster > 1:
+            extras.append(extra := cu.CUlaunchAttribute())
+            extra.id, dims = _LAUNCH.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, extra.value.clusterDim
+            dims.x, dims.y, dims.z = cluster, 1, 1
+        config.attrs, config.numAttrs = extras, len(extras)
+        check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
+
+    tensor_map = staticmethod(tensor_maps.tiled)
 
     def zero(self, pointer: int, size: int) -> None:
         if size:
@@ -71,11 +109,16 @@ class Kernel:
     """An operator ready for one set of shapes. Making it may compile; calling it never does."""
 
     def __init__(
-        self, operator: Operator, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+        self,
+        operator: Operator,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        program: Program | None = None,
     ) -> None:
         self._operator, self._inputs, self._outputs = operator, inputs, outputs
         context = check(cu.cuCtxGetId(check(cu.cuCtxGetCurrent())))
-        self._module = _module(operator.program(inputs, outputs), int(context))
+        program = program or operator.variants(inputs, outputs, current_device())[0]
+        self._module = _module(program, int(context))
         *self._offsets, self.workspace = scratch_offsets(operator.workspace(inputs, outputs))
 
     def __call__(

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from trtbuild.errors import InputError, suggest
-from trtbuild.plugins.compiler import Program
+from trtbuild.plugins.compiler import Device, Program
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.ranges import Shape
 from trtbuild.shapes.symbolic import Size
@@ -95,6 +95,12 @@ class Operator(abc.ABC):
 
     @abc.abstractmethod
     def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program: ...
+
+    def variants(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
+    ) -> list[Program]:
+        """The programs that can do the work on `device`, the likeliest to be fastest first."""
+        return [self.program(inputs, outputs)]
 
     def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
         """Bytes for each scratch buffer. None may shrink as a tensor grows."""

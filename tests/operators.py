@@ -7,6 +7,7 @@ import onnxruntime
 from trtbuild.plugins import catalogue
 from trtbuild.plugins.nms.greedy import crowd
 from trtbuild.plugins.nms.indices import Nms
+from trtbuild.plugins.spec import Tensor, plan_outputs
 from trtbuild.plugins.topk.topk import TopK
 
 EXAMPLES = {
@@ -14,6 +15,12 @@ EXAMPLES = {
     for kind in catalogue.operators().values()
     for number, example in enumerate(kind.examples(np.random.default_rng(0)))
 }
+
+
+def tensors(operator, arrays):
+    split = len(arrays) - operator.shape_input_count
+    inputs = [Tensor(array.shape, array.dtype) for array in arrays[:split]]
+    return inputs, plan_outputs(operator, inputs, [array.tolist() for array in arrays[split:]])
 
 
 def onnx_runtime(op_type, arrays, outputs=1, opset=17, **attributes):
@@ -86,5 +93,5 @@ def assert_same(actual, expected):
         if want.dtype.kind == "i":
             np.testing.assert_array_equal(got, want)
         else:
-            tolerance = 5e-5 if want.dtype == np.float32 else 2e-3
+            tolerance = {"float16": 2e-3, "bfloat16": 1.6e-2}.get(want.dtype.name, 5e-5)
             np.testing.assert_allclose(np.float64(got), np.float64(want), tolerance, tolerance)

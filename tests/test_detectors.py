@@ -8,6 +8,7 @@ import pytest
 import trtbuild
 from benchmarks import detectors, zoo
 from benchmarks.detection import agreement, images
+from benchmarks.detectors import SMALL, few_images
 from tests.cut_models import pyramid
 from tests.models import noise
 from tests.test_operators import needs_plugins
@@ -23,13 +24,7 @@ from trtbuild.shapes.symbolic import substitute
 
 torch = pytest.importorskip("torch")
 
-SMALL = {"min_size": 160, "max_size": 256}
 NEVER_LEFT = {"NonZero", "NonMaxSuppression", "RoiAlign", "ScatterElements", "Loop", "If"}
-
-
-def few_images(kind):
-    sizes = [(40, 56), (200, 150), (90, 300)]
-    return [*(detectors.image(*size) for size in sizes), detectors.blank(kind, 64, 64)]
 
 
 def check(model, feeds, output="m.trtb", **options):

@@ -7,7 +7,7 @@ import onnx_ir as ir
 import pytest
 
 import trtbuild
-from tests.operators import EXAMPLES, assert_same, nms_case, onnx_runtime, topk_case
+from tests.operators import EXAMPLES, assert_same, nms_case, onnx_runtime, tensors, topk_case
 from trtbuild.engine.backends import choose
 from trtbuild.files import cache_folder
 from trtbuild.gpu.devices import find_gpu
@@ -24,12 +24,6 @@ needs_plugins = pytest.mark.skipif(
 )
 
 
-def tensors(operator, arrays):
-    split = len(arrays) - operator.shape_input_count
-    inputs = [Tensor(array.shape, array.dtype) for array in arrays[:split]]
-    return inputs, plan_outputs(operator, inputs, [array.tolist() for array in arrays[split:]])
-
-
 def single_node(operator, arrays, path="model.onnx"):
     """The first axis of the first input is declared dynamic."""
     inputs = [
@@ -44,12 +38,20 @@ def single_node(operator, arrays, path="model.onnx"):
     return {value.name: array for value, array in zip(inputs, arrays, strict=True)}
 
 
+def programs(architecture):
+    """Every kernel for that GPU, and its first variant for each example."""
+    device, found = compiler.Device(architecture, 132), {}
+    for operator, arrays in EXAMPLES.values():
+        first, *others = operator.variants(*tensors(operator, arrays), device)
+        found = {other.source: other for other in others} | found | {first: first}
+    return set(found.values())
+
+
 @pytest.mark.parametrize("architecture", [75, 80, 89, 90, 120])
 def test_every_kernel_compiles(architecture):
-    programs = {operator.program(*tensors(operator, x)) for operator, x in EXAMPLES.values()}
     sources = {str(p.relative_to(compiler.FOLDER)) for p in compiler.FOLDER.glob("*/*.cu")}
-    assert {program.source for program in programs} == sources
-    for program in programs:
+    assert {program.source for program in programs(90)} == sources
+    for program in programs(architecture):
         if architecture >= program.oldest:
             assert compiler.cubin(program, architecture).startswith(b"\x7fELF")
 

@@ -4,10 +4,11 @@ from types import SimpleNamespace
 
 import numpy as np
 
+from tests.operators import tensors
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins import adapter
-from trtbuild.plugins.launch import Kernel
+from trtbuild.plugins.launch import Kernel, current_device
 from trtbuild.plugins.spec import Tensor, plan_outputs
 
 
@@ -18,13 +19,11 @@ def poisoned(size):
 class Staged:
     """Inputs on the device, and outputs and workspace that hold nothing useful."""
 
-    def __init__(self, operator, arrays):
-        split = len(arrays) - operator.shape_input_count
+    def __init__(self, operator, arrays, program=None):
         self.operator = operator
-        self.inputs = [Tensor(array.shape, array.dtype) for array in arrays[:split]]
-        self.outputs = plan_outputs(operator, self.inputs, [a.tolist() for a in arrays[split:]])
-        self.kernel = Kernel(operator, self.inputs, self.outputs)
-        self.given = [DeviceArray.upload(array) for array in arrays[:split]]
+        self.inputs, self.outputs = tensors(operator, arrays)
+        self.kernel = Kernel(operator, self.inputs, self.outputs, program)
+        self.given = [DeviceArray.upload(array) for array in arrays[: len(self.inputs)]]
         self.made = [poisoned(tensor.nbytes) for tensor in self.outputs]
         self.workspace = poisoned(self.kernel.workspace)
         self.pointers = [[x.pointer for x in side] for side in (self.given, self.made)]
@@ -40,9 +39,14 @@ class Staged:
         return arrays
 
 
-def directly(operator, arrays):
+def variants(operator, arrays):
     with Context(0):
-        staged, stream = Staged(operator, arrays), Stream()
+        return operator.variants(*tensors(operator, arrays), current_device())
+
+
+def directly(operator, arrays, program=None):
+    with Context(0):
+        staged, stream = Staged(operator, arrays, program), Stream()
         staged.enqueue(stream)
         return staged.results(stream)
 

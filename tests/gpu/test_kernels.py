@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from tests.gpu.kernels import directly, through_the_adapter
+from tests.gpu.kernels import directly, through_the_adapter, variants
 from tests.operators import EXAMPLES, assert_same, nms_case, topk_case
 from trtbuild.plugins.nms.indices import Nms
 
@@ -14,6 +14,14 @@ both_ways = pytest.mark.parametrize("run", [directly, through_the_adapter])
 def test_a_kernel_matches_its_reference(name, run):
     operator, arrays = EXAMPLES[name]
     assert_same(run(operator, arrays), operator.reference(*arrays))
+
+
+@pytest.mark.parametrize("name", EXAMPLES)
+def test_every_variant_matches_too(name):
+    operator, arrays = EXAMPLES[name]
+    expected = operator.reference(*arrays)
+    for program in variants(operator, arrays):
+        assert_same(directly(operator, arrays, program), expected)
 
 
 @both_ways

@@ -40,7 +40,7 @@ builder = common.section("Builder")
     default="auto",
     show_default=True,
     metavar="LIST",
-    help="Our operators to use: auto, none, all, or some of nms,topk,fpn.",
+    help="Our operators to use: auto, none, all, or some of nms,topk,fpn,attention,conv.",
 )
 @common.plugin_library(graph)
 @graph("--save-onnx", type=common.PATH, help="Also write the rewritten graph.")

@@ -11,10 +11,11 @@ from rich.cells import cell_len
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
 
 if TYPE_CHECKING:
-    from trtbuild.engine.manifest import Manifest
+    from trtbuild.engine.manifest import Coverage, Manifest
     from trtbuild.shapes.statistics import Collection
 
 _REASONS = 6
+_PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
@@ -79,6 +80,15 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
         lines.append(
             "  To load the plan without trtbuild.load, first call trtbuild.plugins.register()."
         )
+    for family, coverage in (manifest.coverage or {}).items():
+        lines += _coverage(family, coverage, everything)
+    for family, tuning in (manifest.tuning or {}).items():
+        lines.append(
+            f"Timed on {tuning.gpu}: {tuning.ours:,.0f} µs with our {family}, "
+            f"{tuning.tensorrt:,.0f} µs with TensorRT's"
+        )
+    if manifest.backend.is_rtx and manifest.options.get("tf32") is False:
+        lines.append("To run it without trtbuild.load, set NVIDIA_TF32_OVERRIDE=0.")
     if manifest.counts:
         rows = [
             (name, f"its first {total} rows are real") for name, total in manifest.counts.items()
@@ -93,6 +103,20 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
             rows += [("", f"  {node}") for node in nodes if everything]
         lines += ["Kept in FP32", table(rows, "  ")]
     return "\n".join(lines)
+
+
+def _coverage(family: str, coverage: Coverage, everything: bool) -> list[str]:
+    heading = f"{_PLACES.get(family, family)}: {coverage.fused} of {coverage.found} fused"
+    if coverage.layout_changes is not None:
+        heading += f", with {count(coverage.layout_changes, 'layout change')}"
+    by_reason: dict[str, list[str]] = {}
+    for node, reason in coverage.left.items():
+        by_reason.setdefault(reason, []).append(node)
+    rows = []
+    for reason, nodes in by_reason.items():
+        is_listed = everything or len(nodes) == 1
+        rows += [(name, reason) for name in (nodes if is_listed else [count(len(nodes), "node")])]
+    return [heading, *table(rows, "  ").splitlines()]
 
 
 def _segments(manifest: Manifest, everything: bool) -> list[str]:

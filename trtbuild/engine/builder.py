@@ -19,6 +19,7 @@ from typing import TYPE_CHECKING, Any
 from trtbuild import records
 from trtbuild.engine.backends import Backend
 from trtbuild.engine.settings import BuilderSettings
+from trtbuild.engine.tf32 import write as write_tf32
 from trtbuild.errors import MachineError
 from trtbuild.files import os_error
 from trtbuild.progress import Progress, silent
@@ -33,7 +34,9 @@ log = logging.getLogger(__name__)
 class Builder(contextlib.AbstractContextManager["Builder"]):
     """Starts TensorRT at once, so that it loads while the caller prepares the graph."""
 
-    def __init__(self, backend: Backend, progress: Progress = silent, device: int = 0) -> None:
+    def __init__(
+        self, backend: Backend, progress: Progress = silent, device: int = 0, *, tf32: bool = True
+    ) -> None:
         self.backend = backend
         self._progress = progress
         self._numbers = itertools.count()
@@ -50,7 +53,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stack.enter_context((self.folder / "stderr").open("wb")),
-                    env=self._environment(device),
+                    env=self._environment(device, tf32),
                     text=True,
                 )
             except OSError as error:
@@ -63,8 +66,10 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         with contextlib.suppress(BrokenPipeError), self._cleanup, self._process:
             pass
 
-    def _environment(self, device: int) -> dict[str, str]:
+    def _environment(self, device: int, tf32: bool) -> dict[str, str]:
         environment = dict(os.environ)
+        if self.backend.is_rtx:
+            write_tf32(environment, tf32)
         if device:
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
             environment["CUDA_VISIBLE_DEVICES"] = (

@@ -52,6 +52,26 @@ class Segment:
 
 
 @dataclass(frozen=True)
+class Coverage:
+    """How much of what an operator of ours is meant for it took over."""
+
+    found: int
+    fused: int
+    left: dict[str, str]
+    """The reason for each of the others."""
+    layout_changes: int | None = None
+
+
+@dataclass(frozen=True)
+class Tuning:
+    """Microseconds for a call, as the mean over the commonest collected shapes."""
+
+    gpu: str
+    ours: float
+    tensorrt: float
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     backend: Backend
@@ -75,6 +95,8 @@ class Manifest:
     """The outputs that come after NMS."""
     buffers: dict[str, int] | None = None
     """Tensors between segments that have one number share their memory."""
+    coverage: dict[str, Coverage] | None = None
+    tuning: dict[str, Tuning] | None = None
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

@@ -8,6 +8,7 @@ from typing import Protocol
 
 import onnx_ir as ir
 
+from trtbuild.graph.fusions.matching import source
 from trtbuild.model.edit import extract
 from trtbuild.model.structure import all_nodes, constant, describe, input_at, op, subgraphs
 
@@ -62,6 +63,8 @@ def unsupported_nodes(
                 faults.setdefault(node, f"{inside}K is {count}, and TensorRT's limit is {MAX_TOPK}")
             elif op(inner) == "If" and _ranks_differ(inner):
                 faults.setdefault(node, f"{inside}its branches give different ranks")
+            elif op(inner) == "Loop" and _state_grows(inner):
+                faults.setdefault(node, f"{inside}its state grows, which TensorRT does not allow")
     # Leave out what is known to fail, and parse the rest, until it all parses.
     while nodes := _parsable(model.graph, faults):
         kept = set(nodes)
@@ -87,6 +90,16 @@ def _ranks_differ(node: ir.Node) -> bool:
     pairs = zip(*(branch.outputs for branch in subgraphs(node)), strict=True)
     shapes = ((a.shape, b.shape) for a, b in pairs)
     return any(a is not None and b is not None and len(a) != len(b) for a, b in shapes)
+
+
+def _state_grows(node: ir.Node) -> bool:
+    (body,) = subgraphs(node)
+    for before, after in zip(body.inputs[2:], body.outputs[1:], strict=False):
+        maker = source(after, ("Cast", "Identity")).producer()
+        parts = maker.inputs if maker and op(maker) == "Concat" else ()
+        if len(parts) > 1 and any(source(part, ("Cast", "Identity")) is before for part in parts):
+            return True
+    return False
 
 
 def _parsable(graph: ir.Graph, faults: dict[ir.Node | None, str]) -> list[ir.Node]:

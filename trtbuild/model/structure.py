@@ -11,8 +11,21 @@ from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.signature import TensorSpec
 
 
+_COLLECTED_AS = "trtbuild.collected_as"
+
+
 def name_of(value: ir.Value) -> str:
     return value.name or ""
+
+
+def collected_as(value: ir.Value) -> list[str]:
+    """The tensors of the original model whose magnitudes this one has."""
+    names: list[str] = value.meta.get(_COLLECTED_AS, [name_of(value)])
+    return names
+
+
+def stand_for(value: ir.Value, originals: Iterable[ir.Value]) -> None:
+    value.meta[_COLLECTED_AS] = [name for old in originals for name in collected_as(old)]
 
 
 def op(node: ir.Node | None) -> str:

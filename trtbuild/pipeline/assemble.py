@@ -93,6 +93,7 @@ def assemble(
         counts=counts or None,
         detections=detection_outputs(whole.graph) or None,
         buffers=built.buffers or None,
+        coverage=prepared.coverage or None,
     )
     return manifest, built.files
 

@@ -40,7 +40,7 @@ def build(
     gpu = find_gpu(options.device)
     backend = choose(options.backend, gpu)
     options.check(backend)
-    with Builder(backend, progress, options.device) as builder:
+    with Builder(backend, progress, options.device, tf32=options.tf32) as builder:
         # Imported here, so that TensorRT and ONNX load side by side.
         from trtbuild.pipeline.assemble import assemble
 

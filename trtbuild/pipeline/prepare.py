@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtbuild.engine.manifest import Precision
+from trtbuild.engine.manifest import Coverage, Precision
+from trtbuild.graph.attention.fusion import fuse_attention
 from trtbuild.graph.fusions.choice import Choice, fuse
 from trtbuild.graph.fusions.yolo import append_nms
 from trtbuild.graph.normalise import normalise, raise_opset
@@ -29,6 +30,7 @@ _BF16_OPSET = 22
 class Prepared:
     model: ir.Model
     kept_in_fp32: dict[str, list[str]] = field(default_factory=dict)
+    coverage: dict[str, Coverage] = field(default_factory=dict)
 
 
 def prepare(
@@ -46,13 +48,18 @@ def prepare(
         model = raise_opset(model, _BF16_OPSET)
     if appended := options.appended_nms():
         model = append_nms(model, *appended)
+    coverage = {}
     if choice:
         progress("Fusing", 0, None)
         model = fuse(model, shaping.profile, choice)
+        is_wanted = choice.wants("attention", lambda: False, better=False)
+        fused, left = fuse_attention(model, shaping.profile, is_wanted)
+        if fused or left:
+            coverage["attention"] = Coverage(fused + len(left), fused, left)
         if choice.is_bundle:
             learn_types(model, shaping.profile)
     if options.precision == "fp32":
-        return Prepared(model)
+        return Prepared(model, coverage=coverage)
 
     progress(f"Converting to {options.precision.upper()}", 0, None)
     statistics = shaping.collection.statistics
@@ -62,4 +69,4 @@ def prepare(
             "overflow; build with --data, or with --ranges from `trtbuild collect`"
         )
     magnitudes = statistics.magnitudes if statistics else None
-    return Prepared(model, narrow_model(model, _NARROW[options.precision], magnitudes))
+    return Prepared(model, narrow_model(model, _NARROW[options.precision], magnitudes), coverage)

@@ -108,6 +108,7 @@ class GpuSession(Session):
                 gpu=self.gpu,
                 specialization=specialization or ("none" if segment.sized_by_data else "eager"),
                 version_compatible=portable,
+                uses_tf32=manifest.options.get("tf32", True),
                 segment=segment,
             )
             self.context_memory = max(self.context_memory, plan.engine.device_memory_size_v2)

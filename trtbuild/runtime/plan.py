@@ -2,14 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from trtbuild.engine import tf32
 from trtbuild.engine.backends import Backend
 from trtbuild.engine.log import Log
 from trtbuild.engine.manifest import Segment
@@ -42,6 +45,7 @@ class Plan:
         gpu: Gpu,
         specialization: Specialization,
         version_compatible: bool = False,
+        uses_tf32: bool = True,
         segment: Segment | None = None,
     ) -> None:
         trt = self.trt = backend.module()
@@ -76,17 +80,21 @@ class Plan:
 
         self._config: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._cache = None
+        self._environment: Callable[[], AbstractContextManager[None]] = nullcontext
         if backend.is_rtx:
+            tf32.announce(uses_tf32)
+            self._environment = functools.partial(tf32.matching, uses_tf32)
             strategy, self._config = self._config, engine.create_runtime_config()
             self._config.set_execution_context_allocation_strategy(strategy)
             self._config.dynamic_shapes_kernel_specialization_strategy = getattr(
                 trt.DynamicShapesKernelSpecializationStrategy, specialization.upper()
             )
-            key = f"{digest[:32]}-{gpu.target}-{backend.version}-{specialization}"
+            key = f"{digest[:32]}-{gpu.target}-{backend.version}-{specialization}-{tf32.in_force()}"
             self._cache = KernelCache(self._config, key)
 
     def bind(self) -> PlanBinding:
-        context = self.engine.create_execution_context(self._config)
+        with self._environment():
+            context = self.engine.create_execution_context(self._config)
         if context is None:
             raise MachineError(
                 "TensorRT cannot make an execution context",

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
@@ -36,12 +36,14 @@ class Choice:
     is_bundle: bool
     lacks: Callable[[str], bool]
     """Whether the back end has no such operator."""
+    tuned: Mapping[str, bool] = field(default_factory=dict)
+    """Under `auto`, the families that are put in or left out to be timed, or because they were."""
 
     def wants(self, family: str, needed: Callable[[], bool], *, better: bool = True) -> bool:
         """A plan with a plugin needs Python to load, so `auto` gives it only what it `needed`."""
         if self.families is not None:
             return family in self.families
-        return (self.is_bundle and better) or needed()
+        return self.tuned.get(family, self.is_bundle and better) or needed()
 
 
 def fuse(model: ir.Model, profile: Mapping[str, Range], choice: Choice) -> ir.Model:

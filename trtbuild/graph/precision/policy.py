@@ -12,7 +12,7 @@ from trtbuild.errors import InputError
 from trtbuild.graph.precision import structure
 from trtbuild.graph.precision.structure import HEAVY, MOVES, follow, is_float
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import constant, name_of, op, subgraphs
+from trtbuild.model.structure import collected_as, constant, name_of, op, subgraphs
 from trtbuild.plugins.spec import Operator
 
 LARGEST = 65504 / 4
@@ -137,8 +137,7 @@ def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterat
         for value in (*node.inputs, *node.outputs):
             if value is None or not is_float(value) or value.is_initializer():
                 continue
-            magnitude = magnitudes.get(name_of(value), 0.0)
-            if not _fits(magnitude):
+            if not all(_fits(magnitudes.get(name, 0.0)) for name in collected_as(value)):
                 yield node
 
 

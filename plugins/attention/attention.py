@@ -1,0 +1,212 @@
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from trtbuild.plugins.arguments import Address, struct
+from trtbuild.plugins.attention import tiling
+from trtbuild.plugins.compiler import Device, Program
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, may_equal
+from trtbuild.shapes.feeds import Array
+
+if TYPE_CHECKING:
+    from trtbuild.plugins.launch import Launcher
+
+TYPES = ("float16", "bfloat16", "float32")
+MASKS = ("none", "add", "replace")
+LARGEST_HEAD = 128
+_AXES = "bhsd"
+
+
+@dataclass(frozen=True)
+class Attention(Operator):
+    """softmax(scale * q k' + mask) v: (q, k, v[, mask]) or (qkv[, mask]) to [B, S, H * D].
+
+    Keys and values may have fewer heads than queries, by a whole factor.
+    """
+
+    scale: float = 1.0
+    layout: str = "bshd,bshd,bshd"
+    """Each input's axes: batch, sequence, head, and last the head's columns. One input with a
+    further axis `3`, as in `bs3hd`, holds all three."""
+    mask: str = "none"
+    """A last input that broadcasts to [B, H, queries, keys]. `add` adds it to the scaled scores,
+    and `replace` takes it for the score wherever it is not 0."""
+    causal: bool = False
+    """Whether query n sees only keys 0 to n."""
+    zero_empty_rows: bool = False
+    """Whether a row whose scores are all -inf gives 0, and not NaN."""
+
+    family = "attention"
+
+    def __post_init__(self) -> None:
+        orders = self.layout.split(",")
+        letters = sorted(_AXES if len(orders) == 3 else f"3{_AXES}" if len(orders) == 1 else "")
+        is_valid = all(sorted(order) == letters and order.endswith("d") for order in orders)
+        self.require(is_valid, "a layout such as bshd,bshd,bshd or bs3hd")
+        self.require(self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}")
+
+    @property
+    def _count(self) -> int:
+        return self.layout.count(",") + 1
+
+    def _operands(self) -> list[tuple[int, str]]:
+        """For q, k and v, which input holds it and in what order."""
+        return [(n % self._count, self.layout.split(",")[n % self._count]) for n in range(3)]
+
+    def _sizes(self, shapes: Sequence[Dims]) -> list[Dims]:
+        return [[shapes[n][order.index(a)] for a in _AXES] for n, order in self._operands()]
+
+    def narrow_inputs(self, inputs: int) -> Sequence[int]:
+        return range(self._count)
+
+    def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
+        count = self._count + (self.mask != "none")
+        self.require(len(dtypes) == count, f"{count} inputs")
+        self.require(all(dtype.name in TYPES for dtype in dtypes), f"one of {', '.join(TYPES)}")
+        self.require(len(set(dtypes[: self._count])) == 1, "q, k and v of one type")
+        return [dtypes[0]]
+
+    def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
+        for n, order in self._operands():
+            is_whole = len(shapes[n]) == len(order) and (
+                "3" not in order or may_equal(shapes[n][order.index("3")], 3)
+            )
+            self.require(is_whole, f"input {n} laid out as {order}")
+        (batch, heads, rows, size), k, v = self._sizes(shapes)
+        agree = all(map(may_equal, (*k, k[0], k[3]), (*v, batch, size)))
+        self.require(agree, "k and v of one shape, with the batch and head size of q")
+        if isinstance(heads, int) and isinstance(k[1], int):
+            self.require(k[1] and heads % k[1] == 0, "a whole number of heads for each key head")
+        if isinstance(size, int):
+            self.require(0 < size <= LARGEST_HEAD, f"a head size of at most {LARGEST_HEAD}")
+        if self.mask != "none":
+            pairs = zip(shapes[-1], (batch, heads, rows, k[2]), strict=False)
+            fits = len(shapes[-1]) == 4 and all(a == 1 or may_equal(a, b) for a, b in pairs)
+            self.require(fits, "a mask of rank 4 that broadcasts to [B, H, queries, keys]")
+        return [(batch, rows, heads * size)]
+
+    def unpack(self, inputs: Sequence[Array]) -> list[Array]:
+        """q, k and v as [B, H, S, D]."""
+        return [
+            np.einsum(f"{order.replace('3', '')}->{_AXES}", part)
+            for role, (n, order) in enumerate(self._operands())
+            for part in [inputs[n].take(role, order.index("3")) if "3" in order else inputs[n]]
+        ]
+
+    def reference(self, *inputs: Array) -> list[Array]:
+        q, k, v = self.unpack([x.astype(np.float32) for x in inputs[: self._count]])
+        (batch, heads, rows, size), keys = q.shape, k.shape[2]
+        out = np.zeros((batch, rows, heads, size), inputs[0].dtype)
+        for head in range(heads if keys else 0):
+            shared = head * k.shape[1] // heads
+            scores = q[:, head] @ k[:, shared].swapaxes(1, 2) * np.float32(self.scale)
+            if self.mask != "none":
+                mask = inputs[-1][:, head % inputs[-1].shape[1]]
+                wide = mask.astype(np.float32)
+                rounded = np.where(abs(wide) < 1024, scores + wide, (scores + wide).astype(mask.dtype))
+                scores = rounded if self.mask == "add" else np.where(wide != 0, wide, scores)
+            if self.causal:
+                scores = np.where(np.tri(rows, keys, dtype=bool), scores, -np.inf)
+            peak = scores.max(2, keepdims=True)
+            weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
+            total = weights.sum(2, keepdims=True)
+            total[total == 0] = 1 if self.zero_empty_rows else np.nan
+            out[:, :, head] = weights @ v[:, shared] / total
+        return [out.reshape(batch, rows, heads * size)]
+
+    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+        return self.variants(inputs, outputs, Device(75, 1))[0]
+
+    def variants(
+        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
+    ) -> list[Program]:
+        q, k, _ = self._strided(inputs)
+        has_mask = self.mask != "none"
+        return tiling.programs(
+            device,
+            q.sizes,
+            k.sizes[2],
+            T=inputs[0].dtype,
+            BIAS=inputs[-1].dtype if has_mask else np.dtype(np.float32),
+            MASK=MASKS.index(self.mask),
+            BIAS_HAS_ROWS=has_mask and inputs[-1].shape[2] > 1,
+            CAUSAL=self.causal,
+            ZERO_EMPTY_ROWS=self.zero_empty_rows,
+        )
+
+    def _strided(self, inputs: Sequence[Tensor]) -> list[_Strided]:
+        return [_Strided.of(inputs[n], order, r) for r, (n, order) in enumerate(self._operands())]
+
+    def launch(
+        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
+    ) -> None:
+        (q, k, v), (out,) = self._strided(inputs), outputs
+        (batch, heads, rows, size), keys = q.sizes, k.sizes[2]
+        if not keys or not out.size:
+            return gpu.zero(out.pointer, out.nbytes)
+        mask = q if self.mask == "none" else _Strided.of(inputs[-1], _AXES)
+        counts = batch, heads, heads // k.sizes[1], rows, keys
+        problem = struct(*(x.struct() for x in (q, k, v, mask)), out, *counts, float(self.scale))
+        given = gpu.program.constants
+        blocks = batch * heads * -(-rows // given["QUERIES"])
+        if "GROUPS" not in given:
+            return gpu("attend", blocks, 128, problem)
+        o = _Strided.of(Tensor((batch, rows, heads, size), out.dtype, out.pointer), "bshd")
+        maps = [
+            gpu.tensor_map(
+                x.pointer,
+                [x.sizes[axis] for axis in (3, 2, 1, 0)],
+                [x.strides[axis] for axis in (2, 1, 0)],
+                (given["COLUMNS"], tile, 1, 1),
+            )
+            for x, tile in ((q, 64), (k, given["KEYS"]), (v, given["KEYS"]), (o, 64))
+        ]
+        threads = 128 * given["GROUPS"]
+        return gpu("attend", blocks, threads, problem, *maps, shared=given["SHARED"], early=True)
+
+    @classmethod
+    def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
+        def noise(dtype: str, *shape: int) -> Array:
+            return random.standard_normal(shape).astype(dtype)
+
+        def qkv(dtype: str, q: Sequence[int], k: Sequence[int]) -> list[Array]:
+            return [noise(dtype, *shape) for shape in (q, k, k)]
+
+        padding = np.where(np.arange(141) < [[[[141]]], [[[0]]], [[[19]]]], 0, -1e30)
+        yield cls(0.125, "bs3hd"), [noise("float16", 2, 197, 3, 3, 64)]
+        yield cls(0.2, "bs3hd", "add"), [noise("float16", 3, 141, 3, 2, 32), np.float32(padding)]
+        yield cls(0.1, causal=True), qkv("bfloat16", (1, 333, 4, 128), (1, 333, 2, 128))
+        cross = qkv("float16", (2, 3, 77, 80), (2, 3, 401, 80))
+        yield cls(0.1, "bhsd,bhsd,bhsd", "add"), [*cross, noise("float16", 1, 3, 77, 401)]
+        hidden = np.float32(np.where(padding, -np.inf, 0))
+        yield cls(0.3, "bsh3d", "add", False, True), [noise("float16", 3, 141, 2, 3, 15), hidden]
+        filled = np.float32(np.where(padding, -1e4, 0))
+        yield cls(0.1, "3sbhd", "replace"), [noise("float32", 3, 141, 3, 2, 96), filled]
+
+
+@dataclass(frozen=True)
+class _Strided:
+    """Sizes, and strides in elements, in the order batch, head, sequence, column."""
+
+    pointer: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor, order: str, role: int = 0) -> _Strided:
+        strides = {axis: math.prod(tensor.shape[n + 1 :]) for n, axis in enumerate(order)}
+        return cls(
+            tensor.pointer + role * strides.get("3", 0) * tensor.dtype.itemsize,
+            tuple(tensor.shape[order.index(axis)] for axis in _AXES),
+            tuple(strides[axis] for axis in _AXES),
+        )
+
+    def struct(self) -> object:
+        """An axis of size 1 has stride 0, and so broadcasts."""
+        strides = (s * (n > 1) for s, n in zip(self.strides, self.sizes, strict=True))
+        return struct(Address(self.pointer), *strides)

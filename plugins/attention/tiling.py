@@ -1,0 +1,58 @@
+"""Which attention kernel, with which tiles, suits a GPU and a problem."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from trtbuild.plugins.compiler import Device, Program
+
+_SHARED = 227 << 10
+"""Bytes of shared memory on one Hopper processor."""
+
+
+def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[Program]:
+    """The best first. `q` is [B, H, S, D]."""
+    size = names["D"] = q[3]
+    found = [Program.of("attention/plain.cu", QUERIES=32, **names)]
+    if device.architecture < 80 or names["T"].itemsize != 2:
+        return found
+    found.insert(0, Program.of("attention/ampere.cu", oldest=80, QUERIES=64, **names))
+    if device.architecture != 90 or size % 8:  # The copy engine moves multiples of 16 bytes.
+        return found
+    return [_hopper(*tiles, **names) for tiles in _tiles(device, q, keys, names)] + found
+
+
+def _tiles(device: Device, q: Sequence[int], keys: int, names: dict[str, Any]) -> list[tuple[int, ...]]:
+    """Warpgroups in a block, keys in a tile, and blocks on a processor.
+
+    Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
+    """
+    small, large = ((1, 64, 2), (2, 128, 1)) if q[3] > 64 else ((1, 128, 3), (3, 128, 1))
+    blocks = q[0] * q[1] * -(-q[2] // (64 * large[0]))
+    used = q[0] * q[1] * q[2] / (-(-blocks // device.processors) * device.processors * 64 * large[0])
+    if q[3] > 64:
+        is_large = keys >= 512 and used > 0.6
+    else:
+        is_large = keys >= 2048 and used > 0.88 and not names["CAUSAL"]
+    return [large, small] if is_large else [small, large]
+
+
+def _hopper(groups: int, keys: int, blocks: int, **names: Any) -> Program:
+    size = names["D"]
+    columns = 64 if -(-size // 32) % 2 == 0 else 32
+    row = 2 * -(-size // columns) * columns
+    fixed = 1024 + groups * 64 * row
+    stages = min(max((_SHARED // blocks - fixed - 1100) // (2 * keys * row), 2), 4)
+    return Program.of(
+        "attention/hopper.cu",
+        oldest=90,
+        QUERIES=64 * groups,
+        GROUPS=groups,
+        KEYS=keys,
+        BLOCKS=blocks,
+        COLUMNS=columns,
+        STAGES=stages,
+        SHARED=fixed + stages * 2 * keys * row,
+        **names,
+    )

@@ -1,0 +1,126 @@
+// wgmma, the bulk copy engine and its barriers, for sm_90a.
+#pragma once
+#include "ampere.cuh"
+
+struct alignas(64) TensorMap { unsigned long long opaque[16]; };
+#define MAP const __grid_constant__ TensorMap
+
+// Dynamic shared memory. Swizzled tiles start at multiples of 1,024, so launchers add that much.
+__device__ inline unsigned shared_tiles() {
+  extern __shared__ char memory[];
+  return (shared_address(memory) + 1023) & ~1023u;
+}
+
+// Where the copy engine puts a byte of a tile whose rows have ROW bytes: 32, 64 or 128.
+template <int ROW>
+__device__ unsigned swizzled(unsigned offset) { return offset ^ (offset >> 3 & (ROW - 16)); }
+
+__device__ inline void init_barrier(unsigned barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
+}
+__device__ inline void arrive(unsigned barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+__device__ inline void expect_bytes(unsigned barrier, int bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+// Until the barrier has completed `phase`, counted from 0.
+__device__ inline void await(unsigned barrier, int phase) {
+  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+               "@!done bra again; }" ::"r"(barrier), "r"(phase & 1) : "memory");
+}
+__device__ inline void meet(int name, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+__device__ inline void pass(int name, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+}
+// Lets the copy engine and the tensor cores see this thread's stores to shared memory.
+__device__ inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// For a launch with `early=True`: global memory may be used only after this.
+__device__ inline void await_earlier_kernels() {
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+}
+
+__device__ inline void prefetch(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+}
+__device__ inline void load_tile(unsigned target, const TensorMap& map, unsigned barrier, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
+               ::"r"(target), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+__device__ inline void store_tile(unsigned source, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
+               ::"r"(source), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+}
+// Until the stored tiles have been read out of shared memory.
+__device__ inline void await_stores() {
+  asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+__device__ inline void store_matrices(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// A swizzled tile as an operand. `leading` is the distance to its next ROW bytes of columns,
+// which only a transposed operand needs. Adding n / 16 to the result moves it by n bytes.
+template <int ROW>
+__device__ unsigned long long describe(unsigned address, int leading = 16) {
+  constexpr unsigned long long MODE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3, STRIDE = 8 * ROW / 16;
+  return MODE << 62 | STRIDE << 32 | unsigned(leading / 16 << 16 | (address & 0x3ffff) / 16);
+}
+
+__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+template <int PENDING>
+__device__ void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+
+// Keeps the compiler from moving uses of these registers across the waits around them.
+template <int N>
+__device__ void pin(float (&d)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
+}
+
+#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define D16(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12)
+#define SUMS32 D16(0)
+#define SUMS64 SUMS32, D16(16)
+#define SUMS96 SUMS64, D16(32)
+#define SUMS128 SUMS96, D16(48)
+#define SUMS256 SUMS128, D16(64), D16(80), D16(96), D16(112)
+#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
+#define FIRST_TEN "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
+#define LIST32 FIRST_TEN ",%10,%11,%12,%13,%14,%15"
+#define LIST64 FIRST_TEN TEN(1) TEN(2) ",%30,%31"
+#define LIST96 FIRST_TEN TEN(1) TEN(2) TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define SIXTY FIRST_TEN TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
+#define LIST128 SIXTY ",%60,%61,%62,%63"
+#define LIST256 SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define WGMMA(n, type, rest, ...) asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
+    " {" LIST##n "}, " rest ";" : SUMS##n : __VA_ARGS__)
+#define EITHER(n, ...) if constexpr (2 * N == n) { \
+    if constexpr (SAME<T, Half>) WGMMA(n, "f16", __VA_ARGS__); else WGMMA(n, "bf16", __VA_ARGS__); }
+
+// d[64 x 2N] = a[64x16] b[2N x 16]', added to d if ADD. Four warps call it together.
+template <class T, bool ADD, int N>
+__device__ void multiply_tiles(float (&d)[N], unsigned long long a, unsigned long long b) {
+#define OPERANDS "l"(a), "l"(b), "n"(int(ADD))
+  EITHER(32, "%16, %17, %18, 1, 1, 0, 0", OPERANDS)
+  EITHER(64, "%32, %33, %34, 1, 1, 0, 0", OPERANDS)
+  EITHER(128, "%64, %65, %66, 1, 1, 0, 0", OPERANDS)
+  EITHER(256, "%128, %129, %130, 1, 1, 0, 0", OPERANDS)
+#undef OPERANDS
+}
+
+// d[64 x 2N] += a[64x16] b[16 x 2N], with a in registers.
+template <class T, int N>
+__device__ void multiply_held(float (&d)[N], const unsigned* a, unsigned long long b) {
+#define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
+  EITHER(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", OPERANDS)
+  EITHER(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", OPERANDS)
+  EITHER(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, 1", OPERANDS)
+  EITHER(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", OPERANDS)
+#undef OPERANDS
+}

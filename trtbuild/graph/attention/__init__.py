@@ -1,0 +1,1 @@
+"""Find attention blocks, however they are spelt, and put our operator in their place."""
