@@ -41,7 +41,8 @@ def tensorrt(folder: Path, number: int) -> trtbuild.Session:
     """A static engine of ONNX's Attention node, the fastest spelling for TensorRT."""
     (shape, causal), engine = CASES[number], folder / f"{number}.engine"
     kind = f"float16{list(shape)}"
-    text = f"({kind} q, {kind} k, {kind} v) => ({kind} y) {{ y = Attention<is_causal={causal:d}>(q, k, v) }}"
+    node = f"y = Attention<is_causal={causal:d}>(q, k, v)"
+    text = f"({kind} q, {kind} k, {kind} v) => ({kind} y) {{ {node} }}"
     trtbuild.build(models.save(text, folder / f"{number}.onnx", opset=23), engine, plugins="none")
     return trtbuild.load(engine)
 
@@ -61,7 +62,10 @@ def main(folder: Path) -> None:
             torch.nn.functional.scaled_dot_product_attention, *tensors, is_causal=causal
         )
         times = {}
-        for label, kind in (("cuDNN", SDPBackend.CUDNN_ATTENTION), ("FA2", SDPBackend.FLASH_ATTENTION)):
+        for label, kind in (
+            ("cuDNN", SDPBackend.CUDNN_ATTENTION),
+            ("FA2", SDPBackend.FLASH_ATTENTION),
+        ):
             with sdpa_kernel(kind):
                 times[label] = [torch_in_one_graph(attend, stream, n) for n in (20, 1)]
         staged = [Staged(operator, arrays, program) for program in own]

@@ -106,7 +106,14 @@ def cubin(program: Program, architecture: int) -> bytes:
 def _compile(program: Program, architecture: int) -> bytes:
     source = FOLDER / program.source
     target = f"sm_{architecture}{'a' if architecture == 90 else ''}"
-    options = [f"-arch={target}", "-std=c++17", "-lineinfo", "-diag-suppress=177", f"-I{FOLDER}", f"-I{source.parent}"]
+    options = [
+        f"-arch={target}",
+        "-std=c++17",
+        "-lineinfo",
+        "-diag-suppress=177",
+        f"-I{FOLDER}",
+        f"-I{source.parent}",
+    ]
     encoded = [option.encode() for option in (*options, *program.options)]
     preamble = f'#include "common.cuh"\n{program.preamble}\n#line 1\n'.encode()
     (handle,) = _nvrtc(

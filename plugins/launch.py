@@ -14,7 +14,6 @@ from trtbuild.plugins.arguments import Address, argument
 from trtbuild.plugins.compiler import Device, Program, cubin
 from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
 
-
 _LAUNCH = cu.CUlaunchAttributeID
 _DYNAMIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 

@@ -33,15 +33,19 @@ class Spelling(nn.Module):
         q, k, v = self.operands(x)
         hidden = mask[:, None, None] == 0
         if "sdpa" in how:
-            given = ~hidden if "masked" in how else None
+            given = ~hidden.expand(-1, -1, length, -1) if "masked" in how else None
             y = functional.scaled_dot_product_attention(q, k, v, given, is_causal="causal" in how)
         elif "folded" in how:
             q, k, v = (t.reshape(batch * HEADS, length, SIZE) for t in (q * 0.2, k, v))
-            scores = (q @ k.mT).view(batch, HEADS, length, length) + hidden * -1e30
+            scores = (q @ k.transpose(-1, -2)).view(batch, HEADS, length, length) + hidden * -1e30
             y = scores.view(-1, length, length).softmax(-1) @ v
             y = y.view(batch, HEADS, length, SIZE)
         else:
-            scores = (q * 0.4) @ (k.mT * 0.5) if "split" in how else q @ k.mT / SIZE**0.5
+            scores = (
+                (q * 0.4) @ (k.transpose(-1, -2) * 0.5)
+                if "split" in how
+                else q @ k.transpose(-1, -2) / SIZE**0.5
+            )
             if "relative" in how:
                 scores = scores + self.relative[:, :length, :length]
             if "triangle" in how:
@@ -61,23 +65,30 @@ class Spelling(nn.Module):
     def operands(self, x):
         (batch, length, _), how = x.shape, self.how
         if "packed" in how:
-            return self.qkv(x).reshape(batch, length, 3, HEADS, SIZE).permute(2, 0, 3, 1, 4).unbind()
+            return (
+                self.qkv(x).reshape(batch, length, 3, HEADS, SIZE).permute(2, 0, 3, 1, 4).unbind()
+            )
         if "chunked" in how:
             return map(self.heads, self.qkv(x).chunk(3, -1))
         if "interleaved" in how:
             return self.qkv(x).view(batch, length, HEADS, 3 * SIZE).transpose(1, 2).split(SIZE, -1)
         memory = x[:, 1:].cos() if "cross" in how else x
         q, k, v = self.heads(self.q(x)), self.heads(self.k(memory)), self.heads(self.v(memory))
-        return (q.sin(), k.mT.sin().mT, v) if "rotated" in how else (q, k, v)
+        return (
+            (q.sin(), k.transpose(-1, -2).sin().transpose(-1, -2), v)
+            if "rotated" in how
+            else (q, k, v)
+        )
 
 
 def export(how, dynamo, opset=18):
     """Returns the samples. One has a row that is masked whole."""
     feeds = []
     for batch, length in ((3, 19), (1, 5), (2, 40)):
+        length = 19 if how == "module" and not dynamo else length  # That export fixes it.
         mask = np.float32(np.arange(length) < [[length - 2], [length], [0]])[:batch]
         feeds.append({"x": noise(batch, length, WIDTH), "mask": mask})
-    axes = {0: "batch", 1: "length"}
+    axes = {0: "batch"} if how == "module" and not dynamo else {0: "batch", 1: "length"}
     with warnings.catch_warnings(action="ignore"):
         torch.onnx.export(
             Spelling(how).eval(),

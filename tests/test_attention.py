@@ -70,7 +70,9 @@ def onnxs_own():
     )
     mask = noise(2, 1, 5, 9) > 0
     mask[0, 0, 3] = False
-    return model, [{"q": noise(2, 5, 128), "k": noise(2, 9, 64), "v": noise(2, 9, 64, seed=1), "m": mask}]
+    return model, [
+        {"q": noise(2, 5, 128), "k": noise(2, 9, 64), "v": noise(2, 9, 64, seed=1), "m": mask}
+    ]
 
 
 def test_onnxs_own_node_with_shared_heads_and_an_empty_row():
@@ -88,7 +90,10 @@ def test_auto_builds_onnxs_own_node_in_fp32_as_a_stock_plan():
 )
 def test_a_block_that_cannot_be_fused_builds_and_says_why(how, why, cli):
     models.samples(export(how, False))
-    for command in ("build model.onnx --data data --plugins attention -o m.engine", "inspect m.engine"):
+    for command in (
+        "build model.onnx --data data --plugins attention -o m.engine",
+        "inspect m.engine",
+    ):
         report = cli(command).stdout
         assert "Attention blocks: 0 of 1 fused" in report
         assert why in report
@@ -103,7 +108,9 @@ def test_auto_keeps_tensorrts_own():
 
 def test_a_projection_that_would_overflow_stays_in_fp32():
     feeds = [feed | {"x": feed["x"] * 1e5} for feed in export("added", False)]
-    trtbuild.build("model.onnx", "m.trtb", data=feeds, precision="fp16", plugins="all", save_onnx="m.onnx")
+    trtbuild.build(
+        "model.onnx", "m.trtb", data=feeds, precision="fp16", plugins="all", save_onnx="m.onnx"
+    )
     assert all(np.isfinite(y).all() for y in trtbuild.load("m.onnx").run(feeds[0]).values())
 
 

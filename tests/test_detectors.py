@@ -54,8 +54,8 @@ def stays_on_the_device(manifest):
     ("kind", "options"),
     [
         ("maskrcnn", {}),
-        ("maskrcnn", {"opset": 11, "levels": 3, "num_classes": 2, "box_score_thresh": 0.01}),
-        ("fasterrcnn", {"opset": 20, "levels": 5, "rpn_score_thresh": 0.6, "sampling_ratio": 0}),
+        ("maskrcnn", {"opset": 11, "levels": 3, "num_classes": 2, "box_score_thresh": 0.02}),
+        ("fasterrcnn", {"opset": 20, "levels": 5, "rpn_score_thresh": 0.49, "sampling_ratio": 0}),
         ("fasterrcnn", {"opset": 13, "levels": 1, "box_nms_thresh": 0.3, "num_classes": 30}),
         ("retinanet", {}),
     ],

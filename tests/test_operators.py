@@ -17,7 +17,6 @@ from trtbuild.plugins import adapter, catalogue, compiler
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.roi_align import MultiLevelRoiAlign
 from trtbuild.plugins.nms.detections import Detections
-from trtbuild.plugins.spec import Tensor, plan_outputs
 
 needs_plugins = pytest.mark.skipif(
     not choose("auto", find_gpu()).has_plugins, reason="this TensorRT has no plugins"

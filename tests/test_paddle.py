@@ -38,7 +38,8 @@ def test_distribute(paddle, counts, pixel_offset):
 def test_collect(paddle, limit):
     random, counts = np.random.default_rng(0), np.int32([[111, 70], [3, 19], [40, 5]])
     rois = [varied_boxes(random, count) for count in counts.sum(1)]
-    scores = [np.round(random.random((len(boxes), 1), np.float32), 1) for boxes in rois]
+    # No two are equal, since Paddle's CPU kernel leaves the order of ties open.
+    scores = [random.random((len(boxes), 1), np.float32) for boxes in rois]
     given = ([paddle.to_tensor(x) for x in arrays] for arrays in (rois, scores, counts))
     theirs, their_counts = paddle._C_ops.collect_fpn_proposals(*given, limit)
     ours, our_counts = CollectFpnProposals(limit).reference(*rois, *scores, counts)

@@ -48,7 +48,9 @@ class Attention(Operator):
         letters = sorted(_AXES if len(orders) == 3 else f"3{_AXES}" if len(orders) == 1 else "")
         is_valid = all(sorted(order) == letters and order.endswith("d") for order in orders)
         self.require(is_valid, "a layout such as bshd,bshd,bshd or bs3hd")
-        self.require(self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}")
+        self.require(
+            self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}"
+        )
 
     @property
     def _count(self) -> int:
@@ -108,7 +110,9 @@ class Attention(Operator):
             if self.mask != "none":
                 mask = inputs[-1][:, head % inputs[-1].shape[1]]
                 wide = mask.astype(np.float32)
-                rounded = np.where(abs(wide) < 1024, scores + wide, (scores + wide).astype(mask.dtype))
+                rounded = np.where(
+                    abs(wide) < 1024, scores + wide, (scores + wide).astype(mask.dtype)
+                )
                 scores = rounded if self.mask == "add" else np.where(wide != 0, wide, scores)
             if self.causal:
                 scores = np.where(np.tri(rows, keys, dtype=bool), scores, -np.inf)
@@ -179,13 +183,13 @@ class Attention(Operator):
 
         padding = np.where(np.arange(141) < [[[[141]]], [[[0]]], [[[19]]]], 0, -1e30)
         yield cls(0.125, "bs3hd"), [noise("float16", 2, 197, 3, 3, 64)]
-        yield cls(0.2, "bs3hd", "add"), [noise("float16", 3, 141, 3, 2, 32), np.float32(padding)]
+        yield cls(0.2, "bs3hd", "add"), [noise("float16", 3, 141, 3, 2, 32), padding.astype("f")]
         yield cls(0.1, causal=True), qkv("bfloat16", (1, 333, 4, 128), (1, 333, 2, 128))
         cross = qkv("float16", (2, 3, 77, 80), (2, 3, 401, 80))
         yield cls(0.1, "bhsd,bhsd,bhsd", "add"), [*cross, noise("float16", 1, 3, 77, 401)]
-        hidden = np.float32(np.where(padding, -np.inf, 0))
+        hidden = np.where(padding, -np.inf, 0).astype("f")
         yield cls(0.3, "bsh3d", "add", False, True), [noise("float16", 3, 141, 2, 3, 15), hidden]
-        filled = np.float32(np.where(padding, -1e4, 0))
+        filled = np.where(padding, -1e4, 0).astype("f")
         yield cls(0.1, "3sbhd", "replace"), [noise("float32", 3, 141, 3, 2, 96), filled]
 
 

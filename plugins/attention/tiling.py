@@ -23,14 +23,18 @@ def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[
     return [_hopper(*tiles, **names) for tiles in _tiles(device, q, keys, names)] + found
 
 
-def _tiles(device: Device, q: Sequence[int], keys: int, names: dict[str, Any]) -> list[tuple[int, ...]]:
+def _tiles(
+    device: Device, q: Sequence[int], keys: int, names: dict[str, Any]
+) -> list[tuple[int, ...]]:
     """Warpgroups in a block, keys in a tile, and blocks on a processor.
 
     Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
     """
     small, large = ((1, 64, 2), (2, 128, 1)) if q[3] > 64 else ((1, 128, 3), (3, 128, 1))
     blocks = q[0] * q[1] * -(-q[2] // (64 * large[0]))
-    used = q[0] * q[1] * q[2] / (-(-blocks // device.processors) * device.processors * 64 * large[0])
+    used = (
+        q[0] * q[1] * q[2] / (-(-blocks // device.processors) * device.processors * 64 * large[0])
+    )
     if q[3] > 64:
         is_large = keys >= 512 and used > 0.6
     else:

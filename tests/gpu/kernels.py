@@ -9,7 +9,6 @@ from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins import adapter
 from trtbuild.plugins.launch import Kernel, current_device
-from trtbuild.plugins.spec import Tensor, plan_outputs
 
 
 def poisoned(size):

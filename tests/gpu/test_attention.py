@@ -50,7 +50,9 @@ def test_as_close_to_float64_as_flash_attention(dtype, size, queries, keys, mask
     scores = q.double() @ k.double().mT * size**-0.5 + torch.from_numpy(bias).cuda()
     expected = (scores.softmax(-1) @ v.double()).transpose(1, 2).flatten(2).cpu()
     is_added = mask in ("padding", "bias")
-    operator = Attention(size**-0.5, "bhsd,bhsd,bhsd", "add" if is_added else "none", mask == "causal")
+    operator = Attention(
+        size**-0.5, "bhsd,bhsd,bhsd", "add" if is_added else "none", mask == "causal"
+    )
     arrays += [np.float32(bias)] * is_added
     programs = variants(operator, arrays)
     for program in (programs[0], programs[-2]):  # The fastest, and the one for sm_80.

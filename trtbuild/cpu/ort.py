@@ -10,6 +10,7 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from trtbuild.errors import InputError, MachineError, TrtbuildError
+from trtbuild.model.edit import Editor, clone
 from trtbuild.model.save import skeleton
 from trtbuild.model.structure import name_of
 from trtbuild.shapes.feeds import Array, Feed
@@ -33,6 +34,9 @@ class UnrunnableError(InputError):
 class OrtSession:
     def __init__(self, model: ir.Model, *, literal: bool) -> None:
         """With `literal`, each node runs as written and in the order written."""
+        ends = (*model.graph.inputs, *model.graph.outputs)
+        self._bfloats = {name_of(value) for value in ends if value.dtype == ir.DataType.BFLOAT16}
+        model = _with_wide_ends(model) if self._bfloats else model
         options = ort.SessionOptions()
         options.log_severity_level = 4
         options.enable_mem_pattern = False  # It keeps a plan for every input shape.
@@ -68,9 +72,33 @@ class OrtSession:
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
         try:
-            return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+            results = self._session.run(self._outputs, self._converted(feed, "float32"))
         except Exception as error:
             raise _failure(error) from error
+        return self._converted(dict(zip(self._outputs, results, strict=True)), "bfloat16")
+
+    def _converted(self, arrays: Mapping[str, Array], dtype: str) -> Feed:
+        return {n: a.astype(dtype) if n in self._bfloats else a for n, a in arrays.items()}
+
+
+def _with_wide_ends(original: ir.Model) -> ir.Model:
+    """ONNX Runtime exchanges no BF16 arrays, and FP32 holds them exactly."""
+    model = clone(original)
+    graph, editor = model.graph, Editor(model.graph)
+    for index, value in enumerate(graph.outputs):
+        if value.dtype == ir.DataType.BFLOAT16 and value.producer():
+            graph.append(cast := editor.cast(value, ir.DataType.FLOAT))
+            graph.outputs[index] = wide = cast.outputs[0]
+            wide.name, value.name = value.name, wide.name
+    for value in graph.inputs:
+        if value.dtype == ir.DataType.BFLOAT16:
+            cast = editor.cast(value, ir.DataType.BFLOAT16)
+            for user, index in value.uses():
+                if user is not cast:
+                    user.replace_input_with(index, cast.outputs[0])
+            value.type = ir.TensorType(ir.DataType.FLOAT)
+            graph.insert_before(graph[0], cast)
+    return model
 
 
 def _failure(error: Exception) -> TrtbuildError:

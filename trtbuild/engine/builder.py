@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import onnx_ir as ir
 
 log = logging.getLogger(__name__)
+_DECOMPOSABLE = "TRT_decomposable"
 
 
 class Builder(contextlib.AbstractContextManager["Builder"]):
@@ -124,7 +125,13 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self._place = self._place or WeightFile(self._weights, "weights")
         path = self.folder / "model.onnx"
         try:
-            path.write_bytes(skeleton(model, self._place).SerializeToString())
+            proto = skeleton(model, self._place)
+            for node in proto.graph.node:
+                # Or TensorRT refuses those that it has no fused kernel for, as in FP32.
+                given = [attribute.name for attribute in node.attribute]
+                if node.op_type == "Attention" and _DECOMPOSABLE not in given:
+                    node.attribute.add(name=_DECOMPOSABLE, i=1, type="INT")
+            path.write_bytes(proto.SerializeToString())
         except OSError as error:
             raise os_error(f"write to {self.folder} (TMPDIR chooses that folder)", error) from error
         return str(path)

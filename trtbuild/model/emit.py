@@ -68,4 +68,7 @@ class Emitter:
         return self("Range", 0, self.length(value, axis), 1)
 
 
-_SAME_TYPE = {"Reshape", "Slice", "Gather", "Transpose", "Concat", "Where", "Max", "Min", "Mul"}
+_SAME_TYPE = {
+    "Reshape", "Slice", "Gather", "Transpose", "Concat", "Where", "Max", "Min", "Mul", "Add",
+    "Expand", "MatMul",
+}  # fmt: skip

@@ -10,7 +10,6 @@ import onnx_ir as ir
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.signature import TensorSpec
 
-
 _COLLECTED_AS = "trtbuild.collected_as"
 
 

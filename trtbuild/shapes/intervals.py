@@ -204,5 +204,8 @@ def broadcast(a: Size, b: Size) -> Size:
         return a
     if a == 1 or isinstance(b, int):
         return b
+    for part, whole in ((a, b), (b, a)):
+        if isinstance(whole, Expr) and whole.op == "broadcast" and part in whole.args:
+            return whole
     result: Size = a if isinstance(a, int) else apply("broadcast", *_ordered(a, b))
     return result

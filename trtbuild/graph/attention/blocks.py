@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -116,14 +117,14 @@ def read_block(node: ir.Node, sizes: Sizes) -> Block:
     opset = node.graph.opset_imports.get("", 13) if node.graph else 13
     axis = node.attributes.get_int("axis", -1 if opset >= 13 else 1)
     expect(axis in (-1, len(_dims(before[0], sizes)) - 1), "its Softmax is not over the keys")
-    for value in (*before, *after[:-1]):
-        dims = _dims(value, sizes)
-        is_reshaped = op(value.producer()) in RESHAPES
-        expect(not is_reshaped or dims[-2:] == scores[-2:], "its scores are reshaped")
-        grows = any(a == 1 != b for a, b in zip(scores[-2:], dims[-2:], strict=True))
-        counts = product(scores[:-2]), product(dims[:-2])
-        grows |= all(isinstance(n, int) for n in counts) and counts[0] != counts[1]
-        expect(not grows, "a mask is larger than its scores")
+    for given, made in itertools.pairwise([*before[::-1], *after[:-1]]):
+        old, new = sizes.dims[given], _dims(made, sizes)
+        if op(made.producer()) in RESHAPES:
+            keeps_rows = new[-2] == old[-2] or 2 in (len(old), len(new))
+            expect(new[-1] == old[-1] and keeps_rows, "its scores are reshaped")
+        else:
+            grows = any(a == 1 != b for a, b in zip(old[::-1], new[::-1], strict=False))
+            expect(len(new) == len(old) and not grows, "a mask is larger than its scores")
 
     q, k, v = *inputs_of(first), inputs_of(second)[1]
     lead = next((d[:2] for x in before[::-1] if len(d := sizes.dims[x]) == 4), None)
@@ -139,7 +140,9 @@ def read_block(node: ir.Node, sizes: Sizes) -> Block:
     block = Block(operands, Operand(after[-1], "rows", operands[0].dims), 1.0)
     _read_scores(block, before[::-1], sizes)
     _read_probabilities(block, after[:-1])
-    block.inner = [*before, *after[:-1]]
+    for term in block.terms:
+        expect(len(term.scores) > 2 or len(scores) == 2, "its scores are reshaped")
+    block.inner = [*before[::-1], *after[:-1]]
     return block
 
 
@@ -158,7 +161,7 @@ def _split_lead(q: ir.Value, lead: Dims, sizes: Sizes) -> tuple[Size, Size]:
 
 
 def _read_scores(block: Block, path: list[ir.Value], sizes: Sizes) -> None:
-    for given, made in zip(path, path[1:], strict=False):  # noqa: RUF007
+    for given, made in itertools.pairwise(path):
         node = made.producer()
         assert node is not None
         expect(is_private(given), "its scores are used elsewhere too")

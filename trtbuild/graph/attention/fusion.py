@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from trtbuild.graph.attention.blocks import Block, is_attention, is_private, read_block, users
+from trtbuild.graph.attention.blocks import Block, Operand, Term, is_attention, is_private, read_block, users
 from trtbuild.graph.attention.masks import emit_mask, find_causal
 from trtbuild.graph.attention.operands import Source, find_sources, merge_projections
 from trtbuild.graph.attention.views import RESHAPES, View
@@ -23,6 +23,7 @@ from trtbuild.model.structure import all_nodes, describe, op, stand_for
 from trtbuild.plugins.attention.attention import LARGEST_HEAD, TYPES, Attention
 from trtbuild.shapes.intervals import Bounds
 from trtbuild.shapes.ranges import Range
+from trtbuild.shapes.symbolic import Size
 
 _NOT_ASKED = "left to TensorRT's own attention; --plugins attention or --tune chooses ours"
 
@@ -43,6 +44,10 @@ def fuse_attention(
             left[describe(node)] = str(error)
     find_causal(model, list(blocks.values()), profile)
     editor, reshaper, fused = Editor(model.graph), Reshaper(model.graph, sizes), 0
+    readers: dict[ir.Value, list[Operand | Term]] = {}
+    for block in blocks.values():
+        for given in list[Operand | Term]([*block.operands, *block.terms]):
+            readers.setdefault(given.value, []).append(given)
     for node in blocks:  # In order, so the values that a block reads are already the new ones.
         try:
             _check(blocks[node], sizes.bounds(profile))
@@ -51,8 +56,8 @@ def fuse_attention(
             left[describe(node)] = str(error)
             continue
         fused += 1
-        for reader in (x for block in blocks.values() for x in (*block.operands, *block.terms)):
-            reader.value = new if reader.value is old else reader.value
+        for reader in readers.get(old, ()):
+            reader.value = new
     prune(model)
     model.graph.sort()
     infer_types(model)
@@ -122,6 +127,13 @@ def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
         if user.inputs[0] is not chain[-1] or user.graph is not chain[0].graph:
             break
         chain.append(user.outputs[0])
+    # The mask's dims are broadcast into the result's, though they cannot make it larger.
+    own = zip(
+        sizes.dims.get(chain[0], ())[::-1], sizes.dims[block.operands[0].value][::-1], strict=False
+    )
+    same: dict[Size, Size] = {theirs: ours for theirs, ours in own if not isinstance(theirs, int)}
+    for value in filter(sizes.dims.__contains__, chain):
+        sizes.dims[value] = tuple(same.get(dim, dim) for dim in sizes.dims[value])
     for end in range(len(chain), 1, -1):
         try:
             expect(chain[end - 1] in sizes.dims, "its shapes are not known")

@@ -39,21 +39,28 @@ def find_causal(model: ir.Model, blocks: Sequence[Block], profile: Mapping[str, 
     for block, term in fixed:
         # With a second mask, a row may be hidden whole, and then the size of the first one counts.
         most = _HIDDEN if len(block.terms) == 1 else -np.inf
-        if all(
-            _is_triangle(term, trace.contents.get(term.value), trace.shapes.get(block.inner[0]), most)
-            for trace in (traces if block.inner else ())
-        ) and block.inner:
+        if (
+            all(
+                _is_triangle(
+                    term, trace.contents.get(term.value), trace.shapes.get(block.inner[0]), most
+                )
+                for trace in (traces if block.inner else ())
+            )
+            and block.inner
+        ):
             block.causal = True
             block.terms.remove(term)
 
 
-def _is_triangle(term: Term, array: Array | None, scores: Sequence[int] | None, most: float) -> bool:
+def _is_triangle(
+    term: Term, array: Array | None, scores: Sequence[int] | None, most: float
+) -> bool:
     if array is None or scores is None or list(array.shape[-2:]) != list(scores[-2:]):
         return False
     if term.fill is not None:
         array = np.where(array == term.fills_if, term.fill, 0)
     added = array.astype(np.float64) * term.factor
-    return bool(np.where(np.tri(*scores[-2:], dtype=bool), added == 0, added <= most).all())
+    return bool(np.where(np.tri(scores[-2], scores[-1]), added == 0, added <= most).all())
 
 
 def emit_mask(block: Block, emit: Emitter, reshaper: Reshaper) -> tuple[str, list[ir.Value]]:
@@ -67,13 +74,14 @@ def emit_mask(block: Block, emit: Emitter, reshaper: Reshaper) -> tuple[str, lis
         if term.fill is not None:
             fill = np.array(term.fill * term.factor, np.float32)
             expect(only or fill <= _SWALLOWS, "it has several masks, and one replaces its scores")
-            value = emit("Where", value, *[fill, np.zeros_like(fill)][:: 1 if term.fills_if else -1])
+            value = emit(
+                "Where", value, *[fill, np.zeros_like(fill)][:: 1 if term.fills_if else -1]
+            )
         elif not only or term.factor != 1:
             value = emit.cast(value, ir.DataType.FLOAT)
             value = value if term.factor == 1 else emit("Mul", value, np.array(term.factor, "f"))
         parts.append(_of_rank_four(block, term, value, emit, reshaper))
     total = functools.reduce(functools.partial(emit, "Add"), parts)
-    total.dtype = parts[0].dtype
     return "replace" if only and only.fill is not None else "add", [total]
 
 
@@ -90,6 +98,5 @@ def _of_rank_four(
         lead = [1, lead[-1]]
     elif len(lead) != 2:  # The scores have their batch and heads in other axes.
         value = emit("Expand", value, reshaper.shape(emit, (*term.scores[:-2], 1, 1)))
-        value.dtype = value.producer().inputs[0].dtype  # type: ignore[union-attr]
         own, lead = (), list(block.result.dims[:2])
     return reshaper.reshape(emit, value, own, (*lead, rows, keys))

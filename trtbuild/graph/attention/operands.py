@@ -104,6 +104,6 @@ def merge_projections(sources: Sequence[Source], emit: Emitter) -> Source | None
     if bias.any():
         merged = emit("Add", merged, bias)
         stand_for(merged, skipped)
-    merged.dtype = first.value.dtype
+    merged.type = first.value.type
     dims = (*first.dims[:-2], 3, *first.dims[-2:])
     return Source(merged, f"{first.layout[:-2]}3hd", dims, 0, 1.0, skipped)

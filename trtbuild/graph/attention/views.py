@@ -72,7 +72,7 @@ class View:
             elif op(node) == "Split" and len({sizes.dims.get(v) for v in node.outputs}) == 1:
                 length = sizes.dims[result][axis]  # type: ignore[assignment]
                 start = (result.index() or 0) * length
-            elif op(node) == "Slice" and len(cuts := slices(x) or ()) == 1 and cuts[0][3] == 1:
+            elif op(node) == "Slice" and len(cuts := slices(x) or []) == 1 and cuts[0][3] == 1:
                 axis, start = cuts[0][:2]
                 length = sizes.dims[result][axis]  # type: ignore[assignment]
             self._pick(axis, start, length)

@@ -140,7 +140,8 @@ def _with_levels(
     level_of = region(model, [area], levels)
     negative, least, most = level_of([np.array([-1, 0, 1e30], np.float32)]).tolist()
     span = list(range(int(least), int(most) + 1)) if 0 <= most - least < MOST_LEVELS else []
-    expect(numbers == span, "its level is not a rising function of the area")
+    is_rising = span and set(span) <= set(numbers)  # Levels of one scale leave some unused.
+    expect(is_rising, "its level is not a rising function of the area")
     return replace(
         operator,
         areas=least_areas(lambda areas: level_of([areas]), numbers[1:]),
@@ -177,9 +178,8 @@ def _try_out(
     expect(shape(rois, 0, 5)[1] == 5, "its boxes do not start with their image")
     maps = [random.standard_normal(shape(x, 2, 3, 40, 48), np.float32) for x in features]
     # Boxes on both sides of each boundary, and of many shapes.
-    sides = np.sqrt(
-        np.resize(np.outer(operator.areas or [1e3], [0.995, 1.005, 0.4, 2]), sum(counts))
-    )
+    areas = [area for area in operator.areas if 0 < area < np.inf] or [1e3]
+    sides = np.sqrt(np.resize(np.outer(areas, [0.995, 1.005, 0.4, 2]), sum(counts)))
     stretch = 2 ** random.uniform(-0.5, 0.5, sum(counts))
     corners = random.uniform(0, 20, (sum(counts), 2))
     boxes = np.hstack([corners, corners + np.stack([sides * stretch, sides / stretch], 1)])
