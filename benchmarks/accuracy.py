@@ -1,7 +1,7 @@
 """FP16 engines with real weights, against ONNX Runtime.
 
-python -m benchmarks.accuracy prepare minilm|resnet50 FOLDER     needs no GPU
-python -m benchmarks.accuracy check minilm|resnet50 FOLDER       needs no model
+python -m benchmarks.accuracy prepare minilm|resnet50 FOLDER [PLUGINS]    needs no GPU
+python -m benchmarks.accuracy check minilm|resnet50 FOLDER                needs no model
 """
 
 import sys
@@ -14,7 +14,7 @@ from benchmarks import zoo
 from trtbuild.pipeline.run import run_to_folder
 
 
-def prepare(name: str, folder: Path) -> None:
+def prepare(name: str, folder: Path, plugins: str = "") -> None:
     if name == "minilm":
         from examples.text_embedding.samples import load_data
 
@@ -24,7 +24,10 @@ def prepare(name: str, folder: Path) -> None:
     (folder / "samples").mkdir(parents=True, exist_ok=True)
     for number, sample in enumerate(samples):
         np.savez_compressed(folder / "samples" / f"{number:06}.npz", **sample)
-    trtbuild.build(model, folder / "model.engine", data=folder / "samples", precision="fp16")
+    engine = folder / ("model.trtb" if plugins else "model.engine")
+    trtbuild.build(
+        model, engine, data=folder / "samples", precision="fp16", plugins=plugins or "auto"
+    )
     with trtbuild.load(model) as session:
         run_to_folder(session, folder / "samples", folder / "expected")
 
@@ -36,7 +39,8 @@ def embeddings(hidden: np.ndarray, mask: np.ndarray) -> np.ndarray:
 
 def check(name: str, folder: Path) -> bool:
     scores, shapes = [], set()
-    with trtbuild.load(folder / "model.engine") as session:
+    engine = min(folder.glob("model.*"))
+    with trtbuild.load(engine) as session:
         for path in sorted((folder / "samples").iterdir()):
             sample = dict(np.load(path))
             shapes.add(next(iter(sample.values())).shape)
@@ -53,17 +57,15 @@ def check(name: str, folder: Path) -> bool:
         print(f"  lowest cosine of {len(scores)} sentence embeddings: {min(scores):.6f}")
     else:
         print(f"  the same top class for {sum(scores)} of {len(scores)} images")
-    result = trtbuild.verify(
-        folder / "model.engine", folder / "samples", expected=folder / "expected"
-    )
+    result = trtbuild.verify(engine, folder / "samples", expected=folder / "expected")
     worst = max(found.error for case in result.cases for found in case.outputs.values())
     print(f"  verify {'passes' if result else 'FAILS'}; worst relative error {worst:.4f}")
     return result.passed and min(scores) >= 0.999
 
 
 if __name__ == "__main__":
-    action, name, folder = sys.argv[1:]
+    action, name, folder, *plugins = sys.argv[1:]
     if action == "prepare":
-        prepare(name, Path(folder))
+        prepare(name, Path(folder), *plugins)
     else:
         sys.exit(not check(name, Path(folder)))

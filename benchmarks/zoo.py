@@ -119,3 +119,18 @@ def imagenet_batches() -> Iterator[dict[str, np.ndarray]]:
         pixels = (photographs(height, width) - mean) / deviation
         for start in range(0, len(pixels), batch):
             yield {"pixels": pixels[start : start + batch]}
+
+
+def page(batch: int, height: int, width: int) -> np.ndarray:
+    """A photographed page of text, as PP-OCR takes it."""
+    from PIL import Image
+
+    def make(path: Path) -> None:
+        from skimage import data
+
+        Image.fromarray(data.page()).save(path, "PNG")
+
+    whole = np.asarray(Image.open(cached("page.png", make)))
+    lines = whole if height > 48 else whole[8:36]
+    grey = np.asarray(Image.fromarray(lines).resize((width, height)), np.float32) / 127.5 - 1
+    return np.tile(grey, (batch, 3, 1, 1))

@@ -105,3 +105,24 @@ def convnet():
         one=np.ones(8, np.float32),
         shift=noise(8, seed=4),
     )
+
+
+def pool_and_resize():
+    """It runs only at even sizes."""
+    return save(
+        """(float[N,1,H,W] x) => (float[N,1,H,W] y) {
+        p = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x)  r = Resize(p, , twice)  y = Add(x, r)
+    }""",
+        twice=np.float32([1, 1, 2, 2]),
+    )
+
+
+def positions():
+    """It runs up to a length of 50."""
+    return save(
+        """(float[B,T] a, float[B,T] b) => (float[B,T] y) {
+        s = Shape<start=1>(a)  p = Slice(table, zero, s)  m = Mul(a, b)  y = Add(m, p)
+    }""",
+        table=noise(50),
+        zero=[0],
+    )

@@ -131,11 +131,11 @@ def test_minilm(precision, output):
 @pytest.mark.full
 @pytest.mark.parametrize(("name", "blocks"), [("vit", 12), ("rec", 2)])
 def test_full_size(name, blocks):
-    from tests.test_full_size import page
-
     model = zoo.vit() if name == "vit" else zoo.ocr(name)
     pixels = zoo.photographs(224, 224) * 2 - 1
-    feeds = [pixels[:1], pixels[1:3]] if name == "vit" else [page(1, 48, 320), page(2, 48, 640)]
+    feeds = (
+        [pixels[:1], pixels[1:3]] if name == "vit" else [zoo.page(1, 48, 320), zoo.page(2, 48, 640)]
+    )
     manifest = fused(model, feeds, "m.engine", precision="fp16")
     assert manifest.fusions["attention"] == manifest.coverage["attention"].found == blocks
     assert len(nodes("Softmax")) == (name == "rec")

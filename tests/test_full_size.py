@@ -1,6 +1,5 @@
 from pathlib import Path
 
-import numpy as np
 import onnx
 import pytest
 
@@ -30,16 +29,6 @@ def test_vit():
     assert builds_in_fp16(zoo.vit(), [pixels[:1], pixels[1:3]])[1].passed
 
 
-def page(batch, height, width):
-    """A photographed page of text, as PP-OCR takes it."""
-    from PIL import Image
-    from skimage import data
-
-    lines = data.page() if height > 48 else data.page()[8:36]
-    grey = np.asarray(Image.fromarray(lines).resize((width, height)), np.float32) / 127.5 - 1
-    return np.tile(grey, (batch, 3, 1, 1))
-
-
 @pytest.mark.parametrize(
     ("part", "shapes"),
     [
@@ -49,12 +38,12 @@ def page(batch, height, width):
     ],
 )
 def test_ppocr(part, shapes):
-    assert builds_in_fp16(zoo.ocr(part), [page(*shape) for shape in shapes])[1].passed
+    assert builds_in_fp16(zoo.ocr(part), [zoo.page(*shape) for shape in shapes])[1].passed
 
 
 def test_ppocrs_detector_from_paddles_own_file(paddle_files):
     ranges = paddle_files / "ocr_det_2024-08.pbtxt"
-    manifest, result = builds_in_fp16(zoo.ocr("det"), [page(1, 416, 960)], ranges=ranges)
+    manifest, result = builds_in_fp16(zoo.ocr("det"), [zoo.page(1, 416, 960)], ranges=ranges)
     assert manifest.profiles[0]["x"].max == (1, 3, 960, 960)
     assert result.passed
 

@@ -6,16 +6,19 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trtbuild.calibration.image_options import ImageOptions, Images
     from trtbuild.engine.manifest import Manifest
     from trtbuild.errors import CheckError, InputError, MachineError, TrtbuildError
     from trtbuild.pipeline.bench import bench
     from trtbuild.pipeline.build import build
     from trtbuild.pipeline.collect import collect
+    from trtbuild.pipeline.coverage import covers
+    from trtbuild.pipeline.loading import load
     from trtbuild.pipeline.options import BuildOptions
     from trtbuild.pipeline.verify import Verification, verify
     from trtbuild.runtime.admission import OutOfRangeError
     from trtbuild.runtime.gpu_session import GpuSession
-    from trtbuild.runtime.session import Session, load
+    from trtbuild.runtime.session import Session
     from trtbuild.shapes.statistics import Collection
 
 __version__ = "0.1.0"
@@ -25,6 +28,8 @@ __all__ = [
     "CheckError",
     "Collection",
     "GpuSession",
+    "ImageOptions",
+    "Images",
     "InputError",
     "MachineError",
     "Manifest",
@@ -35,6 +40,7 @@ __all__ = [
     "bench",
     "build",
     "collect",
+    "covers",
     "load",
     "verify",
 ]
@@ -50,7 +56,10 @@ _HOMES = {
     "pipeline.verify": ("Verification", "verify"),
     "runtime.admission": ("OutOfRangeError",),
     "runtime.gpu_session": ("GpuSession",),
-    "runtime.session": ("Session", "load"),
+    "runtime.session": ("Session",),
+    "pipeline.loading": ("load",),
+    "pipeline.coverage": ("covers",),
+    "calibration.image_options": ("ImageOptions", "Images"),
     "shapes.statistics": ("Collection",),
 }
 

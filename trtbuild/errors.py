@@ -22,7 +22,7 @@ class TrtbuildError(Exception):
         lines += [f"  {line}" for detail in self.details for line in detail.splitlines()]
         if self.hint:
             lines.append(f"hint: {self.hint}")
-        return "\n".join(lines)
+        return "\n".join(map(printable, lines))
 
 
 class CheckError(TrtbuildError):
@@ -50,3 +50,8 @@ def suggest(name: str, known: Iterable[str]) -> str:
     if nearest := difflib.get_close_matches(name.casefold(), folded, n=1):
         return f"did you mean '{folded[nearest[0]]}'?"
     return f"choose from: {', '.join(choices)}"
+
+
+def printable(text: str) -> str:
+    """With control codes spelt out, so that a name from a file stays text."""
+    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

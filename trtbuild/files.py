@@ -8,8 +8,8 @@ import hashlib
 import logging
 import os
 import secrets
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from trtbuild.errors import InputError, MachineError, TrtbuildError
@@ -71,6 +71,21 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
+def steady(path: Path, *, writing: bool = False) -> Iterator[None]:
+    """Files that go together are not replaced meanwhile. Where a folder cannot be locked, as on
+    some network drives, a torn pair is still found by its digests.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError, ImportError):
+            import fcntl
+
+            folder = os.open(path.parent, os.O_RDONLY)
+            stack.callback(os.close, folder)
+            fcntl.flock(folder, fcntl.LOCK_EX if writing else fcntl.LOCK_SH)
+        yield
+
+
+@contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
     """Yield a draft beside each path, and move them all into place once all are on disk."""
     drafts = [path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.part") for path in paths]
@@ -82,8 +97,9 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
         for draft in drafts:
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
-        for draft, path in zip(drafts, paths, strict=True):
-            draft.replace(path)
+        with steady(paths[0], writing=True):
+            for draft, path in zip(drafts, paths, strict=True):
+                draft.replace(path)
     except OSError as error:
         raise os_error(f"write {paths[0]}", error) from error
     finally:
@@ -128,6 +144,24 @@ def file_digest(path: Path) -> str:
             return hashlib.file_digest(file, "sha256").hexdigest()
     except OSError as error:
         raise os_error(f"read {path}", error) from error
+
+
+def joint_digest(digests: Sequence[str]) -> str:
+    return hashlib.sha256(" ".join(digests).encode()).hexdigest() if digests[1:] else digests[0]
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keeps other processes and threads from changing `path`. The lock ends with its holder."""
+    from filelock import FileLock
+
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock = FileLock(path.with_name(f".{path.name}.lock")).acquire()
+    except OSError as error:
+        raise os_error(f"lock {path}", error) from error
+    with lock:
+        yield
 
 
 def cache_folder(*parts: str) -> Path:

@@ -9,12 +9,16 @@ import math
 import re
 import types
 import typing
+from pathlib import Path
 from typing import Any, TypeVar
 
 from trtbuild.errors import InputError
+from trtbuild.files import read_text
 
 T = TypeVar("T")
 
+UNSTORED = {"stored": False}
+"""The metadata of a field that is left out."""
 _hints = functools.cache(typing.get_type_hints)
 _NUMBER_LIST = re.compile(r"\[\n[-\d,\s]*\]")
 
@@ -26,6 +30,7 @@ def encode(value: Any) -> Any:
             field.name: encode(getattr(value, field.name))
             for field in dataclasses.fields(value)
             if not (field.default is None and getattr(value, field.name) is None)
+            and field.metadata != UNSTORED
         }
     if isinstance(value, dict):
         return {key: encode(item) for key, item in value.items()}
@@ -55,6 +60,15 @@ def loads(kind: type[T], text: str | bytes, *, newest: int, source: str, hint: s
         return typing.cast(T, decode(kind, data))
     except (ValueError, RecursionError) as error:
         raise InputError(f"{source} is damaged", str(error), hint=hint) from error
+
+
+def read(kind: type[T], path: Path, *, hint: str) -> T:
+    """A record that a command printed as JSON."""
+    try:
+        return typing.cast(T, decode(kind, json.loads(read_text(path))))
+    except (ValueError, RecursionError) as error:
+        what = kind.__name__.lower()
+        raise InputError(f"{path} does not hold a {what}", str(error), hint=hint) from error
 
 
 def decode(kind: Any, data: Any, where: str = "the top level") -> Any:

@@ -17,13 +17,14 @@ from trtbuild.shapes.ranges import Shape
 @dataclass(frozen=True)
 class Observation:
     shapes: dict[str, Shape]
-    magnitudes: dict[str, float]
+    magnitudes: dict[str, float] | None
+    """None for made-up data."""
 
 
 class Probe:
     """Watches the inputs and node outputs of the main graph."""
 
-    def __init__(self, original: ir.Model) -> None:
+    def __init__(self, original: ir.Model, jobs: int = 1) -> None:
         model = clone(original)
         infer_types(model)
         graph = model.graph
@@ -36,7 +37,7 @@ class Probe:
         for node in nodes:
             graph.append(node)  # Moves it after the probes of all that came before.
             graph.extend([probe for value in node.outputs for probe in self._watch(value)])
-        self._executor = Executor(model, literal=True)
+        self._executor = Executor(model, literal=True, jobs=jobs)
 
     def _watch(self, value: ir.Value) -> list[ir.Node]:
         if not value.name or not isinstance(value.type, ir.TensorType | None):

@@ -2,22 +2,32 @@
 
 from __future__ import annotations
 
+import logging
 import tempfile
+import time
 import zlib
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
-from trtbuild.calibration.probe import Probe
-from trtbuild.calibration.sources import Data, Sample, Samples
+from trtbuild.calibration.probe import Observation, Probe
+from trtbuild.calibration.sample import Sample
+from trtbuild.calibration.sources import Data, Samples
 from trtbuild.calibration.spread import Spread
 from trtbuild.calibration.tally import Tally
 from trtbuild.cpu.ort import RunError
-from trtbuild.model.dependence import analyse
+from trtbuild.model.dependence import analyse, sized_by_data
 from trtbuild.model.load import Model
 from trtbuild.progress import Progress, silent
-from trtbuild.shapes.feeds import point_of, synthesise
+from trtbuild.shapes.feeds import synthesise
+from trtbuild.shapes.ranges import Point
 from trtbuild.shapes.statistics import Collection
 
+log = logging.getLogger(__name__)
+
 MAGNITUDE_SAMPLES = 64
+CHECKPOINT_SECONDS = 60.0
 
 
 def calibrate(
@@ -26,46 +36,92 @@ def calibrate(
     *,
     earlier: Collection | None = None,
     magnitude_samples: int | None = MAGNITUDE_SAMPLES,
+    jobs: int = 1,
+    shard: tuple[int, int] = (0, 1),
+    keep: Callable[[Collection, bool], None] | None = None,
     progress: Progress = silent,
 ) -> Collection:
     """Run each new combination of input shapes, and up to `magnitude_samples` of the repeats.
 
-    Every sample runs if that is None, or if any shape depends on the data.
+    Every real sample runs if that is None, or if any shape depends on the data. `keep` is given
+    what has been seen so far: now and then, and with True if the run is interrupted.
     """
-    samples = Samples(data, model.inputs)
-    progress("Loading the model", 0, None)
     dependence = analyse(model.ir.graph)
-    probe, tally = Probe(model.ir), Tally()
+    samples = Samples(data, model.inputs, dependence.shape_inputs, shard=shard)
+    progress("Loading the model", 0, None)
+    runs, saved = _Runs(model, jobs, earlier), time.monotonic()
+    try:
+        with runs.pool, tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
+            repeats, started = Spread(Path(folder), magnitude_samples or 1), dict[Point, bool]()
+            runs_all = dependence.on_data or magnitude_samples is None
+            for done, sample in enumerate(samples, 1):
+                point = sample.point(dependence.shape_inputs)
+                runs.tally.counts[point] += sample.count
+                if point not in started or (sample.is_real and (runs_all or not started[point])):
+                    started[point] = sample.is_real
+                    runs.start(sample, point)
+                elif magnitude_samples and sample.is_real:
+                    repeats.offer(sample)
+                progress("Collecting", done, samples.total)
+                if keep and time.monotonic() > saved + CHECKPOINT_SECONDS and runs.tally.has_any():
+                    keep(runs.collection(), False)
+                    saved = time.monotonic()
+            for done, sample in enumerate(repeats, 1):
+                runs.start(sample, sample.point(dependence.shape_inputs))
+                progress("Measuring magnitudes", done, len(repeats))
+            runs.settle(0)
+    except (KeyboardInterrupt, SystemExit):
+        if keep and runs.tally.has_any():
+            keep(runs.collection(), True)
+        raise
+    return runs.collection()
 
-    def run(sample: Sample) -> None:
-        point = point_of(sample.feed, dependence.shape_inputs)
+
+class _Runs:
+    """ONNX Runtime lets go of the interpreter as it runs, so threads use several cores."""
+
+    def __init__(self, model: Model, jobs: int, earlier: Collection | None) -> None:
+        self._model, self._jobs, self._earlier = model, jobs, earlier
+        self._probe, self._on_data = Probe(model.ir, jobs), sized_by_data(model.ir.graph)
+        self._running: deque[tuple[Point, Future[tuple[Observation, int]]]] = deque()
+        self.tally, self.pool = Tally(), ThreadPoolExecutor(jobs)
+
+    def start(self, sample: Sample, point: Point) -> None:
+        if self._jobs == 1:
+            return self.tally.add(point, *self._observe(sample, point))
+        self._running.append((point, self.pool.submit(self._observe, sample, point)))
+        return self.settle(self._jobs)
+
+    def settle(self, keeping: int) -> None:
+        while len(self._running) > keeping:
+            point, future = self._running.popleft()
+            self.tally.add(point, *future.result())
+
+    def _observe(self, sample: Sample, point: Point) -> tuple[Observation, int]:
         try:
-            seen = probe.observe(sample.feed)
+            if not sample.is_real:
+                return self._made_up(point), 1 << 32
+            seen, ticket = self._probe.observe(sample.feed), 0
         except RunError as error:
             raise RunError(
                 f"the model does not run on {sample.source}: {point}",
                 *error.details,
                 hint=error.hint,
             ) from error
-        ticket = 0
-        if dependence.on_data:
-            for array in sample.feed.values():
-                ticket = zlib.crc32(array.tobytes(), ticket)
-        tally.add(point, seen, ticket)
+        for array in sample.feed.values() if self._on_data else ():
+            ticket = zlib.crc32(array.tobytes(), ticket)
+        return seen, ticket
 
-    with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
-        repeats = Spread(Path(folder), magnitude_samples or 1)
-        for done, sample in enumerate(samples, 1):
-            point = point_of(sample.feed, dependence.shape_inputs)
-            tally.counts[point] += 1
-            if dependence.on_data or magnitude_samples is None or not tally.has_run(point):
-                run(sample)
-            elif magnitude_samples:
-                repeats.offer(sample)
-            progress("Collecting", done, samples.total)
-        for done, sample in enumerate(repeats, 1):
-            run(sample)
-            progress("Measuring magnitudes", done, len(repeats))
-    return tally.finish(
-        model.digest, earlier, lambda point: probe.observe(synthesise(model.inputs, point))
-    )
+    def _made_up(self, point: Point) -> Observation:
+        """Made-up data says nothing of magnitudes, or of sizes that depend on the data."""
+        try:
+            shapes = self._probe.observe(synthesise(self._model.inputs, point)).shapes
+        except RunError as error:
+            if not self._on_data:
+                raise
+            log.warning("%s does not run on made-up data: %s", point, *error.details)
+            shapes = point.shapes
+        return Observation({n: s for n, s in shapes.items() if n not in self._on_data}, None)
+
+    def collection(self) -> Collection:
+        return self.tally.finish(self._model.digest, self._earlier, self._made_up)

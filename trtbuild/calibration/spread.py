@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from trtbuild.calibration.sources import Sample
+from trtbuild.calibration.sample import Sample
 
 
 class Spread:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import json
 import logging
 import zlib
@@ -25,12 +26,11 @@ class Tally:
         self._unranked: set[str] = set()
         self._magnitudes: dict[str, float] = {}
         self._measured = 0
-        self._names: list[str] = []
         # For each point, one sample's shapes, in case that point turns out to be the opt.
         self._examples: dict[Point, tuple[int, bytes]] = {}
 
-    def has_run(self, point: Point) -> bool:
-        return point in self._examples
+    def has_any(self) -> bool:
+        return bool(self._examples)
 
     def add(self, point: Point, seen: Observation, ticket: int) -> None:
         """Of the samples at one point, the lowest `ticket` gives opt, whatever their order."""
@@ -39,10 +39,9 @@ class Tally:
             known = self._ranges.get(name)
             if values or not known or shape != known.opt:
                 self._widen(name, Range.exactly(shape, values))
-        self._raise(seen.magnitudes, 1)
+        self._raise(seen.magnitudes or {}, seen.magnitudes is not None)
         if point not in self._examples or ticket < self._examples[point][0]:
-            self._names = list(seen.shapes)
-            packed = zlib.compress(json.dumps(list(seen.shapes.values())).encode())
+            packed = zlib.compress(json.dumps([*map(seen.shapes.get, self._ranges)]).encode())
             self._examples[point] = ticket, packed
 
     def _widen(self, name: str, bounds: Range) -> None:
@@ -61,19 +60,28 @@ class Tally:
         self, digest: str, earlier: Collection | None, probe: Callable[[Point], Observation]
     ) -> Collection:
         """`probe` gives the shapes at an opt that only the earlier collection has met."""
+        twin = copy.copy(self)
+        vars(twin).update({name: copy.copy(part) for name, part in vars(self).items()})
+        return twin._finish(digest, earlier, probe)
+
+    def _finish(
+        self, digest: str, earlier: Collection | None, probe: Callable[[Point], Observation]
+    ) -> Collection:
+        self.counts = Counter({p: n for p, n in self.counts.items() if p in self._examples})
         known: dict[Point, dict[str, Shape]] = {}
         if earlier:
             for name, bounds in earlier.ranges.items():
                 if name in self._ranges and bounds.is_regular():
                     self._widen(name, bounds)
-            if before := earlier.statistics:
+            if (before := earlier.statistics) and before.histogram:
                 self.counts.update(before.counts())
                 self._raise(before.magnitudes, before.measured_samples)
                 known[typical(before.counts())] = {n: r.opt for n, r in earlier.ranges.items()}
         point = typical(self.counts)
         if point in self._examples:
             shapes = json.loads(zlib.decompress(self._examples[point][1]))
-            opts = dict(zip(self._names, map(tuple, shapes), strict=True))
+            pairs = zip(self._ranges, shapes, strict=False)
+            opts = {name: tuple(shape) for name, shape in pairs if shape is not None}
         else:
             opts = known.get(point) or probe(point).shapes
 

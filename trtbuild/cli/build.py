@@ -8,6 +8,8 @@ import click
 from trtbuild.cli import common
 
 shapes = common.section("Shapes (one source; a static model needs none)")
+profiles = common.section("Profiles")
+gpu = common.section("With a GPU")
 graph = common.section("Graph")
 detector = common.section("A raw YOLO-style head")
 builder = common.section("Builder")
@@ -28,6 +30,11 @@ builder = common.section("Builder")
 @shapes("--min-shapes", metavar="S", help="As in trtexec: ids:1x8,mask:1x8.")
 @shapes("--opt-shapes", metavar="S", help="Given alone, it fixes the shapes.")
 @shapes("--max-shapes", metavar="S", help="For a shape tensor, S gives its contents.")
+@profiles("--profiles", default="1", metavar="N|auto", help="Split the collected shapes among N.")
+@profiles(
+    "--headroom", default="0%", metavar="SHARE", help="Widen the axes that varied, as in 25%."
+)
+@profiles("--batch", metavar="[MIN:]MAX", help="Set the batch axis outright.")
 @graph(
     "--precision",
     type=click.Choice(["fp32", "fp16", "bf16"], case_sensitive=False),
@@ -42,8 +49,13 @@ builder = common.section("Builder")
     metavar="LIST",
     help="Our operators to use: auto, none, all, or some of nms,topk,fpn,attention,conv.",
 )
+@graph("--keep-fp32", multiple=True, metavar="NODE", help="Keep this node in FP32. Repeatable.")
 @common.plugin_library(graph)
 @graph("--save-onnx", type=common.PATH, help="Also write the rewritten graph.")
+@gpu("--tune", is_flag=True, help="Time our operators against TensorRT's, and keep the faster.")
+@gpu("--verify", is_flag=True, help="Write the engine only once it passes, trying remedies.")
+@gpu("--verify-data", multiple=True, metavar="DATA", help="By default --data, or made-up samples.")
+@gpu("--tolerance", type=click.FloatRange(0), help="The relative error that --verify allows.")
 @detector("--append-nms", is_flag=True, help="Add NMS, and output padded detections with a count.")
 @detector(
     "--nms-head",
@@ -81,13 +93,15 @@ builder = common.section("Builder")
     type=click.Choice(["ampere-plus", "same-compute-capability"]),
     help="Run on other GPUs too (TensorRT).",
 )
+@common.image_options
 def command(model: Path, output: Path, verbose: bool, **options: Any) -> None:
     """Build an engine whose profile fits the collected shapes."""
     from trtbuild.cli.summaries import manifest_summary
     from trtbuild.cli.terminal import reporting
     from trtbuild.pipeline.build import build
 
-    options["data"] = options["data"] or None
+    options |= {name: options[name] or None for name in ("data", "verify_data")}
+    options["profiles"] = int(n) if (n := options["profiles"]).isdecimal() else n
     options["targets"] = tuple(part for given in options["targets"] for part in given.split(","))
     with reporting(verbose) as progress:
         manifest = build(model, output, progress=progress, **options)

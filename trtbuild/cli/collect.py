@@ -1,13 +1,21 @@
 from __future__ import annotations
 
+import re
 from pathlib import Path
+from typing import Any
 
 import click
 
 from trtbuild.cli import common
 
 
-@click.command("collect", epilog=common.DATA_HELP)
+def _shard(context: click.Context, param: click.Parameter, text: str) -> tuple[int, int]:
+    if not (match := re.fullmatch(r"([0-9]{1,9})/([0-9]{1,9})", text)):
+        raise click.BadParameter("give I/N, as in 1/4")
+    return int(match[1]), int(match[2])
+
+
+@click.command("collect", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("model", type=common.PATH)
 @common.data_argument()
 @click.option(
@@ -28,13 +36,24 @@ from trtbuild.cli import common
     help="Of the samples that repeat a shape, run at most N, evenly spread, for their magnitudes.",
 )
 @click.option("--all-magnitudes", is_flag=True, help="Run every sample.")
+@click.option(
+    "-j", "--jobs", type=click.IntRange(1), default=1, metavar="N", help="Run N samples at once."
+)
+@click.option(
+    "--shard",
+    default="0/1",
+    callback=_shard,
+    metavar="I/N",
+    help="Take the I-th of every N samples; `ranges merge` joins the shards.",
+)
+@common.image_options
 def command(
     model: Path,
     data: tuple[str, ...],
     output: Path,
-    append: bool,
     magnitude_samples: int,
     all_magnitudes: bool,
+    **options: Any,
 ) -> None:
     """Run a model on real samples, and save every tensor's range."""
     from trtbuild.cli.summaries import collection_summary
@@ -44,6 +63,11 @@ def command(
     with reporting() as progress:
         limit = None if all_magnitudes else magnitude_samples
         collection = collect(
-            model, data, output, append=append, magnitude_samples=limit, progress=progress
+            model,
+            common.samples(data, options),
+            output,
+            magnitude_samples=limit,
+            progress=progress,
+            **options,
         )
     click.echo(f"{output}: {collection_summary(collection)}")

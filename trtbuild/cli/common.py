@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
-import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
+
+if TYPE_CHECKING:
+    from trtbuild.calibration.sources import Data
+    from trtbuild.project.reports import Outcome
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 PATH = click.Path(path_type=Path, readable=False)
 DATA_HELP = (
-    "DATA is an .npz file (one sample, keyed by input name), an .npy file (for a model with one "
-    "input), a folder or glob of those, or file.py[:function] yielding dicts."
+    "DATA is an .npz file (one sample, keyed by input name), an .npy file or a picture (for a "
+    "model with one input), a test_data_set folder, a .csv or .jsonl shape log, a folder or glob "
+    "of those, or file.py[:function] yielding dicts."
 )
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
@@ -54,10 +58,12 @@ class Size(click.ParamType[int]):
     name = "size"
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> int:
-        match = re.fullmatch(r"(\d+(?:\.\d+)?) ?(?:([kmg])(?:i?b)?|(b))?", str(value).lower())
-        if not match:
-            self.fail(f"'{value}' is not a size such as 512MiB or 2GiB", param, ctx)
-        return int(float(match[1]) * 1024 ** "bkmg".index(match[2] or match[3] or "m"))
+        from trtbuild.shapes.syntax import parse_size
+
+        try:
+            return parse_size(value)
+        except ValueError as error:
+            self.fail(str(error), param, ctx)
 
 
 class Sectioned(click.Command):
@@ -85,3 +91,58 @@ def section(title: str) -> Callable[..., Callable[[F], F]]:
     return lambda *names, **settings: click.option(
         *names, cls=_SectionOption, section=title, **settings
     )
+
+
+def _numbers(context: click.Context, param: click.Parameter, text: str) -> tuple[float, ...]:
+    try:
+        return tuple(map(float, text.split(",")))
+    except ValueError:
+        raise click.BadParameter("give numbers with commas, as in 0.485,0.456,0.406") from None
+
+
+def image_options(command: F) -> F:
+    option = section("Pictures (a float input gets pixels from 0 to 1)")
+    numbers = {"callback": _numbers, "metavar": "R,G,B"}
+    for decorator in (
+        option("--images-per-sample", type=click.IntRange(1), metavar="N", help="The batch size."),
+        option("--bgr", is_flag=True, help="Put blue first."),
+        option("--std", default="1", help="Then divide by this.", **numbers),
+        option("--mean", default="0", help="Subtract this.", **numbers),
+        option(
+            "--pad-to-multiple", type=click.IntRange(1), default=1, metavar="N", help="With zeros."
+        ),
+        option("--resize", metavar="SIZE", help="HxW, N for the shorter side, or max:N."),
+    ):
+        command = decorator(command)
+    return command
+
+
+def samples(data: Sequence[str], options: dict[str, Any]) -> Data:
+    """Takes the options for pictures out of `options`."""
+    from trtbuild.calibration.image_options import ImageOptions
+    from trtbuild.calibration.sources import with_image_options
+
+    given = {name: options.pop(name) for name in vars(ImageOptions())}
+    return with_image_options(data, ImageOptions(**given))
+
+
+def report_options(command: F) -> F:
+    command = click.option("--markdown", type=PATH, help="Also write a Markdown summary.")(command)
+    return as_json(click.option("--junit", type=PATH, help="Also write JUnit XML.")(command))
+
+
+def reporter(title: str, options: dict[str, Any]) -> Callable[[Sequence[Outcome]], None]:
+    """Takes --junit and --markdown out of `options`, and refuses hopeless paths at once."""
+    from trtbuild.files import check_writable, write_bytes
+    from trtbuild.project import reports
+
+    forms = {reports.junit: options.pop("junit"), reports.markdown: options.pop("markdown")}
+    for path in filter(None, forms.values()):
+        check_writable(path)
+
+    def write(outcomes: Sequence[Outcome]) -> None:
+        for form, path in forms.items():
+            if path:
+                write_bytes(path, form(title, outcomes).encode())
+
+    return write

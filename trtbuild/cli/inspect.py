@@ -11,8 +11,27 @@ from trtbuild.cli import common
 @click.command("inspect")
 @click.argument("file", type=common.PATH)
 @click.option("--all", "everything", is_flag=True, help="List every tensor or node.")
+@click.option(
+    "--flags",
+    type=click.Choice(["trtexec", "polygraphy"]),
+    help="Print the profiles as that tool's flags.",
+)
+@click.option("--model", type=common.PATH, help="For --flags, if the range file has no statistics.")
+@click.option("--html", type=common.PATH, help="Also write one self-contained page.")
+@click.option(
+    "--verification", type=common.PATH, help="For the page: the output of `verify --json`."
+)
+@click.option("--benchmark", type=common.PATH, help="For the page: the output of `bench --json`.")
 @common.as_json
-def command(file: Path, everything: bool, as_json: bool) -> None:
+def command(
+    file: Path,
+    everything: bool,
+    as_json: bool,
+    flags: str | None,
+    model: Path | None,
+    html: Path | None,
+    **results: Path | None,
+) -> None:
     """Describe a model, a range file or an engine. Needs no GPU."""
     from trtbuild import records
     from trtbuild.engine.manifest import ENGINE_SUFFIXES
@@ -30,7 +49,15 @@ def command(file: Path, everything: bool, as_json: bool) -> None:
             f"cannot tell what {file} is",
             hint=f"give an .onnx or .pbtxt file, or an engine ({', '.join(ENGINE_SUFFIXES)})",
         )
-    click.echo(records.dumps(record).rstrip() if as_json else f"{file}: {text}")
+    if html:
+        from trtbuild.project.page import write_page
+
+        write_page(html, file, record, **results)
+    if flags:
+        from trtbuild.project.flags import flags_for
+
+        return click.echo(flags_for(flags, file, record, model))
+    return click.echo(records.dumps(record).rstrip() if as_json else f"{file}: {text}")
 
 
 def _model(path: Path) -> tuple[object, str]:
@@ -68,10 +95,9 @@ def _model(path: Path) -> tuple[object, str]:
 
 def _engine(path: Path, everything: bool) -> tuple[object, str]:
     from trtbuild.cli.summaries import manifest_summary
-    from trtbuild.engine.manifest import read_manifest, read_segments
+    from trtbuild.engine.manifest import read_engine
 
-    manifest = read_manifest(path)
-    read_segments(path, manifest)
+    manifest, _ = read_engine(path)
     return manifest, manifest_summary(manifest, everything=everything)
 
 

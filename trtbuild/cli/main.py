@@ -11,7 +11,20 @@ from typing import Any
 import click
 
 from trtbuild import __version__
-from trtbuild.cli import bench, build, collect, doctor, inspect, run, verify
+from trtbuild.cli import (
+    bench,
+    build,
+    cache,
+    collect,
+    doctor,
+    export,
+    inspect,
+    ranges,
+    run,
+    sync,
+    trtexec,
+    verify,
+)
 from trtbuild.errors import MachineError, TrtbuildError
 
 
@@ -56,5 +69,18 @@ def main() -> None:
     """
 
 
-for _module in (collect, build, inspect, run, verify, bench, doctor):
+for _module in (
+    collect,
+    build,
+    inspect,
+    run,
+    verify,
+    bench,
+    ranges,
+    sync,
+    cache,
+    export,
+    trtexec,
+    doctor,
+):
     main.add_command(_module.command)

@@ -8,7 +8,7 @@ import click
 from trtbuild.cli import common
 
 
-@click.command("run", epilog=common.DATA_HELP)
+@click.command("run", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("engine", type=common.PATH)
 @common.data_argument()
 @click.option(
@@ -18,6 +18,18 @@ from trtbuild.cli import common
     required=True,
     help="The folder for 000000.npz and so on, keyed by output name.",
 )
+@click.option(
+    "--rebuild", is_flag=True, help="Grow the engine when a sample is outside its profiles."
+)
+@click.option(
+    "--max-growth",
+    type=click.FloatRange(1),
+    default=64,
+    show_default=True,
+    help="How many times its first max shapes it may grow to.",
+)
+@click.option("--record", type=common.PATH, help="Add the samples' shapes to this range file.")
+@common.image_options
 @common.session_options
 @common.verbose
 def command(
@@ -26,9 +38,10 @@ def command(
     """Run an engine on samples, or an ONNX model on the CPU."""
     from trtbuild.cli.summaries import count
     from trtbuild.cli.terminal import reporting
+    from trtbuild.pipeline.loading import load
     from trtbuild.pipeline.run import run_to_folder
-    from trtbuild.runtime.session import load
 
+    samples = common.samples(data, options)
     with reporting(verbose) as progress, load(engine, **options) as session:
-        done = run_to_folder(session, data, output, progress)
+        done = run_to_folder(session, samples, output, progress)
     click.echo(f"{output}: {count(done, 'result')}")

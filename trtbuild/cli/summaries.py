@@ -8,6 +8,9 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
+from trtbuild.engine.manifest import PLACES
+from trtbuild.errors import printable
+from trtbuild.shapes.distributions import alike, binned, distributions
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
 
 if TYPE_CHECKING:
@@ -15,12 +18,12 @@ if TYPE_CHECKING:
     from trtbuild.shapes.statistics import Collection
 
 _REASONS = 6
-_PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
+_BARS = 32
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
     """Aligned columns. Cells are never wrapped, cut, or read as markup or control codes."""
-    cells = [[_printable(str(cell)) for cell in row] for row in rows]
+    cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines = (
         "  ".join(
@@ -29,10 +32,6 @@ def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
         for row in cells
     )
     return "\n".join(indent + line.rstrip() for line in lines)
-
-
-def _printable(text: str) -> str:
-    return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)
 
 
 def count(number: int, noun: str) -> str:
@@ -52,6 +51,15 @@ def range_table(ranges: Mapping[str, Range], heading: str = "input") -> str:
     return table(rows, "  ")
 
 
+def sparklines(spread: Mapping[str, Mapping[int, int]]) -> list[str]:
+    rows = []
+    for labels, sizes in alike(spread):
+        counts = [n for _, _, n in binned(sizes, _BARS)]
+        bars = "".join(" ▁▂▃▄▅▆▇█"[-(-8 * n // max(counts))] for n in counts)
+        rows.append((min(sizes), bars, max(sizes), ", ".join(labels)))
+    return ["Sizes collected", table(rows, "  ")] if rows else []
+
+
 def collection_summary(collection: Collection, *, everything: bool = False) -> str:
     ranges, statistics = collection.ranges, collection.statistics
     if statistics is None or not statistics.histogram:
@@ -62,6 +70,7 @@ def collection_summary(collection: Collection, *, everything: bool = False) -> s
         f"of {count(len(statistics.histogram), 'distinct shape')}; "
         f"magnitudes from {statistics.measured_samples:,} of them",
         range_table(ranges, "tensor") if everything else range_table(inputs),
+        *sparklines(distributions(statistics.counts())),
     ]
     return "\n".join(lines)
 
@@ -74,6 +83,7 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
     lines.append(table(tensors + [("output", spec) for spec in manifest.outputs], "  "))
     for number, profile in enumerate(manifest.profiles):
         lines += [f"Profile {number}", range_table(profile)]
+    lines += sparklines(manifest.spread)
     if used := [f"{number} {family}" for family, number in manifest.fusions.items() if number]:
         lines.append(f"Operators of trtbuild: {', '.join(used)}")
     if manifest.has_plugins:
@@ -86,6 +96,12 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
         lines.append(
             f"Timed on {tuning.gpu}: {tuning.ours:,.0f} µs with our {family}, "
             f"{tuning.tensorrt:,.0f} µs with TensorRT's"
+        )
+    if verified := manifest.verified:
+        remedies = f", with {' and '.join(verified.remedies)}" if verified.remedies else ""
+        lines.append(
+            f"Verified on {verified.gpu}{remedies}: {count(verified.cases, 'case')}, "
+            f"worst error {verified.worst_error:.2e}"
         )
     if manifest.backend.is_rtx and manifest.options.get("tf32") is False:
         lines.append("To run it without trtbuild.load, set NVIDIA_TF32_OVERRIDE=0.")
@@ -106,7 +122,7 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
 
 
 def _coverage(family: str, coverage: Coverage, everything: bool) -> list[str]:
-    heading = f"{_PLACES.get(family, family)}: {coverage.fused} of {coverage.found} fused"
+    heading = f"{PLACES.get(family, family)}: {coverage.fused} of {coverage.found} fused"
     if coverage.layout_changes is not None:
         heading += f", with {count(coverage.layout_changes, 'layout change')}"
     by_reason: dict[str, list[str]] = {}

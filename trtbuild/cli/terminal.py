@@ -10,6 +10,7 @@ from contextlib import ExitStack, contextmanager
 
 import click
 
+from trtbuild.errors import printable
 from trtbuild.progress import Progress
 
 _PLAIN_INTERVAL = 5.0
@@ -23,7 +24,9 @@ class _Handler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "warning: " if record.levelno >= logging.WARNING else ""
-        self._write(prefix + record.getMessage())
+        engine = (record.threadName or "").partition("sync ")[2]
+        text = prefix + (engine and f"{engine}: ") + record.getMessage()
+        self._write("\n".join(map(printable, text.split("\n"))))
 
 
 def say(text: str) -> None:

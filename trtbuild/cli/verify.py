@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 _LISTED = 10
 
 
-@click.command("verify", epilog=common.DATA_HELP)
+@click.command("verify", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("engine", type=common.PATH)
 @common.data_argument()
 @click.option("--model", type=common.PATH, help="Compare with this model under ONNX Runtime.")
@@ -25,8 +25,10 @@ _LISTED = 10
     help="The relative error allowed.  [default: by the engine's precision]",
 )
 @click.option("--corners/--no-corners", default=True, help="Also check min, opt and max.")
+@click.option("--bisect", is_flag=True, help="Name the first tensor that departs from the model's.")
+@common.image_options
 @common.session_options
-@common.as_json
+@common.report_options
 @common.verbose
 def command(
     engine: Path, data: tuple[str, ...], as_json: bool, verbose: bool, **options: Any
@@ -35,25 +37,40 @@ def command(
     from trtbuild import records
     from trtbuild.cli.terminal import reporting
     from trtbuild.pipeline.verify import verify
-    from trtbuild.shapes.ranges import Point
+    from trtbuild.project.reports import Outcome
 
+    report, samples = common.reporter(f"verify {engine}", options), common.samples(data, options)
     with reporting(verbose) as progress:
-        result = verify(engine, data, progress=progress, **options)
+        result = verify(engine, samples, progress=progress, **options)
     click.echo(records.dumps(result).rstrip() if as_json else f"{engine}: {_summary(result)}")
+    outcomes = []
+    for case in result.cases:
+        faults = [f"{name}: {found.fault}" for name, found in case.outputs.items() if found.fault]
+        outcomes.append(
+            Outcome(case.source, "differs" if faults else "matches", not faults, faults)
+        )
+    report(outcomes)
     failed = [case for case in result.cases if not case.passed]
     if failed:
-        faults = [
-            f"{case.source} ({Point(case.shapes)}): {name}: {difference.fault}"
-            for case in failed
-            for name, difference in case.outputs.items()
-            if difference.fault
-        ]
+        faults = result.faults()
         raise CheckError(
             f"{len(failed)} of {len(result.cases)} cases do not match",
             *faults[:_LISTED],
             *([f"and {len(faults) - _LISTED} more; --json lists all"] if faults[_LISTED:] else []),
-            hint="try --specialization none, or build with --data or a wider --precision",
+            *(_departure(result) if options["bisect"] else ()),
+            hint="--bisect finds the faulty node, and `build --verify` tries the known remedies",
         )
+
+
+def _departure(result: Verification) -> list[str]:
+    if (found := result.departure) is None:
+        return ["no tensor could be named: the fault goes when the engine is built again"]
+    lines = [
+        f"the first tensor to depart is {found.tensor}, from {found.node}: {found.difference.fault}"
+    ]
+    if found.unchecked:
+        lines.append(f"{found.unchecked} tensors before it hide the fault when they are watched")
+    return lines
 
 
 def _summary(result: Verification) -> str:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -21,7 +22,7 @@ Part = Callable[[Mapping[str, Array]], Feed]
 
 
 class Executor:
-    def __init__(self, model: ir.Model, *, literal: bool = False) -> None:
+    def __init__(self, model: ir.Model, *, literal: bool = False, jobs: int = 1) -> None:
         """With `literal`, ONNX Runtime neither fuses nor reorders nodes. `model` is not changed."""
         is_narrow, is_plain = narrow_floats(model.graph), not any(map(operator_of, model.graph))
         if is_narrow or not is_plain:
@@ -31,9 +32,8 @@ class Executor:
             round_each_node(model.graph)
             literal = True
         self._outputs = [name_of(value) for value in model.graph.outputs]
-        self._parts = (
-            [OrtSession(model, literal=literal).run] if is_plain else _split(model, literal)
-        )
+        start = functools.partial(OrtSession, literal=literal, jobs=jobs)
+        self._parts = [start(model).run] if is_plain else _split(model, start)
 
     def run(self, feed: Mapping[str, Array]) -> Feed:
         known = dict(feed)
@@ -42,7 +42,7 @@ class Executor:
         return {name: known[name] for name in self._outputs}
 
 
-def _split(model: ir.Model, literal: bool) -> list[Part]:
+def _split(model: ir.Model, start: Callable[[ir.Model], OrtSession]) -> list[Part]:
     """Each node runs in the first session that comes after all the operators that it needs."""
     depths: dict[ir.Value, int] = {}
     stages: dict[int, list[ir.Node]] = {0: []}
@@ -63,14 +63,14 @@ def _split(model: ir.Model, literal: bool) -> list[Part]:
         ends = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > depth]
         ends += [v for v in model.graph.outputs if v.is_initializer() and not depth]
         if ends:
-            parts.append(_session(extract(model, nodes, ends), literal))
+            parts.append(_session(extract(model, nodes, ends), start))
     return parts
 
 
-def _session(model: ir.Model, literal: bool) -> Part:
+def _session(model: ir.Model, start: Callable[[ir.Model], OrtSession]) -> Part:
     for value in (*model.graph.inputs, *model.graph.outputs):
         value.shape = None
-    session, names = OrtSession(model, literal=literal), [*map(name_of, model.graph.inputs)]
+    session, names = start(model), [*map(name_of, model.graph.inputs)]
     return lambda known: session.run({name: known[name] for name in names})
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from collections.abc import Mapping
 
@@ -32,13 +33,18 @@ class UnrunnableError(InputError):
 
 
 class OrtSession:
-    def __init__(self, model: ir.Model, *, literal: bool) -> None:
-        """With `literal`, each node runs as written and in the order written."""
+    def __init__(self, model: ir.Model, *, literal: bool, jobs: int = 1) -> None:
+        """With `literal`, each node runs as written and in the order written.
+
+        `jobs` is how many threads will call `run` at once, and so share the cores.
+        """
         ends = (*model.graph.inputs, *model.graph.outputs)
         self._bfloats = {name_of(value) for value in ends if value.dtype == ir.DataType.BFLOAT16}
         model = _with_wide_ends(model) if self._bfloats else model
         options = ort.SessionOptions()
         options.log_severity_level = 4
+        if jobs > 1:
+            options.intra_op_num_threads = max((os.cpu_count() or 1) // jobs, 1)
         options.enable_mem_pattern = False  # It keeps a plan for every input shape.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if literal:

@@ -6,14 +6,14 @@ Members are read into memory by names that are made here. Nothing is unpacked, o
 from __future__ import annotations
 
 import hashlib
-import shutil
 import zipfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO
 
 from trtbuild.errors import InputError
-from trtbuild.files import os_error, replacing
+from trtbuild.files import os_error
 
 SUFFIX = ".trtb"
 MANIFEST = "manifest.json"
@@ -28,15 +28,12 @@ def member(number: int, kind: str) -> str:
     return f"segments/{number}.{_EXTENSIONS[kind]}"
 
 
-def write_bundle(path: Path, manifest: str, files: Sequence[tuple[str, Path]]) -> None:
+def write_bundle(file: IO[bytes], manifest: str, files: Sequence[tuple[str, bytes]]) -> None:
     """`files` has each segment's kind and contents."""
-    with replacing(path) as (draft,), zipfile.ZipFile(draft, "w") as archive:
+    with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
-        for number, (kind, file) in enumerate(files):
-            entry = zipfile.ZipInfo(member(number, kind))
-            entry.file_size = file.stat().st_size
-            with file.open("rb") as source, archive.open(entry, "w") as target:
-                shutil.copyfileobj(source, target, 1 << 20)
+        for number, (kind, data) in enumerate(files):
+            archive.writestr(zipfile.ZipInfo(member(number, kind)), data)
 
 
 def damaged(path: Path, why: str) -> InputError:

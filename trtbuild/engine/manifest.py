@@ -3,20 +3,22 @@
 from __future__ import annotations
 
 import hashlib
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal
+from typing import IO, Any, Literal
 
 from trtbuild import records
 from trtbuild.engine import bundle
 from trtbuild.engine.backends import Backend
 from trtbuild.errors import InputError
-from trtbuild.files import os_error, read_text, sidecar
+from trtbuild.files import os_error, read_text, replacing, sidecar, steady
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 
 FORMAT = 1
 FUSIONS = ("nms", "topk", "fpn", "attention", "conv")
+PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt", bundle.SUFFIX)
 
 Precision = Literal["fp32", "fp16", "bf16"]
@@ -72,6 +74,15 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class Verified:
+    gpu: str
+    cases: int
+    tolerance: float
+    worst_error: float
+    remedies: list[str]
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     backend: Backend
@@ -97,6 +108,13 @@ class Manifest:
     """Tensors between segments that have one number share their memory."""
     coverage: dict[str, Coverage] | None = None
     tuning: dict[str, Tuning] | None = None
+    verified: Verified | None = None
+    specialization: Literal["eager", "none"] | None = None
+    """What a session must use, because the engine passed only so."""
+    grown_from: int | None = None
+    """The elements in the max shapes before the first rebuild at run time."""
+    distributions: dict[str, list[list[int]]] | None = None
+    """For each axis that varied, the sizes collected and their counts."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}
@@ -122,6 +140,13 @@ class Manifest:
         """Whether a plan holds operators of ours, and so needs `trtbuild.plugins.register()`."""
         return self.segments[0].inputs is None and any(self.fusions.values())
 
+    @property
+    def spread(self) -> dict[str, dict[int, int]]:
+        return {
+            name: dict(zip(*pair, strict=False))
+            for name, pair in (self.distributions or {}).items()
+        }
+
     def to_json(self) -> str:
         return records.dumps(self)
 
@@ -143,6 +168,27 @@ def read_manifest(engine: Path) -> Manifest:
             hint=f"copy {beside.name} along with the engine, or build the engine again",
         )
     return Manifest.from_json(read_text(beside), str(beside))
+
+
+def write_engine(engine: Path, manifest: Manifest, contents: Sequence[bytes]) -> None:
+    if bundle.is_bundle(engine):
+        with replacing(engine) as (draft,), draft.open("wb") as file:
+            pack(file, manifest, contents)
+        return
+    with replacing(engine, sidecar(engine)) as drafts:
+        drafts[0].write_bytes(contents[0])
+        drafts[1].write_bytes(manifest.to_json().encode())
+
+
+def pack(file: IO[bytes], manifest: Manifest, contents: Sequence[bytes]) -> None:
+    kinds = [segment.kind for segment in manifest.segments]
+    bundle.write_bundle(file, manifest.to_json(), list(zip(kinds, contents, strict=True)))
+
+
+def read_engine(engine: Path) -> tuple[Manifest, list[bytes]]:
+    with steady(engine):
+        manifest = read_manifest(engine)
+        return manifest, read_segments(engine, manifest)
 
 
 def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:

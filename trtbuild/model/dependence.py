@@ -77,6 +77,23 @@ def analyse(graph: ir.Graph) -> Dependence:
     return Dependence(tuple(map(name_of, shape_inputs)), on_data)
 
 
+def sized_by_data(graph: ir.Graph) -> set[str]:
+    """The tensors whose shapes may depend on the data."""
+    dependence = analyse(graph)
+    data = {value for value in graph.inputs if value.name not in dependence.shape_inputs}
+    found: set[ir.Value] = set()
+    for node in graph if dependence.on_data else ():
+        inside = list(all_nodes([node]))
+        deciding = reads(node) if inside[1:] else shape_operands(node)
+        is_new = any(map(is_sized_by_data, inside)) or not data.isdisjoint(deciding)
+        if is_new or not found.isdisjoint(reads(node)):
+            found.update(node.outputs)
+            data.update(node.outputs)
+        elif op(node) in RANDOM or (reads_contents(node) and not data.isdisjoint(reads(node))):
+            data.update(node.outputs)
+    return {*map(name_of, found)}
+
+
 def detection_outputs(graph: ir.Graph) -> list[str]:
     """The outputs that come after NMS."""
     chosen: set[ir.Value] = set()

@@ -105,6 +105,13 @@ class Editor:
         producer.append(back)
 
 
+def expose(graph: ir.Graph, names: Iterable[str]) -> None:
+    """Make those of the nodes' results outputs too."""
+    wanted = set(names)
+    made = [value for node in graph for value in node.outputs if value.name in wanted]
+    graph.outputs.extend(value for value in made if not value.is_graph_output())
+
+
 def extract(model: ir.Model, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> ir.Model:
     """A model of copies of `nodes`. What they read from elsewhere becomes inputs and initializers.
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import hashlib
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -12,8 +11,9 @@ import onnx_ir as ir
 from google.protobuf.message import DecodeError
 from onnx_ir.passes import common
 
+from trtbuild import limits
 from trtbuild.errors import InputError
-from trtbuild.files import PathLike, file_digest, os_error
+from trtbuild.files import PathLike, file_digest, joint_digest, os_error
 from trtbuild.model.structure import all_nodes, describe, signature
 from trtbuild.model.weights import attach_weights
 from trtbuild.shapes.signature import TensorSpec
@@ -42,16 +42,21 @@ class Model:
     @functools.cached_property
     def digest(self) -> str:
         """SHA-256 of the file, or of the digests of it and its external data if it has any."""
-        digests = [file_digest(path) for path in (self.path, *self.data_files.values())]
-        if len(digests) == 1:
-            return digests[0]
-        return hashlib.sha256(" ".join(digests).encode()).hexdigest()
+        return joint_digest(list(self.digests.values()))
+
+    @functools.cached_property
+    def digests(self) -> dict[str, str]:
+        """Of the file, under "", and then of its external data."""
+        return {
+            name: file_digest(path) for name, path in {"": self.path, **self.data_files}.items()
+        }
 
 
 def load_model(path: PathLike) -> Model:
     """Load with functions inlined, nodes sorted and input dims named. External data is mapped."""
     path = Path(path)
     proto = _parse(path)
+    _check_limits(proto.graph, path)
     try:
         model = ir.serde.deserialize_model(proto)
         data_files = attach_weights(model, path)
@@ -99,8 +104,9 @@ def _parse(path: Path) -> onnx.ModelProto:
         proto = onnx.ModelProto.FromString(data)
         if proto.HasField("graph") and proto.opset_import:
             return proto
-    except DecodeError:
-        pass
+    except DecodeError as error:
+        if "depth" in str(error).lower():
+            raise _too_deep(path) from error
     if data.startswith(b"\x08"):  # Every exporter writes the IR version first.
         raise InputError(
             f"{path} is truncated or damaged",
@@ -108,6 +114,26 @@ def _parse(path: Path) -> onnx.ModelProto:
             hint=again,
         )
     raise InputError(f"{path} is not an ONNX model", hint="give a .onnx file")
+
+
+def _too_deep(path: Path) -> InputError:
+    return InputError(
+        f"{path} nests its graphs more than {limits.NESTING} deep, which is the limit",
+        hint="export it with fewer Ifs and Loops inside one another",
+    )
+
+
+def _check_limits(graph: onnx.GraphProto, path: Path, depth: int = 0) -> None:
+    if depth > limits.NESTING:
+        raise _too_deep(path)
+    for tensor in graph.initializer:
+        limits.check_shape(tensor.dims, f"the weight {tensor.name} of {path}")
+    for value in graph.input:
+        sizes = [dim.dim_value for dim in value.type.tensor_type.shape.dim]
+        limits.check_shape(sizes, f"the input {value.name} of {path}")
+    for attribute in (attribute for node in graph.node for attribute in node.attribute):
+        if attribute.HasField("g"):
+            _check_limits(attribute.g, path, depth + 1)
 
 
 def _invalid(path: Path, reason: str) -> InputError:

@@ -17,22 +17,27 @@ from trtbuild.engine.manifest import FORMAT, FUSIONS, Manifest
 from trtbuild.errors import MachineError
 from trtbuild.graph import support
 from trtbuild.graph.fusions.choice import Choice, count_fusions
+from trtbuild.graph.outputs import output_specs
 from trtbuild.graph.padding.outputs import leave_padded
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import detection_outputs
-from trtbuild.model.edit import Editor, clone
+from trtbuild.model.edit import Editor, clone, expose
 from trtbuild.model.load import load_model
 from trtbuild.model.operators import is_ours
 from trtbuild.model.save import save_model
 from trtbuild.model.structure import all_nodes, describe, op, signature
+from trtbuild.pipeline import fingerprint
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.prepare import prepare
+from trtbuild.pipeline.recipe import Recipe
 from trtbuild.pipeline.segments import Faults, build_bundle, build_plan, explained
 from trtbuild.pipeline.shaping import settle_shapes
 from trtbuild.progress import Progress
 from trtbuild.runtime.session import APPENDED_NMS
+from trtbuild.shapes.distributions import distributions
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
+from trtbuild.shapes.statistics import Collection
 
 log = logging.getLogger(__name__)
 
@@ -40,22 +45,33 @@ _LISTED = 30
 
 
 def assemble(
-    path: Path, output: Path, options: BuildOptions, builder: Builder, progress: Progress
-) -> tuple[Manifest, list[Path]]:
-    """The manifest, and each segment's file in the builder's folder."""
+    path: Path,
+    output: Path,
+    options: BuildOptions,
+    recipe: Recipe,
+    builder: Builder,
+    progress: Progress,
+) -> tuple[Manifest, list[Path], Recipe]:
+    """The manifest, the segments' files in the builder's folder, and what a variant may reuse."""
     progress("Loading the model", 0, None)
     model, settings = load_model(path), options.settings()
     declared = {spec.name: spec for spec in model.outputs}
-    shaping = settle_shapes(model, options, progress)
+    ranges = Collection.read(Path(options.ranges)) if options.ranges else None
+    shaping = settle_shapes(
+        model, options, replace(recipe, collection=recipe.collection or ranges), progress
+    )
+    recipe = replace(
+        recipe, collection=shaping.collection, profiles=shaping.profiles, inputs=model.inputs
+    )
+    expose(model.ir.graph, recipe.exposed)
     if settings.plugin_libraries:
         builder.load_plugins(settings.plugin_libraries)
     lacks = functools.cache(functools.partial(support.lacks, builder))
-    choice = Choice(options.families(), is_bundle(output), lacks)
-    prepared = prepare(model.ir, shaping, options, progress, choice)
+    choice = Choice(options.families(), is_bundle(output), lacks, recipe.tuned)
+    prepared = prepare(model.ir, shaping, options, recipe, progress, choice)
     whole, profile = prepared.model, shaping.profile
-    outputs = [
-        declared.get(s.name, s) if s.shape is None else s for s in signature(whole.graph.outputs)
-    ]
+    outputs = output_specs(whole, declared, profile)
+
     progress("Parsing", 0, None)
     graph = clone(whole)
     counts = leave_padded(graph)
@@ -65,7 +81,9 @@ def assemble(
         faults = _faults(graph, profile, builder, ours)
         _refuse(graph, {k: v for k, v in faults.items() if k is None}, builder, "export it again")
         collected = shaping.collection.ranges if shaping.collection.statistics else {}
-        built = build_bundle(graph, profile, collected, faults, builder, settings, progress)
+        built = build_bundle(
+            graph, shaping.profiles, collected, faults, builder, settings, progress
+        )
     else:
         command = shlex.join(
             ["trtbuild", "build", str(path), "-o", str(output.with_suffix(SUFFIX))]
@@ -73,29 +91,35 @@ def assemble(
         hint = f"build a bundle, with the same options: {command}"
         _load_ours(graph, options, builder, hint)
         _refuse(graph, _faults(graph, profile, builder, []), builder, hint)
-        built = build_plan(graph, profile, builder, settings)
+        built = build_plan(graph, shaping.profiles, builder, settings)
     if options.save_onnx:
         if options.append_nms:
             whole.metadata_props[APPENDED_NMS] = json.dumps(options.appended_nms())
         save_model(whole, Path(options.save_onnx))
+    fusions, statistics = count_fusions(whole.graph), shaping.collection.statistics
+    spread = distributions(statistics.counts()) if statistics else {}
     manifest = Manifest(
         format=FORMAT,
         backend=builder.backend,
         precision=options.precision,
         inputs=_as_built(signature(whole.graph.inputs), built.dtypes),
         outputs=_as_built(outputs, built.dtypes),
-        profiles=[profile],
+        profiles=shaping.profiles,
         segments=built.segments,
-        fusions=dict.fromkeys(FUSIONS, 0) | count_fusions(whole.graph),
+        fusions=dict.fromkeys(FUSIONS, 0) | fusions,
         kept_in_fp32=prepared.kept_in_fp32,
         options=options.recorded(),
-        fingerprint={"model": model.digest},
+        fingerprint=fingerprint.of_model(model.digests)
+        | fingerprint.of_request(model.digest, profile, output, options, ranges)
+        | fingerprint.of_operators(fusions),
+        distributions={label: [[*sizes], [*sizes.values()]] for label, sizes in spread.items()}
+        or None,
         counts=counts or None,
         detections=detection_outputs(whole.graph) or None,
         buffers=built.buffers or None,
         coverage=prepared.coverage or None,
     )
-    return manifest, built.files
+    return manifest, built.files, recipe
 
 
 def _give_outputs_makers(model: ir.Model) -> None:

@@ -2,22 +2,26 @@
 
 from __future__ import annotations
 
+import logging
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from trtbuild import records
+from trtbuild.calibration.sample import Sample
 from trtbuild.calibration.sources import Data, Samples
 from trtbuild.engine.backends import Backend
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
-from trtbuild.runtime.admission import shape_inputs
 from trtbuild.runtime.bench import Timing, time_call
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization, is_onnx
-from trtbuild.shapes.feeds import Feed, point_of, synthesise
-from trtbuild.shapes.ranges import CORNERS, Point
+from trtbuild.shapes.feeds import Feed, synthesise
+from trtbuild.shapes.ranges import CORNERS, Point, Shape
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
@@ -68,16 +72,47 @@ def bench(
     )
 
 
+@dataclass(frozen=True)
+class Regression:
+    shapes: dict[str, Shape]
+    before: float
+    after: float
+    passed: bool
+
+
+def read_benchmark(path: Path) -> Benchmark:
+    return records.read(Benchmark, path, hint="write it with `trtbuild bench --json`")
+
+
+def against(baseline: Benchmark, result: Benchmark, allowed: float) -> list[Regression]:
+    """The median times with inputs on the device, at each shape."""
+    if baseline.gpu != result.gpu:
+        log.warning("the baseline is from %s, and this is %s", baseline.gpu, result.gpu)
+    before = {Point(timing.shapes): timing.device.p50 for timing in baseline.timings}
+    found = []
+    for timing in result.timings:
+        if (old := before.get(Point(timing.shapes))) is None:
+            log.warning("the baseline has no time for %s", Point(timing.shapes))
+        else:
+            new = timing.device.p50
+            found.append(Regression(timing.shapes, old, new, new <= old * (1 + allowed)))
+    if not found:
+        raise InputError(
+            "the baseline has none of these shapes", hint="time the same DATA for both"
+        )
+    return found
+
+
 def _commonest(session: GpuSession, data: Data, limit: int) -> list[Feed]:
     """Holds `limit` samples. A shape that comes to the top late is given another's contents."""
     counts: Counter[Point] = Counter()
-    held: dict[Point, Feed] = {}
-    for sample in Samples(data, session.inputs):
-        point = point_of(sample.feed, shape_inputs(session.manifest))
-        counts[point] += 1
-        held.setdefault(point, sample.feed)
+    held: dict[Point, Sample] = {}
+    for sample in Samples(data, session.inputs, session.shape_inputs):
+        point = sample.point(session.shape_inputs)
+        counts[point] += sample.count
+        held.setdefault(point, sample)
         if len(held) > limit:
             del held[min(held, key=counts.__getitem__)]
-    spare = next(iter(held.values()))
+    spare = next(iter(held.values())).feed
     points = sorted((point for point, _ in counts.most_common(limit)), key=Point.sort_key)
-    return [held.get(point) or synthesise(session.inputs, point, spare) for point in points]
+    return [held[p].feed if p in held else synthesise(session.inputs, p, spare) for p in points]

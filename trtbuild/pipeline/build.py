@@ -5,18 +5,19 @@ from __future__ import annotations
 import logging
 import os
 import shutil
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from trtbuild.engine.backends import Backend, choose, gpu_conflict
-from trtbuild.engine.builder import Builder
-from trtbuild.engine.bundle import is_bundle, write_bundle
+from trtbuild.engine.backends import choose, gpu_conflict
 from trtbuild.engine.manifest import ENGINE_SUFFIXES, Manifest
-from trtbuild.errors import InputError, suggest
-from trtbuild.files import PathLike, check_writable, replacing, sidecar
-from trtbuild.gpu.devices import Gpu, find_gpu
+from trtbuild.errors import InputError, MachineError, suggest
+from trtbuild.files import PathLike, check_writable, replacing
+from trtbuild.gpu.devices import find_gpu, survey
+from trtbuild.pipeline.draft import copy_engine, targets, workshop
 from trtbuild.pipeline.options import BuildOptions
+from trtbuild.pipeline.recipe import Recipe
 from trtbuild.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -34,37 +35,67 @@ def build(
 
     Each field of `BuildOptions` may also be given by keyword.
     """
-    output = Path(output)
+    model, output = Path(model), Path(output)
     options = _merge(options or BuildOptions(), changes)
-    _check_outputs(Path(model), output, options)
-    gpu = find_gpu(options.device)
-    backend = choose(options.backend, gpu)
-    options.check(backend)
-    with Builder(backend, progress, options.device, tf32=options.tf32) as builder:
-        # Imported here, so that TensorRT and ONNX load side by side.
-        from trtbuild.pipeline.assemble import assemble
+    check_outputs(model, output, options)
+    conflict = _conflict(options)
+    with workshop(model, output, options, progress) as shop:
+        draft = shop.draft(Recipe())
+        if options.tune:
+            from trtbuild.pipeline.tune import tune
 
-        manifest, files = assemble(Path(model), output, options, builder, progress)
-        folder = output.absolute().parent
-        paths = {"model": model, "ranges": options.ranges}
-        sources = {key: os.path.relpath(path, folder) for key, path in paths.items() if path}
-        manifest = replace(manifest, sources=sources, targets=_targets(backend, options, gpu))
-        _write(output, manifest, files)
-    if gpu and (
-        error := gpu_conflict(backend, manifest.targets, gpu, options.hardware_compatibility)
-    ):
-        log.warning("%s", error)
+            draft = tune(shop, draft)
+        if options.verify:
+            from trtbuild.pipeline.repair import repair
+
+            draft = repair(shop, draft)
+        manifest = replace(draft.manifest, sources=sources(model, output, options))
+        if draft.graph and options.save_onnx:
+            files = sorted(draft.graph.parent.iterdir(), reverse=True)  # Its external data first.
+            with replacing(*(Path(options.save_onnx).with_name(f.name) for f in files)) as drafts:
+                for file, target in zip(files, drafts, strict=True):
+                    shutil.move(file, target)
+        copy_engine(draft.path, output, manifest)
+    if conflict:
+        log.warning("%s", conflict)
     return manifest
+
+
+def sources(model: Path, output: Path, options: BuildOptions) -> dict[str, str]:
+    paths = {"model": model, "ranges": options.ranges}
+    return {
+        key: os.path.relpath(path, output.absolute().parent) for key, path in paths.items() if path
+    }
 
 
 def _merge(options: BuildOptions, changes: dict[str, Any]) -> BuildOptions:
     for name in changes:
         if name not in vars(options):
             raise InputError(f"build has no option '{name}'", hint=suggest(name, vars(options)))
-    return replace(options, **changes)
+    options = replace(options, **changes)
+    if options.tune or options.verify:  # They read the samples more than once.
+        once = {n: list(data) for n, data in vars(options).items() if isinstance(data, Iterator)}
+        options = replace(options, **once)  # type: ignore[arg-type]
+    return options
 
 
-def _check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
+def _conflict(options: BuildOptions) -> MachineError | None:
+    """Why the engine will not run on this machine's GPU. It is raised if it has to."""
+    gpu, conflict = find_gpu(options.device), None
+    if gpu:
+        backend = choose(options.backend, gpu)
+        built_for = targets(backend, options, gpu)
+        conflict = gpu_conflict(backend, built_for, gpu, options.hardware_compatibility)
+    if (options.tune or options.verify) and (conflict or not gpu):
+        raise conflict or MachineError(
+            f"--{'tune' if options.tune else 'verify'} needs an NVIDIA GPU",
+            survey().problem,
+            hint="leave it out, or build where the engine will run",
+        )
+    return conflict
+
+
+def check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
     if output.suffix.lower() not in ENGINE_SUFFIXES:
         raise InputError(
             f"cannot tell what to build from the name {output.name}",
@@ -77,17 +108,3 @@ def _check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
             raise InputError(
                 f"--save-onnx would overwrite {options.save_onnx}", hint="name another file"
             )
-
-
-def _write(output: Path, manifest: Manifest, files: list[Path]) -> None:
-    if is_bundle(output):
-        kinds = [segment.kind for segment in manifest.segments]
-        return write_bundle(output, manifest.to_json(), list(zip(kinds, files, strict=True)))
-    with replacing(output, sidecar(output)) as (engine_draft, manifest_draft):
-        shutil.move(files[0], engine_draft)
-        manifest_draft.write_bytes(manifest.to_json().encode())
-    return None
-
-
-def _targets(backend: Backend, options: BuildOptions, gpu: Gpu | None) -> tuple[str, ...]:
-    return tuple(options.targets) if backend.is_rtx or gpu is None else (gpu.target,)

@@ -24,6 +24,17 @@ class Difference:
     """Why it fails, if it does."""
 
 
+@dataclass(frozen=True)
+class Departure:
+    tensor: str
+    node: str
+    difference: Difference
+    around: list[str]
+    """The results of that node and of its neighbours."""
+    unchecked: int = 0
+    """Tensors before it that could not be watched without hiding the fault."""
+
+
 def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:
     """With nothing expected, only that every element is finite."""
     if expected is not None and actual.shape != expected.shape:

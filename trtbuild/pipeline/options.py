@@ -4,19 +4,20 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal, get_args
+from typing import Any, Literal, get_args
 
-from trtbuild.engine.manifest import FUSIONS, Precision
+from trtbuild import records
+from trtbuild.calibration.image_options import ImageOptions
+from trtbuild.calibration.sources import Data, with_image_options
+from trtbuild.engine.manifest import FUSIONS, Manifest, Precision
 from trtbuild.engine.settings import BuilderSettings
 from trtbuild.errors import InputError, suggest
 from trtbuild.files import PathLike
 from trtbuild.shapes.ranges import CORNERS, Corner, Shape
-from trtbuild.shapes.syntax import parse_shapes
-
-if TYPE_CHECKING:
-    from trtbuild.calibration.sources import Data
+from trtbuild.shapes.syntax import parse_shapes, share
 
 Shapes = str | Mapping[str, Sequence[int]]
 """`"ids:1x8,mask:1x8"`, or `{"ids": (1, 8), "mask": (1, 8)}`."""
@@ -28,7 +29,7 @@ _NMS_SETTINGS = ("nms_head", "score_threshold", "iou_threshold", "max_detections
 
 
 @dataclass(frozen=True, kw_only=True)
-class BuildOptions(BuilderSettings):
+class BuildOptions(BuilderSettings, ImageOptions):
     """`trtbuild build`'s long options. Shapes come from `ranges`, `data` or the three `_shapes`."""
 
     ranges: PathLike | None = None
@@ -36,7 +37,21 @@ class BuildOptions(BuilderSettings):
     min_shapes: Shapes | None = None
     opt_shapes: Shapes | None = None
     max_shapes: Shapes | None = None
+    more_shapes: Sequence[Mapping[Corner, Shapes]] = ()
+    """Further profiles given by hand, each as its min, opt and max."""
+    profiles: int | Literal["auto"] = 1
+    headroom: float | str = 0.0
+    """A share, as 0.25 or "25%"."""
+    batch: int | str | None = None
+    """`MAX`, from 1, or `MIN:MAX`."""
     precision: Precision = "fp32"
+    keep_fp32: Sequence[str] = ()
+    """Nodes, by their names or those of their results."""
+    tune: bool = False
+    verify: bool = False
+    verify_data: Data | None = None
+    """By default `data`, or else made-up samples at the profiles' corners."""
+    tolerance: float | None = None
     backend: BackendChoice = "auto"
     device: int = 0
     save_onnx: PathLike | None = None
@@ -64,7 +79,12 @@ class BuildOptions(BuilderSettings):
                 hint="use one of --ranges, --data and --min-shapes/--opt-shapes/--max-shapes",
             )
 
-        self.families()
+        ImageOptions.__post_init__(self)
+        self._check_shaping()
+        if self.families() is not None and self.tune:
+            raise InputError("--tune and --plugins both choose operators", hint="leave one out")
+        if not self.verify and (self.verify_data is not None or self.tolerance is not None):
+            raise InputError("--verify-data and --tolerance are for --verify", hint="add --verify")
         changed = [
             name for name in _NMS_SETTINGS if getattr(self, name) != getattr(BuildOptions, name)
         ]
@@ -80,6 +100,35 @@ class BuildOptions(BuilderSettings):
                 "a setting of --append-nms is out of range",
                 hint="the thresholds are from 0 to 1, and --max-detections is 1 or more",
             )
+
+    def _check_shaping(self) -> None:
+        self.batch_range()
+        self.headroom_share()
+        if self.profiles != "auto" and not (isinstance(self.profiles, int) and self.profiles > 0):
+            raise InputError(
+                f"--profiles cannot take '{self.profiles}'", hint="give 1 or more, or auto"
+            )
+        if self.more_shapes and (self.headroom_share() or self.batch or not self.given_shapes()):
+            raise InputError(
+                "more_shapes goes only with a first profile given by hand",
+                hint="give opt_shapes, and no headroom or batch",
+            )
+
+    def headroom_share(self) -> float:
+        return share(self.headroom, "--headroom")
+
+    def batch_range(self) -> tuple[int, int] | None:
+        if self.batch is None:
+            return None
+        match = re.fullmatch(r"(?:([0-9]{1,9}):)?([0-9]{1,9})", str(self.batch))
+        if not match or not int(match[1] or 1) <= int(match[2]) > 0:
+            raise InputError(f"--batch cannot take '{self.batch}'", hint="give MAX or MIN:MAX")
+        return int(match[1] or 1), int(match[2])
+
+    def samples(self, instead: Data | None = None) -> Data | None:
+        """`instead` or else `data`, with the options for pictures."""
+        data = self.data if instead is None else instead
+        return None if data is None else with_image_options(data, self)
 
     def families(self) -> frozenset[str] | None:
         """The operators of ours that are asked for. None is `auto`."""
@@ -99,15 +148,18 @@ class BuildOptions(BuilderSettings):
     def appended_nms(self) -> list[Any] | None:
         return [getattr(self, name) for name in _NMS_SETTINGS] if self.append_nms else None
 
-    def given_shapes(self) -> dict[Corner, dict[str, Shape]]:
-        given: dict[Corner, dict[str, Shape]] = {}
-        for corner in CORNERS:
-            shapes = getattr(self, f"{corner}_shapes")
-            if isinstance(shapes, str):
-                given[corner] = parse_shapes(shapes, f"--{corner}-shapes")
-            elif shapes is not None:
-                given[corner] = {name: tuple(map(int, shape)) for name, shape in shapes.items()}
-        return given
+    def given_shapes(self) -> list[dict[Corner, dict[str, Shape]]]:
+        """For each profile given by hand."""
+        first = {c: shapes for c in CORNERS if (shapes := getattr(self, f"{c}_shapes")) is not None}
+        return [
+            {
+                corner: parse_shapes(shapes, f"--{corner}-shapes")
+                if isinstance(shapes, str)
+                else {name: tuple(map(int, shape)) for name, shape in shapes.items()}
+                for corner, shapes in profile.items()
+            }
+            for profile in ((first, *self.more_shapes) if first else ())
+        ]
 
     def settings(self) -> BuilderSettings:
         values = {f.name: getattr(self, f.name) for f in dataclasses.fields(BuilderSettings)}
@@ -116,11 +168,38 @@ class BuildOptions(BuilderSettings):
         return BuilderSettings(**values)
 
     def recorded(self) -> dict[str, Any]:
-        """The options that shape the engine, less paths and shapes, for the manifest."""
+        """The options that shape the engine, less paths and most defaults, as JSON holds them."""
         values = dataclasses.asdict(self.settings()) | {"precision": self.precision}
         del values["timing_cache"]
         families = self.families()
         values["plugins"] = None if families is None else sorted(families)
         values["plugin_libraries"] = tuple(map(os.path.basename, self.plugin_libraries))
         values["append_nms"] = self.appended_nms()
-        return {name: value for name, value in values.items() if value not in (None, ())}
+        values["shapes"] = self.given_shapes() or None
+        values["headroom"], values["batch"] = self.headroom_share() or None, self.batch_range()
+        values["targets"], values["keep_fp32"] = (
+            tuple(sorted(x)) for x in (self.targets, self.keep_fp32)
+        )
+        plain = [field.name for field in dataclasses.fields(ImageOptions)]
+        for name in ("profiles", "tune", "verify", "tolerance", *plain):
+            if records.encode(value := getattr(self, name)) != records.encode(
+                getattr(BuildOptions, name)
+            ):
+                values[name] = value
+        recorded: dict[str, Any] = records.encode(
+            {n: v for n, v in values.items() if v not in (None, ())}
+        )
+        return recorded
+
+    @classmethod
+    def of(cls, manifest: Manifest, plugin_libraries: Sequence[PathLike] = ()) -> BuildOptions:
+        """The options that, with its `Recipe`, make that engine again."""
+        names = [field.name for field in dataclasses.fields(BuilderSettings)] + [
+            "precision",
+            "plugins",
+        ]
+        given = {name: manifest.options[name] for name in names if name in manifest.options}
+        given["plugin_libraries"] = tuple(map(str, plugin_libraries))
+        if appended := manifest.options.get("append_nms"):
+            given |= dict(zip(_NMS_SETTINGS, appended, strict=True), append_nms=True)
+        return cls(backend="rtx" if manifest.backend.is_rtx else "tensorrt", **given)

@@ -8,14 +8,16 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from trtbuild.engine.manifest import Coverage, Precision
+from trtbuild.errors import InputError, suggest
 from trtbuild.graph.attention.fusion import fuse_attention
 from trtbuild.graph.fusions.choice import Choice, fuse
 from trtbuild.graph.fusions.yolo import append_nms
-from trtbuild.graph.normalise import normalise, raise_opset
+from trtbuild.graph.normalise import raise_opset
 from trtbuild.graph.precision.rewrite import narrow_model
-from trtbuild.graph.runnable import Runnable
+from trtbuild.model.structure import name_of
 from trtbuild.pipeline.cut_ranges import learn_types
 from trtbuild.pipeline.options import BuildOptions
+from trtbuild.pipeline.recipe import Recipe
 from trtbuild.pipeline.shaping import Shaping
 from trtbuild.progress import Progress
 
@@ -37,13 +39,20 @@ def prepare(
     model: ir.Model,
     shaping: Shaping,
     options: BuildOptions,
+    recipe: Recipe,
     progress: Progress,
     choice: Choice | None = None,
 ) -> Prepared:
-    """Takes `model` over. With no `choice`, no operator of ours goes in."""
-    progress("Checking the profile", 0, None)
-    normalise(model)
-    Runnable(model).check(shaping.profile)
+    """Takes a normalised model over. With no `choice`, no operator of ours goes in."""
+    names = {
+        name for node in model.graph for name in (node.name, *map(name_of, node.outputs)) if name
+    }
+    for name in set(options.keep_fp32) - names:
+        hint = suggest(name, names)
+        raise InputError(
+            f"--keep-fp32: the model has no node or tensor '{name}'",
+            hint=hint if hint.startswith("did") else "give a node's name, or that of its result",
+        )
     if options.precision == "bf16":
         model = raise_opset(model, _BF16_OPSET)
     if appended := options.appended_nms():
@@ -63,10 +72,18 @@ def prepare(
 
     progress(f"Converting to {options.precision.upper()}", 0, None)
     statistics = shaping.collection.statistics
-    if options.precision == "fp16" and statistics is None:
+    is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
+    if options.precision == "fp16" and not is_known:
         log.warning(
             "no magnitudes were collected, so only the graph's structure guards against FP16 "
             "overflow; build with --data, or with --ranges from `trtbuild collect`"
         )
     magnitudes = statistics.magnitudes if statistics else None
-    return Prepared(model, narrow_model(model, _NARROW[options.precision], magnitudes), coverage)
+    named = {"asked for": options.keep_fp32, "found by --verify": recipe.repaired}
+    for reason, nodes in (recipe.kept_in_fp32 or {}).items():
+        named[reason] = [*nodes, *named.get(reason, ())]
+    is_replayed = recipe.kept_in_fp32 is not None
+    kept = narrow_model(
+        model, _NARROW[options.precision], magnitudes, named, only_named=is_replayed
+    )
+    return Prepared(model, kept, coverage)

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
-from trtbuild.calibration.sources import Data, Sample, Samples
+from trtbuild.calibration.sample import Sample
+from trtbuild.calibration.sources import Data, Samples
 from trtbuild.errors import InputError
 from trtbuild.files import check_writable, os_error
 from trtbuild.progress import Progress, silent
@@ -23,13 +24,13 @@ def run_sample(session: Session, sample: Sample) -> Feed:
     try:
         return session.run(sample.feed)
     except InputError as error:
-        message = f"{sample.source}: {error.message}"
-        raise type(error)(message, *error.details, hint=error.hint) from error
+        error.message = f"{sample.source}: {error.message}"
+        raise
 
 
 def run_to_folder(session: Session, data: Data, folder: Path, progress: Progress = silent) -> int:
     """Write 000000.npz and so on, replacing an earlier run's only once every sample has run."""
-    samples = Samples(data, session.inputs)
+    samples = Samples(data, session.inputs, session.shape_inputs)
     check_writable(folder / "000000.npz")
     try:
         folder.mkdir(parents=True, exist_ok=True)

@@ -55,17 +55,17 @@ def explained(node: ir.Node | None, reason: str) -> str:
 
 
 def build_plan(
-    model: ir.Model, profile: Ranges, builder: Builder, settings: BuilderSettings
+    model: ir.Model, profiles: Sequence[Ranges], builder: Builder, settings: BuilderSettings
 ) -> Built:
     built = Built()
-    plan, built.dtypes = builder.build(model, [profile], settings)
+    plan, built.dtypes = builder.build(model, profiles, settings)
     built.add(plan, "tensorrt")
     return built
 
 
 def build_bundle(
     model: ir.Model,
-    profile: Ranges,
+    profiles: Sequence[Ranges],
     collected: Ranges,
     faults: Faults,
     builder: Builder,
@@ -75,7 +75,7 @@ def build_bundle(
     """A node that parses, but that the builder then blames, goes to the host too."""
     while True:
         try:
-            return _build_bundle(model, profile, collected, faults, builder, settings, progress)
+            return _build_bundle(model, profiles, collected, faults, builder, settings, progress)
         except MachineError as error:
             blamed = re.search(r"(\S+?)(?:_\d+)? has no runners", str(error))
             names = {
@@ -89,7 +89,7 @@ def build_bundle(
 
 def _build_bundle(
     model: ir.Model,
-    profile: Ranges,
+    profiles: Sequence[Ranges],
     collected: Ranges,
     faults: Faults,
     builder: Builder,
@@ -98,9 +98,10 @@ def _build_bundle(
 ) -> Built:
     sizes = Sizes(model)
     partition = Partition(model, sizes, faults)
-    pieces, ranges = cut(model, sizes, partition), CutRanges(model, sizes, profile, collected)
+    pieces = cut(model, sizes, partition)
+    ranges = [CutRanges(model, sizes, profile, collected) for profile in profiles]
     is_padded = any(getattr(operator_of(node), "padded", False) for node in model.graph)
-    built = Built(buffers=_share_buffers(pieces, sizes, ranges))
+    built = Built(buffers=_share_buffers(pieces, sizes, ranges[-1]))
     for piece in (piece for piece in pieces if piece.kind == "host"):
         _check_runs_on_the_host(piece, partition.reasons, builder)
     for number, piece in enumerate(pieces):
@@ -122,15 +123,16 @@ def _build_bundle(
             }
         else:
             assert piece.model is not None
-            own = {
-                name_of(v): ranges.of(v) if is_padded else ranges.cross_checked(v)
-                for v in piece.inputs
-            }
-            own |= {name: ranges.of_dims([dim]) for name, dim in piece.carriers.items()}
-            file, dtypes = builder.build(piece.model, [own], settings)
+            is_checked = not is_padded and len(profiles) == 1  # The collected ranges span them all.
+            own = [
+                {name_of(v): r.cross_checked(v) if is_checked else r.of(v) for v in piece.inputs}
+                | {name: r.of_dims([dim]) for name, dim in piece.carriers.items()}
+                for r in ranges
+            ]
+            file, dtypes = builder.build(piece.model, own, settings)
             built.dtypes |= dtypes
             details["outputs"] = [replace(s, dtype=dtypes[s.name]) for s in details["outputs"]]
-            details |= {"profiles": [own], **_dependence(piece, sizes)}
+            details |= {"profiles": own, **_dependence(piece, sizes)}
         built.add(file, piece.kind, **details)
     return built
 

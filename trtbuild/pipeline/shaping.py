@@ -1,23 +1,28 @@
-"""Settle a build's profile, and make the graph's inputs agree with it."""
+"""Settle a build's profiles, and make the graph's inputs agree with them."""
 
 from __future__ import annotations
 
 import logging
 import shlex
+from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import onnx_ir as ir
 
 from trtbuild.errors import InputError
+from trtbuild.graph.normalise import normalise
+from trtbuild.graph.runnable import Runnable
+from trtbuild.graph.widening import Widener
 from trtbuild.model.dependence import analyse
 from trtbuild.model.load import Model
 from trtbuild.model.structure import name_of
 from trtbuild.pipeline.options import BuildOptions
+from trtbuild.pipeline.recipe import Recipe
 from trtbuild.progress import Progress
 from trtbuild.shapes.profiles import MissingShapesError, profile_from_ranges, profile_from_shapes
-from trtbuild.shapes.ranges import Ranges
-from trtbuild.shapes.signature import dynamic_axes
+from trtbuild.shapes.ranges import CORNERS, Point, Ranges, envelope
+from trtbuild.shapes.signature import TensorSpec, dynamic_axes
+from trtbuild.shapes.splitting import split
 from trtbuild.shapes.statistics import Collection, Statistics
 
 log = logging.getLogger(__name__)
@@ -25,52 +30,105 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Shaping:
-    profile: Ranges
+    profiles: list[Ranges]
     collection: Collection
     """Empty for shapes given by hand. Its statistics, if any, are of this very model."""
 
+    @property
+    def profile(self) -> Ranges:
+        """The bounds of them all."""
+        return envelope(self.profiles)
 
-def settle_shapes(model: Model, options: BuildOptions, progress: Progress) -> Shaping:
-    shape_inputs = analyse(model.ir.graph).shape_inputs
-    collection = _collection(model, options, progress)
-    if collection is None:
-        collection = Collection({})
-        try:
-            profile = profile_from_shapes(model.inputs, shape_inputs, options.given_shapes())
-        except MissingShapesError as error:
-            raise InputError(
-                error.message,
-                *error.details,
-                hint=f"run `trtbuild collect {shlex.quote(str(model.path))} DATA`, and build with "
-                "--ranges shape_range_info.pbtxt; or give --min-shapes, --opt-shapes, --max-shapes",
-            ) from error
+
+def settle_shapes(
+    model: Model, options: BuildOptions, recipe: Recipe, progress: Progress
+) -> Shaping:
+    """Also normalises the model, and shows that it runs at each profile's corners."""
+    collection = recipe.collection or _collection(model, options, progress)
+    if collection and collection.statistics and collection.statistics.model_digest != model.digest:
+        log.warning(
+            "%s was collected on another model, so its statistics are not used; collect again",
+            options.ranges or "the range file",
+        )
+        collection = Collection(collection.ranges)
+    if recipe.profiles:
+        profiles = list(recipe.profiles)
+        declare_inputs(model, recipe.inputs)
     else:
+        profiles = _given(model, options, collection)
+    for value in model.ir.graph.inputs:
+        if value.shape is None:  # TensorRT needs the rank.
+            rank = len(profiles[0][name_of(value)].opt)
+            value.shape = ir.Shape(f"{value.name}[{axis}]" for axis in range(rank))
+
+    progress("Checking the profile", 0, None)
+    normalise(model.ir)
+    runnable = Runnable(model.ir)
+    for profile in profiles:
+        runnable.check(profile)
+    if not recipe.profiles and not profiles[1:]:
+        profiles = _split(_widened(model, runnable, profiles[0], options), options, collection)
+        for profile in profiles:
+            runnable.check(profile)
+    return Shaping(profiles, collection or Collection({}))
+
+
+def declare_inputs(model: Model, inputs: Sequence[TensorSpec]) -> None:
+    for value, spec in zip(model.ir.graph.inputs, inputs, strict=True):
+        value.shape = None if spec.shape is None else ir.Shape(spec.shape)
+
+
+def _given(model: Model, options: BuildOptions, collection: Collection | None) -> list[Ranges]:
+    shape_inputs = analyse(model.ir.graph).shape_inputs
+    if collection is not None:
         if collection.statistics:
             _separate_unequal_axes(model, collection.statistics)
         source = str(options.ranges or "the data")
-        profile = profile_from_ranges(model.inputs, shape_inputs, collection.ranges, source)
-    for value in model.ir.graph.inputs:
-        if value.shape is None:  # TensorRT needs the rank.
-            rank = len(profile[name_of(value)].opt)
-            value.shape = ir.Shape(f"{value.name}[{axis}]" for axis in range(rank))
-    return Shaping(profile, collection)
+        return [profile_from_ranges(model.inputs, shape_inputs, collection.ranges, source)]
+    try:
+        given = options.given_shapes() or [{}]
+        return [profile_from_shapes(model.inputs, shape_inputs, corners) for corners in given]
+    except MissingShapesError as error:
+        raise InputError(
+            error.message,
+            *error.details,
+            hint=f"run `trtbuild collect {shlex.quote(str(model.path))} DATA`, and build with "
+            "--ranges shape_range_info.pbtxt; or give --min-shapes, --opt-shapes, --max-shapes",
+        ) from error
+
+
+def _widened(model: Model, runnable: Runnable, profile: Ranges, options: BuildOptions) -> Ranges:
+    widener, batch = Widener(model.ir, runnable, profile), options.batch_range()
+    fixed = widener.set_batch(*batch) if batch else []
+    runnable.check(widener.profile)
+    if share := options.headroom_share():
+        if all(Point.at(profile, end) == Point.at(profile, "opt") for end in CORNERS):
+            log.warning("--headroom widens nothing, as no axis varied")
+        widener.add_headroom(share, fixed)
+    return widener.profile
+
+
+def _split(profile: Ranges, options: BuildOptions, collection: Collection | None) -> list[Ranges]:
+    if options.profiles == 1:
+        return [profile]
+    if collection is None or collection.statistics is None:
+        if options.profiles == "auto":
+            log.warning("there is one profile, as no statistics say which shapes are common")
+            return [profile]
+        raise InputError(
+            "--profiles needs to know how often each shape occurs",
+            hint="build with --data, or with --ranges from `trtbuild collect`",
+        )
+    count = None if options.profiles == "auto" else options.profiles
+    return split(profile, collection.statistics.counts(), count)
 
 
 def _collection(model: Model, options: BuildOptions, progress: Progress) -> Collection | None:
-    if options.data is not None:
+    if (data := options.samples()) is not None:
         from trtbuild.calibration.run import calibrate
 
-        return calibrate(model, options.data, progress=progress)
-    if options.ranges is None:
-        return None
-    collection = Collection.read(Path(options.ranges))
-    if collection.statistics and collection.statistics.model_digest != model.digest:
-        log.warning(
-            "%s was collected on another model, so its statistics are not used; collect again",
-            options.ranges,
-        )
-        return Collection(collection.ranges)
-    return collection
+        return calibrate(model, data, progress=progress)
+    return None
 
 
 def _separate_unequal_axes(model: Model, statistics: Statistics) -> None:

@@ -4,19 +4,26 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 
-from trtbuild.calibration.sources import Data, Sample, Samples, array_files, read_arrays
+from trtbuild import records
+from trtbuild.calibration.arrays import read_arrays
+from trtbuild.calibration.sample import Sample
+from trtbuild.calibration.sources import Data, Samples, array_files
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
-from trtbuild.pipeline.compare import TOLERANCES, Difference, compare
+from trtbuild.pipeline.compare import TOLERANCES, Departure, Difference, compare
 from trtbuild.pipeline.detections import compare_detections
+from trtbuild.pipeline.draft import workshop
+from trtbuild.pipeline.loading import load
+from trtbuild.pipeline.options import BuildOptions
+from trtbuild.pipeline.recipe import Recipe
 from trtbuild.pipeline.run import run_sample
 from trtbuild.progress import Progress, silent
-from trtbuild.runtime.session import Session, Specialization, load
+from trtbuild.runtime.session import Session, Specialization
 from trtbuild.shapes.feeds import Feed, synthesise
 from trtbuild.shapes.ranges import CORNERS, Point, Shape
 
@@ -41,6 +48,17 @@ class Verification:
     passed: bool
     tolerance: float
     cases: list[Case]
+    departure: Departure | None = None
+    """With `bisect`, where the first failing case goes wrong."""
+    first_failure: Feed | None = field(default=None, repr=False, metadata=records.UNSTORED)
+
+    def faults(self) -> list[str]:
+        return [
+            f"{case.source} ({Point(case.shapes)}): {name}: {difference.fault}"
+            for case in self.cases
+            for name, difference in case.outputs.items()
+            if difference.fault
+        ]
 
     def __bool__(self) -> bool:
         return self.passed
@@ -48,12 +66,13 @@ class Verification:
 
 def verify(
     engine: PathLike,
-    data: Data,
+    data: Data | None,
     *,
     model: PathLike | None = None,
     expected: PathLike | None = None,
     tolerance: float | None = None,
     corners: bool = True,
+    bisect: bool = False,
     device: int | None = None,
     specialization: Specialization | None = None,
     plugin_libraries: Sequence[PathLike] = (),
@@ -66,25 +85,31 @@ def verify(
         model: The original model, to run with ONNX Runtime.
         expected: Instead of `model`, a folder with one .npz for each sample, as `run` writes.
         tolerance: The relative error allowed. By default it follows the engine's precision.
+        bisect: Find the first tensor that departs from `model`'s, by building the engine again.
     """
     if (model is None) == (expected is None):
         raise InputError(
             "verify needs one thing to compare with", hint="give --model or --expected"
         )
+    if bisect and model is None:
+        raise InputError("--bisect needs the model's own tensors", hint="give --model")
     with load(
         engine, device=device, specialization=specialization, plugin_libraries=plugin_libraries
     ) as session:
         limit = _tolerance(session) if tolerance is None else tolerance
-        samples = Samples(data, session.inputs)
+        if data is None and not (model and corners and session.manifest):
+            raise InputError("there is nothing to verify on", hint="give DATA")
+        samples = None if data is None else Samples(data, session.inputs, session.shape_inputs)
         reference = _from_model(Path(model), session) if model else _Stored(Path(expected or ""))
-        cases, first = [], None
-        for sample in samples:
+        cases, first, failure = [], None, None
+        for sample in samples or ():
             first = first or sample
             cases.append(_check(session, sample, reference(sample), limit))
-            progress("Verifying samples", len(cases), samples.total)
+            failure = failure or (None if cases[-1].passed else sample.feed)
+            progress("Verifying samples", len(cases), samples.total if samples else None)
         if isinstance(reference, _Stored):
             reference.check_spent(len(cases))
-        for sample in _corners(session, first) if corners and first else ():
+        for sample in _corners(session, first) if corners else ():
             progress(f"Verifying {sample.source}", 0, None)
             try:
                 answers = reference(sample) if model else None
@@ -92,7 +117,21 @@ def verify(
                 log.warning("%s has no reference: %s", sample.source, " ".join(error.details))
                 answers = None
             cases.append(_check(session, sample, answers, limit))
-    return Verification(all(case.passed for case in cases), limit, cases)
+            failure = failure or (None if cases[-1].passed else sample.feed)
+    result = Verification(all(case.passed for case in cases), limit, cases, None, failure)
+    if not (bisect and model and failure):
+        return result
+    from trtbuild.pipeline import bisect as search
+
+    if (manifest := session.manifest) is None:
+        return replace(
+            result, departure=search.bisect_graph(Path(engine), Path(model), failure, limit)
+        )
+    options = replace(BuildOptions.of(manifest, plugin_libraries), device=device or 0)
+    with workshop(Path(model), Path(engine), options, progress) as shop:
+        strategy = specialization or manifest.specialization
+        found = search.bisect_engine(shop, Recipe.of(manifest), failure, limit, strategy)
+    return replace(result, departure=found)
 
 
 def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: float) -> Case:
@@ -120,14 +159,14 @@ def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: f
     return Case(sample.source, shapes, outputs, expected is not None)
 
 
-def _corners(session: Session, like: Sample) -> Iterator[Sample]:
+def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:
     """A real sample, cropped or repeated to fit each corner."""
     seen = set()
     for number, profile in enumerate(session.manifest.profiles if session.manifest else ()):
         for corner in CORNERS:
             if (point := Point.at(profile, corner)) not in seen:
                 seen.add(point)
-                feed = synthesise(session.inputs, point, like.feed)
+                feed = synthesise(session.inputs, point, like.feed if like else None)
                 yield Sample(f"the {corner} of profile {number}", feed)
 
 

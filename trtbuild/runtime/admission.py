@@ -4,12 +4,15 @@ from __future__ import annotations
 
 from trtbuild.engine.manifest import Manifest
 from trtbuild.errors import InputError
-from trtbuild.shapes.ranges import Point, excesses
+from trtbuild.shapes.ranges import Point, excesses, nearest_excesses
 from trtbuild.shapes.signature import check_shared
 
 
 class OutOfRangeError(InputError):
     """A call's shapes are outside the engine's profiles."""
+
+    point: Point | None = None
+    """The call's shapes, unless it is a tensor inside a bundle that is out of range."""
 
 
 def shape_inputs(manifest: Manifest) -> list[str]:
@@ -17,15 +20,17 @@ def shape_inputs(manifest: Manifest) -> list[str]:
 
 
 def admit(manifest: Manifest, point: Point, source: str = "the call") -> int:
-    """The index of the profile that serves `point`."""
+    """The index of the tightest profile that holds `point`."""
     for spec in manifest.inputs:
         spec.check(point.shapes[spec.name], source)
     check_shared(manifest.inputs, point.shapes, source)
-    beyond = [excesses(profile, point) for profile in manifest.profiles]
-    if all(beyond):
-        raise OutOfRangeError(
+    holding = [n for n, profile in enumerate(manifest.profiles) if not excesses(profile, point)]
+    if not holding:
+        error = OutOfRangeError(
             f"{source} is outside the engine's profile: {point}",
-            *[str(excess) for excess in min(beyond, key=len)],
-            hint="add such samples with `trtbuild collect --append`, and build again",
+            *map(str, nearest_excesses(manifest.profiles, point)),
+            hint="`trtbuild collect --append` such samples and build again, or use --rebuild",
         )
-    return beyond.index([])
+        error.point = point
+        raise error
+    return min(holding, key=lambda n: Point.at(manifest.profiles[n], "max").volume)

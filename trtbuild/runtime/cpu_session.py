@@ -11,16 +11,20 @@ import onnx_ir as ir
 
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.rounding import narrow_floats
+from trtbuild.files import PathLike
 from trtbuild.graph.fusions import yolo
 from trtbuild.graph.normalise import normalise
-from trtbuild.model.dependence import detection_outputs
+from trtbuild.model.dependence import analyse, detection_outputs
 from trtbuild.model.load import load_model
+from trtbuild.runtime.recording import Recorder
 from trtbuild.runtime.session import APPENDED_NMS, Session
-from trtbuild.shapes.feeds import Feed, conform
+from trtbuild.shapes.feeds import Feed, conform, point_of
 
 
 class CpuSession(Session):
-    def __init__(self, path: Path, *, append_nms: Sequence[Any] | None = None) -> None:
+    def __init__(
+        self, path: Path, *, append_nms: Sequence[Any] | None = None, record: PathLike | None = None
+    ) -> None:
         """With the settings of `--append-nms`, a raw head gets what such a build gave it."""
         self.model = load_model(path)
         if append_nms and not detection_outputs(self.model.ir.graph):
@@ -30,11 +34,18 @@ class CpuSession(Session):
         self._executor = Executor(self.model.ir)
         self.detections = detection_outputs(self.model.ir.graph)
         self.appended_nms = json.loads(self.model.ir.metadata_props.get(APPENDED_NMS, "null"))
+        self.shape_inputs = analyse(self.model.ir.graph).shape_inputs
+        self._recorder = None if record is None else Recorder(Path(record), self.model.digest)
         used = narrow_floats(self.model.ir.graph)
         self.precision = "bf16" if ir.DataType.BFLOAT16 in used else "fp16" if used else "fp32"
 
     def run(self, inputs: object) -> Feed:
-        return self._executor.run(conform(inputs, self.inputs, "the call"))
+        feed = conform(inputs, self.inputs, "the call")
+        results = self._executor.run(feed)
+        if self._recorder:
+            self._recorder.add(point_of(feed, self.shape_inputs))
+        return results
 
     def close(self) -> None:
-        """There is nothing that garbage collection does not free."""
+        if self._recorder:
+            self._recorder.close()

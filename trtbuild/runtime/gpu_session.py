@@ -15,13 +15,13 @@ from trtbuild import plugins
 from trtbuild.engine.backends import gpu_conflict, loader_for
 from trtbuild.engine.bundle import damaged
 from trtbuild.engine.libraries import load_libraries
-from trtbuild.engine.manifest import Manifest, Segment, read_manifest, read_segments
+from trtbuild.engine.manifest import Manifest, Segment, read_engine
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.devices import require_gpu
 from trtbuild.gpu.driver import Context, Stream
-from trtbuild.runtime.admission import admit, shape_inputs
+from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.session import Session, Specialization
@@ -39,6 +39,7 @@ class GpuSession(Session):
     """Inputs are NumPy arrays, or anything with `__cuda_array_interface__`."""
 
     manifest: Manifest
+    records_refusals = True
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class GpuSession(Session):
         graphs: int = 16,
         specialization: Specialization | None = None,
         plugin_libraries: Sequence[PathLike] = (),
+        record: PathLike | None = None,
     ) -> None:
         """
         Args:
@@ -59,6 +61,7 @@ class GpuSession(Session):
                 By default it does, except for shapes that change with the data.
             plugin_libraries: The libraries that the engine was built with. A manifest names them,
                 but they are code, so only the caller can have them loaded.
+            record: A range file to which the shapes of the calls are added.
         """
         if graphs < 0 or specialization not in (None, "eager", "none"):
             raise InputError(
@@ -66,12 +69,12 @@ class GpuSession(Session):
                 hint="graphs is 0 or more, and specialization is 'eager' or 'none'",
             )
         path = Path(path)
-        manifest = self.manifest = read_manifest(path)
+        manifest, files = read_engine(path)
+        self.manifest, specialization = manifest, specialization or manifest.specialization
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.precision = manifest.precision
         self.detections = manifest.detections or ()
         self.appended_nms = manifest.options.get("append_nms")
-        files = read_segments(path, manifest)
         if (needed := manifest.options.get("plugin_libraries")) and not plugin_libraries:
             raise InputError(
                 f"{path} was built with plugins from {', '.join(needed)}",
@@ -86,8 +89,13 @@ class GpuSession(Session):
         if conflict := gpu_conflict(backend, manifest.targets, self.gpu, compatibility):
             raise conflict
 
+        self.recorder = None
+        if record is not None:
+            from trtbuild.runtime.recording import Recorder
+
+            self.recorder = Recorder(Path(record), manifest.fingerprint["model"])
         self._lock = threading.Lock()
-        self._shape_inputs = shape_inputs(manifest)
+        self.shape_inputs = shape_inputs(manifest)
         self._admit = functools.lru_cache(4096)(functools.partial(_admit, manifest))
         self._counts = manifest.counts or {}
         counts = [TensorSpec(name, "int32", ()) for name in dict.fromkeys(self._counts.values())]
@@ -130,6 +138,11 @@ class GpuSession(Session):
     def graphs(self) -> int:
         """How many CUDA graphs are cached now."""
         return sum(stage.graphs for stage in self._stages)
+
+    @property
+    def device_memory(self) -> int:
+        """Bytes that it holds now for tensors and working memory, weights aside."""
+        return self._memory.size
 
     def run(self, inputs: object) -> Feed:
         with self._lock, self.context:
@@ -179,6 +192,8 @@ class GpuSession(Session):
 
     def close(self) -> None:
         with self._lock:
+            if self.recorder:
+                self.recorder.close()
             self._finalizer()
             self._memory = Memory(self.stream, {})
 
@@ -187,10 +202,17 @@ class GpuSession(Session):
             raise InputError("the session is closed", hint="load the engine again")
         given = by_name(inputs, self.inputs, "the call")
         arrays = {spec.name: self._accept(spec, given[spec.name]) for spec in self.inputs}
-        contents = {name: self._on_host(arrays[name]) for name in self._shape_inputs}
+        contents = {name: self._on_host(arrays[name]) for name in self.shape_inputs}
         shapes = {name: array.shape for name, array in arrays.items()}
         values = [tuple(array.ravel().tolist()) for array in contents.values()]
-        call = Call(self._admit(tuple(shapes.values()), tuple(values)), shapes, contents)
+        try:
+            call = Call(self._admit(tuple(shapes.values()), tuple(values)), shapes, contents)
+        except OutOfRangeError as error:
+            if self.recorder and self.records_refusals and error.point:
+                self.recorder.add(error.point)
+            raise
+        if self.recorder:
+            self.recorder.add(Point(dict(shapes), dict(zip(contents, values, strict=True))))
         for name, array in arrays.items():
             if name in self._on_device or isinstance(array, DeviceArray):
                 self._memory.put(name, array)

@@ -1,4 +1,4 @@
-"""What every kind of session offers, and `load`, which picks the kind."""
+"""What every kind of session offers."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from pathlib import Path
 from typing import Any, Literal, Self
 
 from trtbuild.engine.manifest import Manifest, Precision
-from trtbuild.files import PathLike
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.signature import TensorSpec
 
 Specialization = Literal["eager", "none"]
 
+MAX_GROWTH = 64.0
 APPENDED_NMS = "trtbuild.append_nms"
 """The key under which a saved graph's metadata has those settings."""
 
@@ -26,6 +26,8 @@ class Session(abc.ABC):
     precision: Precision
     manifest: Manifest | None = None
     """None for an ONNX file."""
+    shape_inputs: Sequence[str] = ()
+    """The inputs whose contents decide shapes."""
     detections: Sequence[str] = ()
     """The outputs that come after NMS."""
     appended_nms: Sequence[Any] | None = None
@@ -50,30 +52,3 @@ class Session(abc.ABC):
 
 def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
-
-
-def load(
-    path: PathLike,
-    *,
-    device: int | None = None,
-    stream: int | None = None,
-    graphs: int = 16,
-    specialization: Specialization | None = None,
-    plugin_libraries: Sequence[PathLike] = (),
-) -> Session:
-    """Open an engine on the GPU, or an .onnx file on the CPU. See `GpuSession` for the options."""
-    path = Path(path)
-    if is_onnx(path):
-        from trtbuild.runtime.cpu_session import CpuSession
-
-        return CpuSession(path)
-    from trtbuild.runtime.gpu_session import GpuSession
-
-    return GpuSession(
-        path,
-        device=device,
-        stream=stream,
-        graphs=graphs,
-        specialization=specialization,
-        plugin_libraries=plugin_libraries,
-    )

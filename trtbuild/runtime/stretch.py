@@ -21,6 +21,7 @@ class _Slot:
     """A graph holds its contexts' state, so each cached graph has contexts of its own."""
 
     bindings: list[Binding]
+    profile: int
     shapes: dict[str, Shape] = field(default_factory=dict)
     graph: Graph | None = None
     generation: int = -1
@@ -67,14 +68,18 @@ class Stretch:
         slot.bindings[-1].finish(call, memory)
 
     def _prepare(self, call: Call) -> _Slot:
-        if len(self._slots) < self._capacity:
+        """A context keeps its profile for good, so that no call pays for a switch."""
+        spare = (key for key, slot in self._slots.items() if slot.profile == call.profile)
+        if len(self._slots) < self._capacity or (oldest := next(spare, None)) is None:
             bindings = [step.bind() for step in self._steps]
         else:
             self._memory.wait()  # The evicted contexts may still be at work.
-            bindings = self._slots.popitem(last=False)[1].bindings
+            bindings = self._slots.pop(oldest).bindings
         for binding in bindings:
             binding.prepare(call, self._memory)
-        return _Slot(bindings, {n: call.shapes[n] for n in self._made if n in call.shapes})
+        return _Slot(
+            bindings, call.profile, {n: call.shapes[n] for n in self._made if n in call.shapes}
+        )
 
     def _enqueue(self, slot: _Slot, stream: Stream) -> None:
         for binding in slot.bindings:

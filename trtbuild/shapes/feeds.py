@@ -10,6 +10,7 @@ import ml_dtypes  # noqa: F401 (it teaches NumPy the name "bfloat16")
 import numpy as np
 from numpy.typing import NDArray
 
+from trtbuild import limits
 from trtbuild.errors import InputError
 from trtbuild.shapes.ranges import Point
 from trtbuild.shapes.signature import TensorSpec, check_names
@@ -43,7 +44,7 @@ def convert(value: object, spec: TensorSpec, source: str) -> Array:
         array = np.asarray(value, order="C")
     except (TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{source}: {spec.name} is not an array", str(error), hint=hint) from error
-    wanted = np.dtype(spec.dtype)
+    wanted = array.dtype if spec.dtype == "unknown" else np.dtype(spec.dtype)
     if array.dtype == wanted or (wanted.kind == "O" and array.dtype.kind in "US"):
         return array
     if array.dtype.kind not in "biu" and not is_float(array.dtype):
@@ -85,6 +86,8 @@ def synthesise(inputs: Sequence[TensorSpec], point: Point, like: Feed | None = N
     Made-up floats are seeded noise. Made-up integers are 0, the one index that every table has.
     """
     random = np.random.default_rng(0)
+    sizes = (math.prod(point.shapes[spec.name]) * np.dtype(spec.dtype).itemsize for spec in inputs)
+    limits.check_sample(sum(sizes), f"a sample of {point}")
     feed = {}
     for spec in inputs:
         shape, dtype = point.shapes[spec.name], np.dtype(spec.dtype)

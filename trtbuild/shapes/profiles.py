@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from trtbuild import limits
 from trtbuild.errors import InputError, suggest
 from trtbuild.shapes.ranges import CORNERS, Corner, Point, Range, Ranges, Shape, format_shape
 from trtbuild.shapes.signature import TensorSpec, check_names, check_shared
@@ -51,6 +52,7 @@ def profile_from_shapes(
     inputs: Sequence[TensorSpec],
     shape_inputs: Collection[str],
     corners: Mapping[Corner, Mapping[str, Shape]],
+    source: str = "the shapes given",
 ) -> Ranges:
     """As in trtexec, opt alone fixes a shape, and a shape tensor's entry gives its contents."""
     for corner, shapes in corners.items():
@@ -70,7 +72,7 @@ def profile_from_shapes(
         if spec.name in shape_inputs:
             bounds = Range.exactly(spec.static_shape() or (), bounds)
         given[spec.name] = bounds
-    return _complete(inputs, shape_inputs, given, "the shapes given")
+    return _complete(inputs, shape_inputs, given, source)
 
 
 def _complete(
@@ -105,8 +107,10 @@ def _complete(
 
 
 def _check(spec: TensorSpec, bounds: Range, source: str) -> None:
+    varies = bounds.min != bounds.max
     for corner in CORNERS:
-        spec.check(bounds.at(corner), f"{source}, at {corner}")
+        spec.check(bounds.at(corner), f"{source}, at {corner}" if varies else source)
+        limits.check_shape(bounds.at(corner), f"{source}: {spec.name}")
     _check_order(spec.name, "axis", bounds, 0, source)
     if bounds.values:
         _check_order(spec.name, "element", bounds.values, -_MAX_SIZE, source)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
@@ -65,6 +66,16 @@ class Point:
             {name: bounds.values.at(corner) for name, bounds in profile.items() if bounds.values},
         )
 
+    def range_of(self, name: str) -> Range:
+        values = Range.exactly(self.values[name]) if name in self.values else None
+        return Range.exactly(self.shapes[name], values)
+
+    @property
+    def volume(self) -> int:
+        """The elements in its shapes. A shape tensor counts as the shape that it holds."""
+        parts = (*self.shapes.values(), *self.values.values())
+        return sum(math.prod(max(size, 1) for size in part) for part in parts)
+
     def sort_key(self) -> tuple[int, list[tuple[str, Shape]], list[tuple[str, Shape]]]:
         """By volume, then by contents, so that no order depends on the order of the samples."""
         volume = sum(math.prod(shape) for shape in self.shapes.values())
@@ -78,6 +89,21 @@ class Point:
             f"{name} = {list(self.values[name]) if name in self.values else format_shape(shape)}"
             for name, shape in self.shapes.items()
         )
+
+
+def between(low: Point, opt: Point, high: Point) -> Ranges:
+    return {
+        name: opt.range_of(name).widened(low.range_of(name)).widened(high.range_of(name))
+        for name in opt.shapes
+    }
+
+
+def envelope(profiles: Sequence[Ranges]) -> Ranges:
+    """The bounds of them all, with the first one's opt."""
+    return {
+        name: functools.reduce(Range.widened, (profile[name] for profile in profiles))
+        for name in profiles[0]
+    }
 
 
 def typical(histogram: Mapping[Point, int]) -> Point:
@@ -121,3 +147,9 @@ def excesses(profile: Mapping[str, Range], point: Point) -> list[Excess]:
                 elif size > high:
                     found.append(Excess(name, index, "max", high, size, is_value))
     return found
+
+
+def nearest_excesses(profiles: Sequence[Ranges], point: Point) -> list[Excess]:
+    """What keeps `point` out of the profile that it is nearest to."""
+    beyond = (excesses(profile, point) for profile in profiles)
+    return min(beyond, key=lambda found: (len(found), sum(abs(e.size - e.bound) for e in found)))

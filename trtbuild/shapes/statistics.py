@@ -8,11 +8,20 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from trtbuild import records
+from trtbuild.errors import InputError
 from trtbuild.files import read_text, replacing, sidecar
 from trtbuild.shapes.pbtxt import format_ranges, read_ranges
 from trtbuild.shapes.ranges import Point, Ranges, Shape
 
 FORMAT = 1
+LARGEST = 65504 / 4
+"""The largest magnitude that is given to FP16. The margin is for data that was not collected."""
+SMALLEST = 2.0**-14
+"""FP16's smallest normal number. A tensor that lies wholly below it would lose its digits."""
+
+
+def fits_fp16(magnitude: float) -> bool:
+    return magnitude == 0 or SMALLEST <= magnitude <= LARGEST
 
 
 @dataclass(frozen=True)
@@ -30,6 +39,11 @@ class Statistics:
     magnitudes: dict[str, float] = field(default_factory=dict)
     """Each float tensor's largest absolute value, over `measured_samples` of the samples."""
     measured_samples: int = 0
+
+    def __post_init__(self) -> None:
+        names = {tuple(sorted(entry.shapes)) for entry in self.histogram}
+        if len(names) > 1 or any(entry.count < 1 for entry in self.histogram):
+            raise ValueError("its histogram is not of one model's samples")
 
     @property
     def samples(self) -> int:
@@ -50,6 +64,19 @@ class Collection:
 
     ranges: Ranges
     statistics: Statistics | None = None
+
+    @property
+    def inputs(self) -> list[str]:
+        """The model's inputs, if the statistics say which they are."""
+        return (
+            list(self.statistics.histogram[0].shapes)
+            if self.statistics and self.statistics.histogram
+            else []
+        )
+
+    def check_model(self, digest: str, path: Path) -> None:
+        if self.statistics and self.statistics.model_digest != digest:
+            raise InputError(f"{path} was collected on another model", hint="use another file")
 
     @classmethod
     def read(cls, path: Path) -> Collection:

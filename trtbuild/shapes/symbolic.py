@@ -10,6 +10,7 @@ import functools
 import itertools
 import math
 import operator
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -29,10 +30,11 @@ class Expr:
     def __new__(cls, op: str, *args: Any) -> Expr:
         """`dim` and `value` take a tensor's name and an index, and `sum` takes terms."""
         key = op, args, tuple(map(type, args))
-        found = _made.get(key)
-        if found is None:
-            found = _made[key] = super().__new__(cls)
-            found.op, found.args, found.serial = op, args, next(_serials)
+        with _lock:
+            found = _made.get(key)
+            if found is None:
+                found = _made[key] = super().__new__(cls)
+                found.op, found.args, found.serial = op, args, next(_serials)
         return found
 
     def __add__(self, other: Size) -> Size:
@@ -80,6 +82,7 @@ Number = int | float | Expr
 
 SYMBOLS = ("dim", "value")
 _made: weakref.WeakValueDictionary[object, Expr] = weakref.WeakValueDictionary()
+_lock = threading.RLock()
 _serials = itertools.count()
 _serial = operator.attrgetter("serial")
 

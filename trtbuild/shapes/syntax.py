@@ -43,3 +43,19 @@ def parse_shapes(text: str, source: str) -> dict[str, Shape]:
             raise InputError(f"{source}: {error}", hint=hint) from error
         position = match.end()
     return shapes
+
+
+def share(given: float | str, flag: str) -> float:
+    """Read `25%` or `0.25`. A bare 25 could be meant either way."""
+    match = re.fullmatch(r"([0-9]{1,6}(?:\.[0-9]*)?|\.[0-9]+) ?(%?)", str(given).strip())
+    if not match or (not match[2] and float(match[1]) > 1):
+        raise InputError(f"{flag} cannot take '{given}'", hint="give a share, such as 25% or 0.25")
+    return float(match[1]) / (100 if match[2] else 1)
+
+
+def parse_size(text: object) -> int:
+    """Bytes, from `512M` or `2GiB`. A bare number is in MiB, as in trtexec."""
+    match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|(b))?", str(text).lower())
+    if not match:
+        raise ValueError(f"'{text}' is not a size such as 512MiB or 2GiB")
+    return int(float(match[1]) * 1024 ** "bkmgt".index(match[2] or match[3] or "m"))

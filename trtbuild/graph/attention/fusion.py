@@ -7,7 +7,15 @@ from collections.abc import Mapping
 
 import onnx_ir as ir
 
-from trtbuild.graph.attention.blocks import Block, Operand, Term, is_attention, is_private, read_block, users
+from trtbuild.graph.attention.blocks import (
+    Block,
+    Operand,
+    Term,
+    is_attention,
+    is_private,
+    read_block,
+    users,
+)
 from trtbuild.graph.attention.masks import emit_mask, find_causal
 from trtbuild.graph.attention.operands import Source, find_sources, merge_projections
 from trtbuild.graph.attention.views import RESHAPES, View

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -14,12 +14,7 @@ from trtbuild.graph.precision.structure import HEAVY, MOVES, follow, is_float
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import collected_as, constant, name_of, op, subgraphs
 from trtbuild.plugins.spec import Operator
-
-LARGEST = 65504 / 4
-"""The largest magnitude that is given to FP16. The margin is for data that was not collected."""
-
-SMALLEST = 2.0**-14
-"""FP16's smallest normal number. A tensor that lies wholly below it would lose its digits."""
+from trtbuild.shapes.statistics import LARGEST, fits_fp16
 
 _GROWING = {"Exp", "Pow", "Sinh", "Cosh", "Reciprocal", "ReduceProd", "ReduceLogSumExp"}
 _ACCUMULATING = {"ReduceSum", "ReduceL1", "CumSum"}
@@ -27,9 +22,16 @@ _BOUNDING = {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div", "C
 
 
 def keep_in_fp32(
-    model: ir.Model, narrow: ir.DataType, magnitudes: Mapping[str, float] | None
+    model: ir.Model,
+    narrow: ir.DataType,
+    magnitudes: Mapping[str, float] | None,
+    named: Mapping[str, Sequence[str]],
+    only_named: bool,
 ) -> dict[ir.Node, str]:
-    """The reason for each node that stays. Without `magnitudes`, FP16 is given less."""
+    """The reason for each node that stays. Without `magnitudes`, FP16 is given less.
+
+    `named` has further nodes, by reason, each by its own name or that of a tensor that it makes.
+    """
     graph = model.graph
     rules = {
         "quantised": structure.quantised(graph),
@@ -44,6 +46,9 @@ def keep_in_fp32(
             "sum that grows with its axis": _until_bounded(graph, _ACCUMULATING),
             "may overflow, and no magnitude was collected": _unmeasured(graph, magnitudes or {}),
         }
+    rules = {} if only_named else rules
+    for reason, names in named.items():
+        rules[reason] = _named(graph, set(names))
     rules["has no narrow form"] = (n for n in graph if narrow_operands(n, model, narrow) is None)
     reasons: dict[ir.Node, str] = {}
     for reason, nodes in rules.items():
@@ -51,6 +56,13 @@ def keep_in_fp32(
             if node.graph is graph and any(map(is_float, (*node.inputs, *node.outputs))):
                 reasons.setdefault(node, reason)
     return reasons
+
+
+def _named(graph: ir.Graph, names: set[str]) -> Iterator[ir.Node]:
+    for node in graph:
+        made = (name for value in node.outputs for name in collected_as(value))
+        if node.name in names or not names.isdisjoint(made):
+            yield node
 
 
 def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[ir.Value] | None:
@@ -98,10 +110,6 @@ def _narrow_operands_of_ours(
     return changing | {v for v, t in zip(node.outputs, results, strict=True) if t == narrow.numpy()}
 
 
-def _fits(magnitude: float, largest: float = LARGEST) -> bool:
-    return magnitude == 0 or SMALLEST <= magnitude <= largest
-
-
 def _magnitude(array: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> float:
     """Of the finite elements: infinity is the same in every type."""
     largest = float(max(array.max(initial=0), -array.min(initial=0)))
@@ -125,8 +133,10 @@ def _extreme_constants(graph: ir.Graph) -> Iterator[ir.Node]:
         elif any(size > LARGEST for size in sizes):
             yield node  # A bound does not make the result large.
         elif op(node) in HEAVY:
-            yield from [node] if sizes and not _fits(sizes[0]) else []  # A tiny bias is harmless.
-        elif not all(map(_fits, sizes)):
+            yield from (
+                [node] if sizes and not fits_fp16(sizes[0]) else []
+            )  # A tiny bias is harmless.
+        elif not all(map(fits_fp16, sizes)):
             yield node  # An epsilon, which matters to whatever divides by the result.
             yield from follow([node], lambda user: op(user) in MOVES | {"Sqrt", "Reciprocal"})
     yield from follow(huge, _carries_on)
@@ -137,7 +147,7 @@ def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterat
         for value in (*node.inputs, *node.outputs):
             if value is None or not is_float(value) or value.is_initializer():
                 continue
-            if not all(_fits(magnitudes.get(name, 0.0)) for name in collected_as(value)):
+            if not all(fits_fp16(magnitudes.get(name, 0.0)) for name in collected_as(value)):
                 yield node
 
 

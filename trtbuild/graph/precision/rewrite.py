@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import onnx_ir as ir
 
@@ -16,11 +16,16 @@ _FLOAT = ir.DataType.FLOAT
 
 
 def narrow_model(
-    model: ir.Model, narrow: ir.DataType, magnitudes: Mapping[str, float] | None
+    model: ir.Model,
+    narrow: ir.DataType,
+    magnitudes: Mapping[str, float] | None,
+    named: Mapping[str, Sequence[str]] | None = None,
+    *,
+    only_named: bool = False,
 ) -> dict[str, list[str]]:
     """Rewrite a normalised model in place. Returns the nodes that stay in FP32, by reason."""
     graph = model.graph
-    reasons = keep_in_fp32(model, narrow, magnitudes)
+    reasons = keep_in_fp32(model, narrow, magnitudes, named or {}, only_named)
     plan: dict[ir.Node, set[ir.Value]] = {}
     narrowed: set[ir.Value] = set()
     for node in graph:

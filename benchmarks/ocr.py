@@ -1,0 +1,73 @@
+"""PP-OCR with real weights.
+
+python -m benchmarks.ocr fault       the detector that TensorRT-RTX 1.6.1 gets wrong, and its repair
+python -m benchmarks.ocr profiles    the recogniser on short words and long lines
+"""
+
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import numpy as np
+
+import trtbuild
+from benchmarks import zoo
+
+
+def worst(result: trtbuild.Verification) -> float:
+    return max(found.error for case in result.cases for found in case.outputs.values())
+
+
+def fault(folder: Path) -> None:
+    model, engine = zoo.ocr("det"), folder / "det.engine"
+    pages = [zoo.page(1, 320, 640), zoo.page(1, 192, 384)]
+    trtbuild.build(model, engine, data=pages)
+    result = trtbuild.verify(engine, pages[:1], model=model, corners=False, bisect=True)
+    print(f"as built: relative error {worst(result):.3g}; {result.departure}", flush=True)
+    manifest = trtbuild.build(model, engine, data=pages, verify=True, tolerance=0.01)
+    print(f"with --verify: {manifest.verified}", flush=True)
+    print(f"loaded again: relative error {worst(trtbuild.verify(engine, pages, model=model)):.3g}")
+
+
+def profiles(folder: Path) -> None:
+    from benchmarks.timing import median, torch_stream
+    from trtbuild.gpu.arrays import DeviceArray
+
+    stream, model = torch_stream(), zoo.ocr("rec")
+    lines = {width: zoo.page(1, 48, width) for width in (64, 96, 1024, 1280)}
+    widths = np.random.default_rng(0).choice(list(lines), 2000, p=[0.5, 0.3, 0.15, 0.05])
+    trtbuild.collect(
+        model, [lines[width] for width in widths[:100]], folder / "r.pbtxt", magnitude_samples=0
+    )
+    for count in (1, 2):
+        engine = folder / f"{count}.engine"
+        trtbuild.build(model, engine, ranges=folder / "r.pbtxt", precision="fp16", profiles=count)
+        with trtbuild.GpuSession(engine, stream=stream.handle) as session:
+            given, firsts, memory = {w: DeviceArray.upload(x) for w, x in lines.items()}, [], []
+            for x in given.values():
+                start = time.perf_counter()
+                session.run(x)
+                firsts.append(f"{time.perf_counter() - start:.1f}")
+                memory.append(f"{session.device_memory / 2**20:.0f}")
+            times = {
+                w: median(stream, lambda x=x, s=session: s.run_device(x), 20)
+                for w, x in given.items()
+            }
+            calls = []
+            for width in widths:
+                start = time.perf_counter()
+                session.run_device(given[width])
+                session.synchronize()
+                calls.append((time.perf_counter() - start) * 1e6)
+        p50, p99 = np.percentile(calls, (50, 99))
+        print(
+            f"{count} on {session.gpu}: p50 {p50:.0f} µs, p99 {p99:.0f} µs, {engine.stat().st_size >> 20} MiB"
+        )
+        print(f"  by width {list(lines)}: µs {[*map(round, times.values())]}")
+        print(f"  first call, s: {firsts}; memory after it, MiB: {memory}", flush=True)
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as scratch:
+        {"fault": fault, "profiles": profiles}[sys.argv[1]](Path(scratch))

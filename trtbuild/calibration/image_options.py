@@ -1,0 +1,57 @@
+"""How pictures become a model's input."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtbuild.errors import InputError
+from trtbuild.files import PathLike
+
+_RESIZE = re.compile(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})|(max:)?([1-9]\d{0,4})", re.IGNORECASE)
+
+
+@dataclass(frozen=True, kw_only=True)
+class ImageOptions:
+    """For a float input, pixels go from 0 to 1 before `mean` and `std` apply."""
+
+    resize: str | None = None
+    """`HxW`, `N` for the shorter side, or `max:N` to shrink the longer side to at most N."""
+    pad_to_multiple: int = 1
+    mean: Sequence[float] = (0.0,)
+    std: Sequence[float] = (1.0,)
+    bgr: bool = False
+    images_per_sample: int | None = None
+    """By default the model's batch size where it fixes one, or else 1."""
+
+    def __post_init__(self) -> None:
+        if self.resize is not None and not _RESIZE.fullmatch(str(self.resize)):
+            raise InputError(f"--resize cannot take '{self.resize}'", hint="give HxW, N or max:N")
+        if self.pad_to_multiple < 1 or (self.images_per_sample or 1) < 1:
+            raise InputError(
+                "--pad-to-multiple or --images-per-sample is below 1", hint="give 1 or more"
+            )
+        if not all(self.std) or not all(map(math.isfinite, (*self.mean, *self.std))):
+            raise InputError(
+                "--mean or --std cannot be used", hint="give finite numbers, and no std of 0"
+            )
+
+    def resized(self, height: int, width: int) -> tuple[int, int]:
+        match = _RESIZE.fullmatch(str(self.resize))
+        if not match:
+            return height, width
+        if match[1]:
+            return int(match[1]), int(match[2])
+        side = int(match[4])
+        scale = min(side / max(height, width), 1) if match[3] else side / min(height, width)
+        return max(round(height * scale), 1), max(round(width * scale), 1)
+
+
+@dataclass(frozen=True)
+class Images:
+    """A path to use as data, with the options for the pictures that it holds."""
+
+    path: PathLike
+    options: ImageOptions

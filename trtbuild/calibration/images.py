@@ -1,0 +1,112 @@
+"""Samples from pictures, laid out as the model takes them."""
+
+from __future__ import annotations
+
+import logging
+import warnings
+from collections.abc import Sequence
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from trtbuild import limits
+from trtbuild.calibration.image_options import ImageOptions
+from trtbuild.errors import InputError
+from trtbuild.shapes.feeds import Array, is_float
+from trtbuild.shapes.signature import TensorSpec
+
+log = logging.getLogger(__name__)
+_MODES = {1: "L", 3: "RGB", 4: "RGBA"}
+
+
+class Pictures:
+    def __init__(self, inputs: Sequence[TensorSpec], options: ImageOptions) -> None:
+        self._spec, self._options = inputs[0], options
+        self._layout = _layout(inputs)
+        dims = dict(zip(self._layout, inputs[0].shape or (), strict=True))
+        self._fixed = {axis: dim for axis, dim in dims.items() if isinstance(dim, int)}
+        self._fixed |= {} if "n" in dims else {"n": 1}
+        self.batch = options.images_per_sample or self._fixed.get("n", 1)
+        if self.batch != self._fixed.get("n", self.batch):
+            raise InputError(f"the model takes {self._spec}", hint="leave --images-per-sample out")
+        if not {len(options.mean), len(options.std)} <= {1, self._fixed["c"]}:
+            raise InputError(
+                f"--mean or --std does not suit {self._spec}",
+                hint="give one number, or one for each channel",
+            )
+
+    def batch_of(self, own: Sequence[str]) -> Array:
+        """Pictures are padded with zeros, at the bottom and the right, to the largest."""
+        if len(own) < self.batch and "n" in self._fixed:
+            log.warning("the last batch is filled up with repeats, as the model fixes its size")
+            own = [own[index % len(own)] for index in range(self.batch)]
+        pictures, step = [*map(self._read, own)], self._options.pad_to_multiple
+        size = [-(-max(p.shape[axis] for p in pictures) // step) * step for axis in (0, 1)]
+        shape = (len(own), *size, self._fixed["c"])
+        limits.check_sample(int(np.prod(shape, dtype=object)) * 4, own[0])
+        batch = np.zeros(shape, pictures[0].dtype)
+        for target, picture in zip(batch, pictures, strict=True):
+            target[: picture.shape[0], : picture.shape[1]] = picture
+        batch = batch.transpose(0, 3, 1, 2) if self._layout.endswith("w") else batch
+        return batch if "n" in self._layout else batch[0]
+
+    def _read(self, path: str) -> Array:
+        options, picture = self._options, open_picture(path, _MODES[self._fixed["c"]])
+        height, width = options.resized(picture.height, picture.width)
+        if options.resize is None:  # A side that the model fixes decides, and the other follows.
+            scale = self._fixed.get("h", 0) / height or self._fixed.get("w", 0) / width or 1
+            height = self._fixed.get("h", max(round(height * scale), 1))
+            width = self._fixed.get("w", max(round(width * scale), 1))
+        _check_size(width, height, f"{path}, once resized,")
+        resized = picture.resize((width, height), Image.Resampling.BILINEAR)
+        pixels: Array = np.asarray(resized).reshape(height, width, -1)
+        if options.bgr and pixels.shape[2] > 1:
+            pixels = pixels[..., [2, 1, 0, 3][: pixels.shape[2]]]
+        if self._spec.dtype != "unknown" and not is_float(np.dtype(self._spec.dtype)):
+            if any(options.mean) or set(options.std) != {1}:
+                raise InputError(f"the model takes {self._spec}", hint="leave --mean and --std out")
+            return pixels
+        mean, std = (np.array(numbers, np.float32) for numbers in (options.mean, options.std))
+        return (pixels / np.float32(255) - mean) / std
+
+
+def _layout(inputs: Sequence[TensorSpec]) -> str:
+    shape = inputs[0].shape or () if len(inputs) == 1 else ()
+    for channels in (3, 1, 4):
+        for layout in ("nchw", "nhwc", "chw", "hwc"):
+            if len(layout) == len(shape) and shape[layout.index("c")] == channels:
+                return layout
+    raise InputError(
+        "cannot tell how pictures go into the model",
+        *(f"it takes {spec}" for spec in inputs),
+        hint="pictures need one input, NCHW or NHWC, with 1, 3 or 4 channels; else write a loader",
+    )
+
+
+def _check_size(width: int, height: int, what: str) -> None:
+    if width * height > limits.PIXELS:
+        raise InputError(
+            f"{what} has {height:,}x{width:,} pixels, and the limit is {limits.PIXELS:,}",
+            hint="use a smaller picture",
+        )
+
+
+def open_picture(path: str, mode: str) -> Image.Image:
+    """As a viewer shows it: upright, and with white behind what is transparent."""
+    try:
+        with (
+            warnings.catch_warnings(action="ignore"),
+            Image.open(path, formats=("JPEG", "PNG", "WEBP", "BMP")) as opened,
+        ):
+            _check_size(*opened.size, path)
+            picture = ImageOps.exif_transpose(opened)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise InputError(
+            f"{path} is not a readable picture", str(error), hint="remove it, or save it again"
+        ) from error
+    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip.
+        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.has_transparency_data and mode != "RGBA":
+        white = Image.new("RGBA", picture.size, "white")
+        picture = Image.alpha_composite(white, picture.convert("RGBA"))
+    return picture.convert(mode)

@@ -1,0 +1,26 @@
+from __future__ import annotations
+
+from pathlib import Path
+
+import click
+
+from trtbuild.cli import common
+
+
+@click.group("export")
+def command() -> None:
+    """Lay an engine out for a server."""
+
+
+@command.command()
+@click.argument("engine", type=common.PATH)
+@click.option("-o", "--output", type=common.PATH, required=True, help="The model repository.")
+@click.option("--name", help="The model's name.  [default: the engine's]")
+@click.option("--python", is_flag=True, help="Use Triton's Python back end even for a stock plan.")
+def triton(engine: Path, output: Path, name: str | None, python: bool) -> None:
+    """Write a model for Triton Inference Server."""
+    from trtbuild.cli.terminal import reporting
+    from trtbuild.project.triton import export_triton
+
+    with reporting():
+        click.echo(export_triton(engine, output, name, python=python))

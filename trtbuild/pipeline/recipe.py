@@ -1,0 +1,34 @@
+"""What a build is told beyond its options, when it repeats or varies an earlier one."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+from trtbuild.engine.manifest import Manifest
+from trtbuild.shapes.ranges import Ranges
+from trtbuild.shapes.signature import TensorSpec
+from trtbuild.shapes.statistics import Collection
+
+
+@dataclass(frozen=True)
+class Recipe:
+    collection: Collection | None = None
+    """So that the data is run only once."""
+    profiles: Sequence[Ranges] = ()
+    inputs: Sequence[TensorSpec] = ()
+    kept_in_fp32: Mapping[str, Sequence[str]] | None = None
+    """If given, these stay in FP32 whatever the magnitudes say, and no others."""
+    repaired: Sequence[str] = ()
+    """Further nodes for FP32."""
+    tuned: Mapping[str, bool] = field(default_factory=dict)
+    exposed: Sequence[str] = ()
+    """Tensors to make outputs too."""
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Recipe:
+        """The decisions that made that engine."""
+        tuned = {
+            name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
+        }
+        return cls(None, manifest.profiles, manifest.inputs, manifest.kept_in_fp32, (), tuned)

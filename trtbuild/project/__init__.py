@@ -1,0 +1,1 @@
+"""trtbuild.toml, staleness, the engine cache, reports and exports."""

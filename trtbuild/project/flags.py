@@ -1,0 +1,49 @@
+"""Profiles as other tools' flags."""
+
+from __future__ import annotations
+
+import shlex
+from pathlib import Path
+
+from trtbuild.engine.manifest import Manifest
+from trtbuild.errors import InputError
+from trtbuild.shapes.ranges import CORNERS, Ranges, format_shape
+from trtbuild.shapes.statistics import Collection
+
+
+def flags_for(tool: str, path: Path, record: object, model: Path | None) -> str:
+    """Quoted for a shell. A shape tensor gives its contents, as both tools expect."""
+    words, profiles = [], _profiles(path, record, model)
+    for number, profile in enumerate(profiles):
+        words += [f"--profile={number}"] if tool == "trtexec" and profiles[1:] else []
+        for corner in CORNERS:
+            shapes = {name: (r.values or r).at(corner) for name, r in profile.items()}
+            if tool == "trtexec":
+                names = {name: f"'{name}'" if ":" in name else name for name in shapes}
+                listing = ",".join(
+                    f"{names[n]}:{format_shape(shape)}" for n, shape in shapes.items()
+                )
+                words.append(f"--{corner}Shapes={listing}")
+            else:
+                words.append(f"--trt-{corner}-shapes")
+                words += [f"{name}:[{','.join(map(str, shape))}]" for name, shape in shapes.items()]
+    return shlex.join(words)
+
+
+def _profiles(path: Path, record: object, model: Path | None) -> list[Ranges]:
+    if isinstance(record, Manifest):
+        return record.profiles
+    if not isinstance(record, Collection):
+        raise InputError(f"{path} has no profiles", hint="give a range file or an engine")
+    if model:
+        from trtbuild.model.dependence import analyse
+        from trtbuild.model.load import load_model
+        from trtbuild.shapes.profiles import profile_from_ranges
+
+        loaded = load_model(model)
+        shape_inputs = analyse(loaded.ir.graph).shape_inputs
+        return [profile_from_ranges(loaded.inputs, shape_inputs, record.ranges, str(path))]
+    names = record.inputs or (list(record.ranges) if len(record.ranges) == 1 else [])
+    if not names or not record.ranges.keys() >= set(names):
+        raise InputError(f"cannot tell which records of {path} are the inputs", hint="give --model")
+    return [{name: record.ranges[name] for name in names}]

@@ -1,0 +1,190 @@
+"""One self-contained HTML page about an engine or a range file."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from importlib import resources
+from pathlib import Path
+
+from trtbuild import records
+from trtbuild.engine.manifest import PLACES, Manifest
+from trtbuild.errors import InputError, printable
+from trtbuild.files import write_bytes
+from trtbuild.project.histogram import histogram
+from trtbuild.shapes.distributions import by_axis, distributions
+from trtbuild.shapes.ranges import CORNERS, Point, Ranges, format_shape
+from trtbuild.shapes.statistics import Collection
+
+Section = tuple[str, str]
+
+
+def write_page(
+    path: Path,
+    source: Path,
+    record: object,
+    verification: Path | None = None,
+    benchmark: Path | None = None,
+) -> None:
+    if path.resolve() == source.resolve():
+        raise InputError(f"the page would replace {source}", hint="name another file")
+    if isinstance(record, Manifest):
+        size = sum(segment.size for segment in record.segments) / 2**20
+        targets = ", ".join(record.targets) or "sm80 and later"
+        lead = f"{record.precision.upper()} · {size:,.1f} MiB · {record.backend} · for {targets}"
+        sections = list(_engine(record))
+    elif isinstance(record, Collection):
+        counts = record.statistics.counts() if record.statistics else {}
+        inputs = {name: record.ranges[name] for name in record.inputs if name in record.ranges}
+        lead = f"{len(record.ranges):,} tensors · {sum(counts.values()):,} samples"
+        sections = [("Shapes", _shapes(distributions(counts), [inputs]))] if inputs else []
+        sections.append(
+            ("Every tensor", _folded("Their ranges", _ranges([record.ranges]), not inputs))
+        )
+    elif isinstance(record, dict):
+        lead, rows = (
+            "An ONNX model",
+            [(side, s) for side in ("inputs", "outputs") for s in record[side]],
+        )
+        sections = [("Inputs and outputs", _table((), rows))]
+        sections.append(("Operators", _table(("Operator", "Nodes"), record["operators"].items())))
+    sections += [_verification(verification)] if verification else []
+    sections += [_benchmark(benchmark)] if benchmark else []
+    style = resources.files(__package__).joinpath("page.css").read_text()
+    body = "\n".join(
+        f"<section><h2>{title}</h2>\n{content}</section>" for title, content in sections
+    )
+    text = (
+        '<!doctype html>\n<html lang="en"><meta charset="utf-8">\n'
+        '<meta name="viewport" content="width=device-width, initial-scale=1">\n'
+        f"<title>{_text(source.name)}</title>\n<style>\n{style}</style>\n"
+        f"<h1>{_text(source.name)}</h1>\n<p>{_text(lead)}</p>\n{body}\n</html>\n"
+    )
+    write_bytes(path, text.encode())
+
+
+def _text(value: object) -> str:
+    return html.escape(printable(str(value)))
+
+
+def _table(head: Sequence[str], rows: Iterable[Iterable[object]]) -> str:
+    lines = ["".join(f"<th>{name}</th>" for name in head)] if head else []
+    lines += ["".join(f"<td>{_text(cell)}</td>" for cell in row) for row in rows]
+    return "<table>" + "\n".join(f"<tr>{line}</tr>" for line in lines) + "</table>"
+
+
+def _folded(summary: str, content: str, is_open: bool = False) -> str:
+    return f"<details{' open' * is_open}><summary>{_text(summary)}</summary>{content}</details>"
+
+
+def _by_reason(groups: Mapping[str, Sequence[str]]) -> str:
+    return "".join(
+        _folded(f"{len(nodes):,}: {reason}", _table((), ([node] for node in nodes)))
+        for reason, nodes in groups.items()
+    )
+
+
+def _ranges(profiles: Sequence[Ranges]) -> str:
+    rows = [
+        (number, name, *(format_shape((r.values or r).at(corner)) for corner in CORNERS))
+        for number, profile in enumerate(profiles)
+        for name, r in profile.items()
+    ]
+    return _table(("Profile", "Tensor", *CORNERS), rows)
+
+
+def _shapes(spread: Mapping[str, Mapping[int, int]], profiles: Sequence[Ranges]) -> str:
+    axes = [*map(by_axis, profiles)]
+    figures: dict[str, list[str]] = {}
+    for label in axes[0]:
+        triples = [own[label] for own in axes]
+        if label in spread or len({size for triple in triples for size in triple}) > 1:
+            figures.setdefault(histogram(spread.get(label, {}), triples), []).append(label)
+    drawn = "".join(
+        f"<figure><figcaption>{_text(', '.join(labels))}</figcaption>{svg}</figure>"
+        for svg, labels in figures.items()
+    )
+    key = "<p>Bars count samples. Each line is a profile, from min to max, with a dot at opt.</p>"
+    return (f'<div class="figures">{drawn}</div>{key}' if drawn else "") + _folded(
+        "Profiles", _ranges(profiles), not drawn
+    )
+
+
+def _engine(manifest: Manifest) -> Iterator[Section]:
+    yield "Shapes", _shapes(manifest.spread, manifest.profiles)
+    boxes, on_host = [], []
+    for number, segment in enumerate(manifest.segments):
+        name = {"tensorrt": "TensorRT", "host": "Host"}.get(segment.kind) or segment.operator or ""
+        tip = f"{number}: {segment.size:,} bytes{'; the host waits' * bool(segment.waits)}"
+        boxes.append(
+            f'<li class="{segment.kind}" title="{tip}">{_text(name.removeprefix("Trtbuild"))}</li>'
+        )
+        on_host += [(number, *reason) for reason in (segment.reasons or {}).items()]
+    reasons = _table(("Segment", "On the host", "Why"), on_host) if on_host else ""
+    yield "Segments", f'<ol class="segments">{"".join(boxes)}</ol>{reasons}'
+
+    used = ", ".join(f"{count} {family}" for family, count in manifest.fusions.items() if count)
+    fused = [f"<p>Operators of trtbuild: {_text(used or 'none')}.</p>"]
+    for family, coverage in (manifest.coverage or {}).items():
+        groups: dict[str, list[str]] = {}
+        for node, reason in coverage.left.items():
+            groups.setdefault(reason, []).append(node)
+        changes = (
+            ""
+            if coverage.layout_changes is None
+            else f", with {coverage.layout_changes} layout changes"
+        )
+        title = _text(PLACES.get(family, family))
+        fused.append(
+            f"<p>{title}: {coverage.fused} of {coverage.found} fused{changes}.</p>"
+            + _by_reason(groups)
+        )
+    if manifest.tuning:
+        rows = [(family, t.ours, t.tensorrt, t.gpu) for family, t in manifest.tuning.items()]
+        fused.append(_table(("Timed", "With ours, µs", "With TensorRT's, µs", "GPU"), rows))
+    yield "Fusions", "".join(fused)
+    if manifest.precision != "fp32":
+        yield "Nodes kept in FP32", _by_reason(manifest.kept_in_fp32) or "<p>None.</p>"
+    ends = [("input", spec) for spec in manifest.inputs] + [("output", s) for s in manifest.outputs]
+    yield "Inputs and outputs", _table((), ends)
+    if done := manifest.verified:
+        row = (
+            done.gpu,
+            done.cases,
+            f"{done.worst_error:.2e}",
+            done.tolerance,
+            "; ".join(done.remedies) or "none",
+        )
+        yield (
+            "Verified when built",
+            _table(("GPU", "Cases", "Worst error", "Tolerance", "Remedies"), [row]),
+        )
+
+
+def _verification(path: Path) -> Section:
+    from trtbuild.pipeline.verify import Verification
+
+    result = records.read(Verification, path, hint="write it with `trtbuild verify --json`")
+    rows = [
+        (case.source, name, f"{found.error:.2e}", found.fault or "matches")
+        for case in result.cases
+        for name, found in case.outputs.items()
+    ]
+    passed = sum(case.passed for case in result.cases)
+    verdict = f"{passed} of {len(result.cases)} cases within {result.tolerance:g}."
+    if result.departure:
+        verdict += f" The first tensor to depart is {result.departure.tensor}."
+    cases = _folded("Cases", _table(("Case", "Output", "Error", "Result"), rows), not result)
+    return "Verification", f'<p class="{"good" if result else "bad"}">{_text(verdict)}</p>{cases}'
+
+
+def _benchmark(path: Path) -> Section:
+    from trtbuild.pipeline.bench import read_benchmark
+
+    result = read_benchmark(path)
+    rows = [
+        (Point(t.shapes), t.device.p50, t.device.p99, t.host.p50, t.first_call_ms)
+        for t in result.timings
+    ]
+    head = "Shapes", "p50, µs", "p99, µs", "With copies, µs", "First call, ms"
+    return "Benchmark", f"<p>On {_text(result.gpu)}.</p>{_table(head, rows)}"

@@ -1,0 +1,163 @@
+"""Whether an engine is what its entry would build, judged by content alone."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtbuild.engine import backends
+from trtbuild.engine.backends import Backend
+from trtbuild.engine.bundle import MANIFEST, is_bundle, opened, read_member, write_bundle
+from trtbuild.engine.manifest import Manifest, read_engine
+from trtbuild.errors import InputError
+from trtbuild.files import file_digest
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.pipeline import fingerprint
+from trtbuild.pipeline.draft import targets
+from trtbuild.project.config import Entry
+from trtbuild.shapes.statistics import Collection
+
+
+@dataclass(frozen=True)
+class Wanted:
+    parts: dict[str, str]
+    """The fingerprint, less the operators, which are known only once it is built."""
+    backend: Backend
+    targets: tuple[str, ...]
+
+    @classmethod
+    def of(cls, manifest: Manifest) -> Wanted:
+        parts = {
+            n: d for n, d in manifest.fingerprint.items() if not n.startswith(fingerprint.OPERATOR)
+        }
+        return cls(parts, manifest.backend, manifest.targets)
+
+    @property
+    def key(self) -> str:
+        return fingerprint.digest_of([self.parts, self.backend, sorted(self.targets)])
+
+
+@dataclass(frozen=True)
+class Assessment:
+    wanted: Wanted
+    changes: list[str]
+    """Empty if the engine is up to date."""
+
+
+def assess(entry: Entry, *, to_build: bool) -> Assessment:
+    """Unless `to_build`, a back end and target that the entry leaves open are the manifest's."""
+    try:
+        manifest, damage = _read(entry.output), []
+    except InputError as error:
+        manifest = None
+        damage = [" ".join([error.message, *(f"({why})" for why in error.details)])]
+        damage = damage if entry.output.exists() else ["it is not built yet"]
+    digests, inputs = _model(entry.model, manifest)
+    parts, options = fingerprint.of_model(digests), entry.options
+    ranges = Collection.read(Path(options.ranges)) if options.ranges else None
+    parts |= fingerprint.of_request(parts["model"], inputs, entry.output, options, ranges)
+    wanted = Wanted(parts, *_platform(entry, None if to_build else manifest, to_build))
+    if options.save_onnx and manifest and not Path(options.save_onnx).exists():
+        damage.append(f"{options.save_onnx} is missing")
+    return Assessment(wanted, damage + (changes(manifest, wanted, entry) if manifest else []))
+
+
+def _read(engine: Path) -> Manifest:
+    manifest, contents = read_engine(engine)
+    if is_bundle(engine):  # The digests cover its members, and this the bytes between them.
+        with opened(engine) as archive:
+            text, again = read_member(archive, MANIFEST).decode(), io.BytesIO()
+        write_bundle(
+            again,
+            text,
+            [(s.kind, data) for s, data in zip(manifest.segments, contents, strict=True)],
+        )
+        if again.getbuffer() != engine.read_bytes():
+            raise InputError(f"{engine} has been altered")
+    return manifest
+
+
+def _model(path: Path, manifest: Manifest | None) -> tuple[dict[str, str], list[str]]:
+    """Its files' digests and its inputs. The file is parsed only if the manifest is of another."""
+    if (
+        manifest
+        and path.is_file()
+        and manifest.fingerprint.get("model file") == (own := file_digest(path))
+    ):
+        prefix = fingerprint.EXTERNAL
+        names = [
+            name.removeprefix(prefix) for name in manifest.fingerprint if name.startswith(prefix)
+        ]
+        if all((path.parent / name).is_file() for name in names):
+            digests = {"": own} | {name: file_digest(path.parent / name) for name in sorted(names)}
+            return digests, [spec.name for spec in manifest.inputs]
+    from trtbuild.model.outline import outline
+
+    return outline(path)
+
+
+def _platform(
+    entry: Entry, manifest: Manifest | None, to_build: bool
+) -> tuple[Backend, tuple[str, ...]]:
+    options = entry.options
+    named = {"rtx": backends.RTX, "tensorrt": backends.TENSORRT}.get(options.backend)
+    if manifest and named in (None, manifest.backend.name):
+        backend = backends.installed(manifest.backend.name) or manifest.backend
+        return backend, tuple(options.targets) if backend.is_rtx else manifest.targets
+    gpu = find_gpu(options.device)
+    if to_build:
+        backend = backends.choose(options.backend, gpu)
+    else:
+        name = named or (
+            backends.TENSORRT if gpu and backends.installed(backends.TENSORRT) else backends.RTX
+        )
+        backend = backends.installed(name) or Backend(name, "(not installed)")
+    return backend, targets(backend, options, gpu)
+
+
+def changes(manifest: Manifest, wanted: Wanted, entry: Entry) -> list[str]:
+    built, found = manifest.fingerprint, []
+    used = [
+        name.removeprefix(fingerprint.OPERATOR)
+        for name in built
+        if name.startswith(fingerprint.OPERATOR)
+    ]
+    now = wanted.parts | fingerprint.of_operators(used)
+    changed = [name for name in {**built, **now} if built.get(name) != now.get(name)]
+    for name in changed:
+        if name == "options":
+            found += _option_changes(manifest.options, entry.options.recorded()) or [
+                "the options changed"
+            ]
+        elif name == "trtbuild":
+            found.append(f"trtbuild changed from {built.get(name)} to {now[name]}")
+        elif name.startswith(fingerprint.OPERATOR):
+            found.append(f"the source of the {name} changed")
+        elif name.startswith(fingerprint.EXTERNAL):
+            found.append(f"the model's {name} changed")
+        elif name != "model" and not (name == "statistics" and "model" in changed):
+            found.append(f"the {name.removesuffix(' file')} changed")
+    if changed and not found:
+        found.append("the model changed")
+    if manifest.backend != wanted.backend:
+        found.append(f"the back end changed from {manifest.backend} to {wanted.backend}")
+    if sorted(manifest.targets) != sorted(wanted.targets) and not wanted.backend.is_rtx:
+        found.append(
+            f"the target changed from {', '.join(manifest.targets)} to {', '.join(wanted.targets)}"
+        )
+    return found
+
+
+def _option_changes(before: Mapping[str, object], after: Mapping[str, object]) -> list[str]:
+    def shown(value: object) -> str:
+        return "its default" if value is None else json.dumps(value, ensure_ascii=False).strip('"')
+
+    return [
+        f"the option {name.replace('_', '-')} changed "
+        f"from {shown(before.get(name))} to {shown(after.get(name))}"
+        for name in {**before, **after}
+        if before.get(name) != after.get(name)
+    ]

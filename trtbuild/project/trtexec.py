@@ -1,0 +1,205 @@
+"""trtexec's build flags, with its meanings."""
+
+from __future__ import annotations
+
+import logging
+import re
+import tempfile
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from trtbuild.engine.bundle import is_bundle
+from trtbuild.engine.manifest import Manifest
+from trtbuild.errors import InputError, suggest
+from trtbuild.files import check_writable
+from trtbuild.gpu.devices import find_gpu, survey
+from trtbuild.pipeline.bench import Benchmark, bench
+from trtbuild.pipeline.build import build, sources
+from trtbuild.pipeline.draft import copy_engine
+from trtbuild.pipeline.options import BuildOptions
+from trtbuild.progress import Progress
+from trtbuild.runtime.admission import admit
+from trtbuild.shapes.feeds import synthesise
+from trtbuild.shapes.ranges import Corner, Point, Shape
+from trtbuild.shapes.syntax import parse_shapes, parse_size
+
+log = logging.getLogger(__name__)
+
+SWITCHES = (
+    "--fp16", "--bf16", "--noTF32", "--stronglyTyped", "--explicitBatch", "--versionCompatible",
+    "--vc", "--skipInference", "--verbose",
+)  # fmt: skip
+VALUED = (
+    "--onnx", "--saveEngine", "--minShapes", "--optShapes", "--maxShapes", "--shapes", "--profile",
+    "--memPoolSize", "--workspace", "--builderOptimizationLevel", "--timingCacheFile",
+    "--staticPlugins", "--plugins", "--hardwareCompatibilityLevel", "--device",
+)  # fmt: skip
+_CORNERS: dict[str, Corner] = {"--minShapes": "min", "--optShapes": "opt", "--maxShapes": "max"}
+_STAND_INS: dict[Corner, tuple[Corner, ...]] = {
+    "min": ("min", "opt", "max"),
+    "opt": ("opt", "max", "min"),
+    "max": ("max", "opt", "min"),
+}
+_LEVELS = {
+    "none": None,
+    "ampere+": "ampere-plus",
+    "samecomputecapability": "same-compute-capability",
+}
+Shapes = dict[str, Shape]
+
+
+@dataclass(frozen=True)
+class Request:
+    model: Path
+    output: Path | None
+    options: BuildOptions
+    timed_at: Shapes | None
+    """The shapes that differ from the first profile's opt. None with --skipInference."""
+
+
+def parse(arguments: Sequence[str]) -> Request:
+    pairs = [*map(_pair, arguments)]
+    given = dict(pairs)
+    libraries = [value for flag, value in pairs if flag in ("--staticPlugins", "--plugins")]
+    for flag in given.keys() - {"--staticPlugins", "--plugins", "--profile", *_CORNERS}:
+        if len({value for other, value in pairs if other == flag}) > 1:
+            raise InputError(f"{flag} is given twice", hint="give it once")
+    if "--onnx" not in given:
+        raise InputError("there is no model", hint="give --onnx=model.onnx")
+    model = Path(given["--onnx"])
+    timed = _shapes(given["--shapes"], "--shapes", model) if "--shapes" in given else {}
+    first, *others = _profiles(pairs, model)
+    first = {corner: timed | shapes for corner, shapes in first.items()}
+
+    def value(flag: str, read: Callable[[str], Any], default: Any = None) -> Any:
+        try:
+            return read(given[flag]) if flag in given else default
+        except (ValueError, KeyError) as error:
+            raise InputError(
+                f"{flag} cannot be '{given[flag]}'", hint="see `trtbuild trtexec --help`"
+            ) from error
+
+    shapes: dict[str, Any] = {f"{corner}_shapes": own or None for corner, own in first.items()}
+    options = BuildOptions(
+        **shapes,
+        more_shapes=others,
+        precision=_precision(given),
+        tf32="--noTF32" not in given,
+        workspace=value("--memPoolSize", _workspace, value("--workspace", parse_size)),
+        optimization_level=value("--builderOptimizationLevel", int),
+        timing_cache=given.get("--timingCacheFile"),
+        plugin_libraries=tuple(libraries),
+        version_compatible=bool({"--versionCompatible", "--vc"} & given.keys()),
+        hardware_compatibility=value("--hardwareCompatibilityLevel", lambda v: _LEVELS[v.lower()]),
+        device=value("--device", int, 0),
+    )
+    output = value("--saveEngine", Path)
+    return Request(model, output, options, None if "--skipInference" in given else timed)
+
+
+def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark | None]:
+    """The engine may have any name, so it is built under another."""
+    options, output = request.options, request.output
+    if output:
+        check_writable(output)
+        if output.resolve() == request.model.resolve():
+            raise InputError(f"{output} is the model itself", hint="change --saveEngine")
+    with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
+        engine = Path(folder, "model.trtb" if output and is_bundle(output) else "model.engine")
+        manifest = build(request.model, engine, options, progress=progress)
+        opt, timed = Point.at(manifest.profiles[0], "opt"), request.timed_at or {}
+        shapes = {name: shape for name, shape in timed.items() if name not in opt.values}
+        point = Point(opt.shapes | shapes, {n: timed.get(n, v) for n, v in opt.values.items()})
+        admit(manifest, point, "--shapes")
+        if output:
+            manifest = replace(manifest, sources=sources(request.model, output, options))
+            copy_engine(engine, output, manifest)
+        if request.timed_at is None:
+            return manifest, None
+        if not find_gpu(options.device):
+            log.warning("the engine is not run, as %s; --skipInference says so", survey().problem)
+            return manifest, None
+        sample, libraries = synthesise(manifest.inputs, point), options.plugin_libraries
+        return manifest, bench(engine, [sample], device=options.device, plugin_libraries=libraries)
+
+
+def _pair(argument: str) -> tuple[str, str]:
+    flag, _, value = argument.partition("=")
+    if flag not in (*SWITCHES, *VALUED):
+        nearest = suggest(flag, (*SWITCHES, *VALUED))
+        listed = "`trtbuild trtexec --help` lists those that it takes"
+        raise InputError(
+            f"trtbuild trtexec has no {flag}",
+            hint=f"{nearest} {listed}" if nearest.startswith("did") else listed,
+        )
+    if bool(value) != (flag in VALUED):
+        raise InputError(
+            f"cannot read '{argument}'", hint=f"write {flag}{'=VALUE' * (flag in VALUED)}"
+        )
+    return flag, value
+
+
+def _precision(given: Iterable[str]) -> Any:
+    asked = [flag for flag in ("--fp16", "--bf16") if flag in given]
+    if asked and "--stronglyTyped" in given:
+        log.warning("%s has no effect with --stronglyTyped, as in trtexec", " and ".join(asked))
+        return "fp32"
+    if asked[1:]:
+        log.warning("an engine has one narrow type, so of --fp16 and --bf16 the first is used")
+    return asked[0].removeprefix("--") if asked else "fp32"
+
+
+def _workspace(pools: str) -> int | None:
+    size = None
+    for name, _, text in (pool.rpartition(":") for pool in pools.split(",")):
+        if name != "workspace":
+            raise InputError(f"--memPoolSize has no pool '{name}' here", hint="give workspace:SIZE")
+        size = parse_size(text)
+    return size
+
+
+def _shapes(text: str, flag: str, model: Path) -> Shapes:
+    """A name may hold one `*`, and an exact name goes before it."""
+    shapes = parse_shapes(text, flag)
+    for pattern in [name for name in shapes if name.count("*") == 1]:
+        from trtbuild.model.outline import outline
+
+        form = re.compile(".*".join(map(re.escape, pattern.split("*"))))
+        if names := [name for name in outline(model)[1] if form.fullmatch(name)]:
+            shapes = dict.fromkeys(names, shapes.pop(pattern)) | shapes
+    return shapes
+
+
+def _profiles(pairs: Sequence[tuple[str, str]], model: Path) -> list[dict[Corner, Shapes]]:
+    """Shape flags belong to the --profile before them. A missing one takes another's shapes."""
+    found: dict[str, dict[Corner, Shapes]] = {}
+    current = None if any(flag == "--profile" for flag, _ in pairs) else found.setdefault("0", {})
+    for flag, value in pairs:
+        if flag == "--profile":
+            if value in found:
+                raise InputError(
+                    f"--profile={value} is given twice", hint="number them 0, 1 and so on"
+                )
+            current = found[value] = {}
+        elif flag in _CORNERS:
+            if current is None or _CORNERS[flag] in current:
+                raise InputError(
+                    f"{flag} belongs to no profile",
+                    hint="put --profile=N before each set of shapes",
+                )
+            current[_CORNERS[flag]] = _shapes(value, flag, model)
+    numbers = [*map(str, range(len(found)))]
+    if set(found) != set(numbers) or (numbers[1:] and not all(found.values())):
+        raise InputError(
+            "a --profile is missing, or has no shapes", hint="number them 0, 1 and so on"
+        )
+    profiles = []
+    for given in (found[number] for number in numbers):
+        sources = {c: next((s for s in order if s in given), c) for c, order in _STAND_INS.items()}
+        for corner, source in sources.items():
+            if source != corner:
+                log.warning("--%sShapes is taken for --%sShapes too, as in trtexec", source, corner)
+        profiles.append({corner: given.get(source, {}) for corner, source in sources.items()})
+    return profiles
