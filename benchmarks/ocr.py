@@ -61,9 +61,7 @@ def profiles(folder: Path) -> None:
                 session.synchronize()
                 calls.append((time.perf_counter() - start) * 1e6)
         p50, p99 = np.percentile(calls, (50, 99))
-        print(
-            f"{count} on {session.gpu}: p50 {p50:.0f} µs, p99 {p99:.0f} µs, {engine.stat().st_size >> 20} MiB"
-        )
+        print(f"{count} on {session.gpu}: p50 {p50:.0f} µs, p99 {p99:.0f} µs")
         print(f"  by width {list(lines)}: µs {[*map(round, times.values())]}")
         print(f"  first call, s: {firsts}; memory after it, MiB: {memory}", flush=True)
 

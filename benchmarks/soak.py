@@ -5,7 +5,6 @@ python -m benchmarks.soak
 
 import resource
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -30,12 +29,11 @@ def main(folder: Path) -> None:
 
     with trtbuild.GpuSession(engine) as session, ThreadPoolExecutor(8) as pool:
         for part in range(5):
-            start = time.perf_counter()
             wrong = sum(pool.map(calls, range(8 * part, 8 * part + 8)))
             with session.context:
                 _, free, total = cu.cuMemGetInfo()
             print(
-                f"{20_000 * (part + 1):,} calls: {wrong} wrong, {time.perf_counter() - start:.1f} s, "
+                f"{20_000 * (part + 1):,} calls: {wrong} wrong, "
                 f"host peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.1f} MiB, "
                 f"session {session.device_memory:,} bytes, whole GPU {(total - free) >> 20} MiB",
                 flush=True,

@@ -209,6 +209,7 @@ class _Plugin:
 
     def _ready(self, input_descs: Any, output_descs: Any) -> Kernel:
         from trtbuild.plugins.launch import Kernel
+        from trtbuild.plugins.tuning import contenders
 
         inputs, outputs = (
             [Tensor(_shape(desc.dims), _dtype(desc.type)) for desc in descs]
@@ -218,7 +219,9 @@ class _Plugin:
             bound = self._operator.output_shapes([tensor.shape for tensor in inputs], [])[index]
             outputs[index] = Tensor(_shape(bound), outputs[index].dtype)
         if self._kernel is None or self._kernel[0] != (inputs, outputs):
-            self._kernel = (inputs, outputs), Kernel(self._operator, inputs, outputs)
+            # Nothing is timed here, since TensorRT may be capturing a graph.
+            program = contenders((self._operator, inputs, outputs))[0]
+            self._kernel = (inputs, outputs), Kernel(self._operator, inputs, outputs, program)
         return self._kernel[1]
 
 

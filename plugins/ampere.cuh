@@ -1,4 +1,4 @@
-// Tensor cores and asynchronous copies, from sm_80 on.
+// Tensor cores and asynchronous copies, from sm_80 on. FP16 products work on sm_75 too.
 #pragma once
 #include "common.cuh"
 
@@ -38,10 +38,16 @@ __device__ void load_matrices(unsigned (&r)[4], unsigned row) {
 // in d[0] and d[1], and of the row 8 below in d[2] and d[3]. wgmma repeats that every 8 columns.
 template <class T>
 __device__ void multiply(float* d, const unsigned* a, const unsigned* b) {
+#if __CUDA_ARCH__ < 800
+  for (int half = 0; half < 2; ++half)
+    asm("mma.sync.aligned.m16n8k8.row.col.f32.f16.f16.f32 {%0, %1, %2, %3}, {%4, %5}, {%6}, {%0, %1, %2, %3};"
+        : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a[2 * half]), "r"(a[2 * half + 1]), "r"(b[half]));
+#else
 #define MMA(type) asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 " \
     "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
     : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) \
     : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
   if constexpr (SAME<T, Half>) MMA("f16"); else MMA("bf16");
 #undef MMA
+#endif
 }

@@ -46,6 +46,13 @@ __device__ void store_box(T* boxes, long long row, float4 box) {
   reinterpret_cast<Pack<T, 4>*>(boxes)[row] = pack;
 }
 
+// For a launch with `early=True`: global memory may be used only after this.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
+#endif
+}
+
 __device__ inline int lane() { return threadIdx.x % 32; }
 __device__ inline unsigned lanes_before() { return (1u << lane()) - 1; }
 

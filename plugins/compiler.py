@@ -7,7 +7,7 @@ import functools
 import hashlib
 import logging
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +15,7 @@ import numpy as np
 
 from trtbuild.errors import MachineError
 from trtbuild.files import cache_folder, read_sealed, write_sealed
+from trtbuild.plugins import headers
 
 log = logging.getLogger(__name__)
 
@@ -37,9 +38,15 @@ class Program:
     options: tuple[str, ...] = ()
     oldest: int = 75
     """The first architecture that it compiles for."""
+    headers: str = ""
+    """`cutlass`, if it includes that."""
+    settings: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)
+    """For its launcher alone. Programs that differ only here share their code."""
 
     @classmethod
-    def of(cls, source: str, *options: str, oldest: int = 75, **names: Any) -> Program:
+    def of(
+        cls, source: str, *options: str, oldest: int = 75, headers: str = "", **names: Any
+    ) -> Program:
         """The source sees each number as a constant, and each NumPy type as one of common.cuh."""
         lines = [
             f"using {name} = {_C_TYPES[value.name]};"
@@ -47,12 +54,15 @@ class Program:
             else f"constexpr int {name} = {int(value)};"
             for name, value in names.items()
         ]
-        return cls(source, "\n".join(lines), options, oldest)
+        return cls(source, "\n".join(lines), options, oldest, headers)
+
+    def launched(self, **settings: int) -> Program:
+        return replace(self, settings=tuple(settings.items()))
 
     @functools.cached_property
     def constants(self) -> dict[str, int]:
         found = re.findall(r"constexpr int (\w+) = (-?\d+);", self.preamble)
-        return {name: int(value) for name, value in found}
+        return {name: int(value) for name, value in found} | dict(self.settings)
 
 
 def _nvrtc(function: str, *arguments: Any) -> Any:
@@ -91,7 +101,8 @@ def cubin(program: Program, architecture: int) -> bytes:
             hint="build the engine again, leaving that operator out of --plugins",
         )
     key = program, sources_digest(str(Path(program.source).parent)), _nvrtc("nvrtcVersion")
-    name = hashlib.sha256(repr(key).encode()).hexdigest()[:32]
+    borrowed = headers.version(headers.cutlass()[0]) if program.headers else b""
+    name = hashlib.sha256(repr(key).encode() + borrowed).hexdigest()[:32]
     path = cache_folder("kernels", f"{Path(program.source).stem}-{name}-sm{architecture}.cubin")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):  # Saving will say that the folder is unusable.
@@ -114,6 +125,7 @@ def _compile(program: Program, architecture: int) -> bytes:
         f"-I{FOLDER}",
         f"-I{source.parent}",
     ]
+    options += [f"-I{folder}" for folder in (headers.cutlass() if program.headers else ())]
     encoded = [option.encode() for option in (*options, *program.options)]
     preamble = f'#include "common.cuh"\n{program.preamble}\n#line 1\n'.encode()
     (handle,) = _nvrtc(

@@ -38,11 +38,6 @@ __device__ inline void pass(int name, int threads) {
 // Lets the copy engine and the tensor cores see this thread's stores to shared memory.
 __device__ inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-// For a launch with `early=True`: global memory may be used only after this.
-__device__ inline void await_earlier_kernels() {
-  asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
-}
-
 __device__ inline void prefetch(const TensorMap& map) {
   asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
 }

@@ -15,7 +15,8 @@ from trtbuild.plugins.compiler import Device, Program, cubin
 from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
 
 _LAUNCH = cu.CUlaunchAttributeID
-_DYNAMIC_SHARED = cu.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+_OF = cu.CUfunction_attribute
+_MOST_SHARED = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
 
 
 def current_device() -> Device:
@@ -29,12 +30,16 @@ def current_device() -> Device:
 
 class _Module:
     def __init__(self, program: Program) -> None:
-        self.program, self.device = program, current_device()
+        self.device = current_device()
         module = check(cu.cuModuleLoadData(cubin(program, self.device.architecture)))
         count = check(cu.cuModuleGetFunctionCount(module))
         self.functions = {}
         for function in check(cu.cuModuleEnumerateFunctions(count, module)):
             check(cu.cuFuncLoad(function))  # Or the first launch would load it, and may wait.
+            static = check(cu.cuFuncGetAttribute(_OF.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            most = check(cu.cuDeviceGetAttribute(_MOST_SHARED, check(cu.cuCtxGetDevice())))
+            dynamic = _OF.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(function, dynamic, most - static))
             self.functions[check(cu.cuFuncGetName(function)).decode()] = function
 
 
@@ -49,14 +54,11 @@ class Launcher:
 
     _module: _Module
     _stream: int
+    program: Program
 
     @property
     def processors(self) -> int:
         return self._module.device.processors
-
-    @property
-    def program(self) -> Program:
-        return self._module.program
 
     def __call__(
         self,
@@ -80,13 +82,11 @@ class Launcher:
             return
         values, function = [*map(argument, arguments)], self._module.functions[kernel]
         table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        if shared:
-            check(cu.cuFuncSetAttribute(function, _DYNAMIC_SHARED, shared))
         config, extras = cu.CUlaunchConfig(), []
         config.gridDimX, config.gridDimY, config.gridDimZ = grid
         config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
         config.sharedMemBytes, config.hStream = shared, self._stream
-        if early:
+        if early and self._module.device.architecture >= 90:
             extras.append(extra := cu.CUlaunchAttribute())
             extra.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             extra.value.programmaticStreamSerializationAllowed = 1
@@ -98,6 +98,7 @@ class Launcher:
         check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
 
     tensor_map = staticmethod(tensor_maps.tiled)
+    pixel_map = staticmethod(tensor_maps.windows)
 
     def zero(self, pointer: int, size: int) -> None:
         if size:
@@ -117,7 +118,7 @@ class Kernel:
         self._operator, self._inputs, self._outputs = operator, inputs, outputs
         context = check(cu.cuCtxGetId(check(cu.cuCtxGetCurrent())))
         program = program or operator.variants(inputs, outputs, current_device())[0]
-        self._module = _module(program, int(context))
+        self._program, self._module = program, _module(program, int(context))
         *self._offsets, self.workspace = scratch_offsets(operator.workspace(inputs, outputs))
 
     def __call__(
@@ -127,7 +128,7 @@ class Kernel:
         aligned = not any(pointer % 16 for pointer in (*inputs, *outputs, workspace))
         self._operator.require(aligned, "its tensors aligned to 16 bytes")
         self._operator.launch(
-            Launcher(self._module, stream),
+            Launcher(self._module, stream, self._program),
             [Tensor(t.shape, t.dtype, at) for t, at in zip(self._inputs, inputs, strict=True)],
             [Tensor(t.shape, t.dtype, at) for t, at in zip(self._outputs, outputs, strict=True)],
             [Address(workspace + offset) for offset in self._offsets],

@@ -102,6 +102,10 @@ class Operator(abc.ABC):
         """The programs that can do the work on `device`, the likeliest to be fastest first."""
         return [self.program(inputs, outputs)]
 
+    def tuning_key(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
+        """Unless it is None, the variants are timed, once for all problems with an equal key."""
+        return None
+
     def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
         """Bytes for each scratch buffer. None may shrink as a tensor grows."""
         return []

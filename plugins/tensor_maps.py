@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import ctypes
+import math
 from collections.abc import Sequence
 from typing import Any
 
 from trtbuild.gpu.driver import check, cu
+from trtbuild.plugins.spec import Tensor
 
 
 def tiled(pointer: int, sizes: Sequence[int], strides: Sequence[int], tile: Sequence[int]) -> Any:
@@ -19,6 +21,26 @@ def tiled(pointer: int, sizes: Sequence[int], strides: Sequence[int], tile: Sequ
         tile[0],
         [*map(cu.cuuint32_t, tile)],
         [cu.cuuint32_t(1)] * len(sizes),
+    )
+
+
+def windows(
+    x: Tensor, corners: Sequence[Sequence[int]], strides: Sequence[int], tile: Sequence[int]
+) -> Any:
+    """For [N, H, W, C]: a tile is some channels at one tap of consecutive windows.
+
+    `corners` and `strides` have the height first.
+    """
+    sizes = x.shape[::-1]
+    return _encode(
+        cu.cuTensorMapEncodeIm2col,
+        x.pointer,
+        sizes,
+        [math.prod(sizes[:axis]) for axis in (1, 2, 3)],
+        tile[0],
+        *(list(corner[::-1]) for corner in corners),
+        *tile,
+        [*map(cu.cuuint32_t, (1, *strides[::-1], 1))],
     )
 
 

@@ -127,7 +127,7 @@ def test_a_bad_sample_is_refused_and_the_old_file_stays(cli, change, words):
     ("data", "words"),
     [
         ("absent", "no such data"),
-        ("empty", "holds no .npz"),
+        ("empty", "holds no samples"),
         ("cut.npz", "not a readable NumPy file"),
         ("bad.py", "failed at line 2\n  ZeroDivisionError"),
         ("bad.py:load_dat", "did you mean 'load_data'?"),

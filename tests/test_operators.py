@@ -51,8 +51,7 @@ def test_every_kernel_compiles(architecture):
     sources = {str(p.relative_to(compiler.FOLDER)) for p in compiler.FOLDER.glob("*/*.cu")}
     assert {program.source for program in programs(90)} == sources
     for program in programs(architecture):
-        if architecture >= program.oldest:
-            assert compiler.cubin(program, architecture).startswith(b"\x7fELF")
+        assert compiler.cubin(program, architecture).startswith(b"\x7fELF")
 
 
 def test_the_kernel_cache_is_shared_and_mended(monkeypatch, caplog):

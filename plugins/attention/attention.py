@@ -157,7 +157,7 @@ class Attention(Operator):
         counts = batch, heads, heads // k.sizes[1], rows, keys
         problem = struct(*(x.struct() for x in (q, k, v, mask)), out, *counts, float(self.scale))
         given = gpu.program.constants
-        blocks = batch * heads * -(-rows // given["QUERIES"])
+        blocks = batch * heads * -(-rows // given["queries"])
         if "GROUPS" not in given:
             return gpu("attend", blocks, 128, problem)
         o = _Strided.of(Tensor((batch, rows, heads, size), out.dtype, out.pointer), "bshd")
@@ -171,7 +171,7 @@ class Attention(Operator):
             for x, tile in ((q, 64), (k, given["KEYS"]), (v, given["KEYS"]), (o, 64))
         ]
         threads = 128 * given["GROUPS"]
-        return gpu("attend", blocks, threads, problem, *maps, shared=given["SHARED"], early=True)
+        return gpu("attend", blocks, threads, problem, *maps, shared=given["shared"], early=True)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

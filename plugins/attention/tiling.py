@@ -14,10 +14,10 @@ _SHARED = 227 << 10
 def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[Program]:
     """The best first. `q` is [B, H, S, D]."""
     size = names["D"] = q[3]
-    found = [Program.of("attention/plain.cu", QUERIES=32, **names)]
+    found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
-    found.insert(0, Program.of("attention/ampere.cu", oldest=80, QUERIES=64, **names))
+    found.insert(0, Program.of("attention/ampere.cu", oldest=80, **names).launched(queries=64))
     if device.architecture != 90 or size % 8:  # The copy engine moves multiples of 16 bytes.
         return found
     return [_hopper(*tiles, **names) for tiles in _tiles(device, q, keys, names)] + found
@@ -51,12 +51,10 @@ def _hopper(groups: int, keys: int, blocks: int, **names: Any) -> Program:
     return Program.of(
         "attention/hopper.cu",
         oldest=90,
-        QUERIES=64 * groups,
         GROUPS=groups,
         KEYS=keys,
         BLOCKS=blocks,
         COLUMNS=columns,
         STAGES=stages,
-        SHARED=fixed + stages * 2 * keys * row,
         **names,
-    )
+    ).launched(queries=64 * groups, shared=fixed + stages * 2 * keys * row)

@@ -61,8 +61,7 @@ KERNEL(1024) find_rivals(const __grid_constant__ Lists lists, const __grid_const
 
 // A box stays unless a rival does. Of 1,024 boxes at a time, each round settles one more link of every
 // chain of rivals, and chains are short. Returns how many are kept. THREADS is 1,024.
-__device__ inline int settle_head(const Work& work, long long list, Kept kept, int limit) {
-  __shared__ unsigned stay[LONGEST_HEAD / 32];
+__device__ inline int settle_head(const Work& work, long long list, Kept kept, int limit, unsigned* stay) {
   const int size = head_size(work, list);
   int count = 0;
   for (int tile = 0; tile * 1024 < size && count < limit; ++tile) {

@@ -34,7 +34,9 @@ def read_arrays(path: str) -> Feed | Array:
                 limits.check_sample(size := os.fstat(file.fileno()).st_size, path)
                 return _read_array(file, size, path)
             with zipfile.ZipFile(file) as archive:
-                entries = [entry for entry in archive.infolist() if not entry.is_dir()]
+                entries = [
+                    entry for entry in archive.infolist() if not entry.filename.endswith("/")
+                ]
                 limits.check_sample(sum(entry.file_size for entry in entries), path)
                 return {
                     e.filename.removesuffix(".npy"): _read_array(archive.open(e), e.file_size, path)

@@ -42,6 +42,6 @@ def command(
     from trtbuild.pipeline.run import run_to_folder
 
     samples = common.samples(data, options)
-    with reporting(verbose) as progress, load(engine, **options) as session:
+    with reporting(verbose) as progress, load(engine, progress=progress, **options) as session:
         done = run_to_folder(session, samples, output, progress)
     click.echo(f"{output}: {count(done, 'result')}")

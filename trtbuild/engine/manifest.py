@@ -74,6 +74,16 @@ class Tuning:
 
 
 @dataclass(frozen=True)
+class KernelUse:
+    """An operator of ours at a profile's opt, so that its kernel can be made ready beforehand."""
+
+    operator: str
+    attributes: dict[str, Any]
+    inputs: list[TensorSpec]
+    outputs: list[TensorSpec]
+
+
+@dataclass(frozen=True)
 class Verified:
     gpu: str
     cases: int
@@ -108,6 +118,7 @@ class Manifest:
     """Tensors between segments that have one number share their memory."""
     coverage: dict[str, Coverage] | None = None
     tuning: dict[str, Tuning] | None = None
+    kernels: list[KernelUse] | None = None
     verified: Verified | None = None
     specialization: Literal["eager", "none"] | None = None
     """What a session must use, because the engine passed only so."""

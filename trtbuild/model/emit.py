@@ -28,7 +28,8 @@ class Emitter:
         return given if isinstance(given, ir.Value) else self.editor.constant(given)
 
     def many(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
-        values, stem = [*map(self.value, inputs)], f"{self._stem}/{op_type}"
+        values = [None if given is None else self.value(given) for given in inputs]
+        stem = f"{self._stem}/{op_type}"
         node = self.editor.node(op_type, values, stem, outputs=count, **attributes)
         self._anchor.prepend(node)
         return node.outputs

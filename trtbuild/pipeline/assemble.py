@@ -30,7 +30,7 @@ from trtbuild.pipeline import fingerprint
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.prepare import prepare
 from trtbuild.pipeline.recipe import Recipe
-from trtbuild.pipeline.segments import Faults, build_bundle, build_plan, explained
+from trtbuild.pipeline.segments import Faults, build_bundle, build_plan, explained, kernel_uses
 from trtbuild.pipeline.shaping import settle_shapes
 from trtbuild.progress import Progress
 from trtbuild.runtime.session import APPENDED_NMS
@@ -75,12 +75,12 @@ def assemble(
     progress("Parsing", 0, None)
     graph = clone(whole)
     counts = leave_padded(graph)
+    collected = shaping.collection.ranges if shaping.collection.statistics else {}
     if choice.is_bundle:
         _give_outputs_makers(graph)
         ours = [node for node in graph.graph if is_ours(node)]
         faults = _faults(graph, profile, builder, ours)
         _refuse(graph, {k: v for k, v in faults.items() if k is None}, builder, "export it again")
-        collected = shaping.collection.ranges if shaping.collection.statistics else {}
         built = build_bundle(
             graph, shaping.profiles, collected, faults, builder, settings, progress
         )
@@ -117,6 +117,7 @@ def assemble(
         counts=counts or None,
         detections=detection_outputs(whole.graph) or None,
         buffers=built.buffers or None,
+        kernels=kernel_uses(graph, shaping.profiles, collected) or None,
         coverage=prepared.coverage or None,
     )
     return manifest, built.files, recipe

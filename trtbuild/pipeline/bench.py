@@ -55,6 +55,7 @@ def bench(
         graphs=int(graphs),
         specialization=specialization,
         plugin_libraries=plugin_libraries,
+        progress=progress,
     ) as session:
         manifest = session.manifest
         if data is None:

@@ -49,6 +49,12 @@ def build(
             from trtbuild.pipeline.repair import repair
 
             draft = repair(shop, draft)
+        if draft.manifest.fusions["conv"] and find_gpu(options.device) and not conflict:
+            from trtbuild.gpu.driver import Context
+            from trtbuild.runtime.kernel import prepare_kernels
+
+            with Context(options.device):
+                prepare_kernels(draft.manifest, progress)
         manifest = replace(draft.manifest, sources=sources(model, output, options))
         if draft.graph and options.save_onnx:
             files = sorted(draft.graph.parent.iterdir(), reverse=True)  # Its external data first.

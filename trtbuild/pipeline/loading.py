@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
+from trtbuild.progress import Progress, silent
 from trtbuild.runtime.session import MAX_GROWTH, Session, Specialization, is_onnx
 
 
@@ -22,6 +23,7 @@ def load(
     record: PathLike | None = None,
     rebuild: bool = False,
     max_growth: float = MAX_GROWTH,
+    progress: Progress = silent,
 ) -> Session:
     """Open an engine on the GPU, or an .onnx file on the CPU. See `GpuSession` for more options.
 
@@ -42,7 +44,7 @@ def load(
     start = functools.partial(
         GpuSession, graphs=graphs, specialization=specialization, plugin_libraries=plugin_libraries
     )
-    session = start(path, device=device, stream=stream, record=record)
+    session = start(path, device=device, stream=stream, record=record, progress=progress)
     if not rebuild:
         return session
     from trtbuild.pipeline.rebuild import GrowingSession

@@ -12,9 +12,12 @@ from trtbuild.errors import InputError, suggest
 from trtbuild.graph.attention.fusion import fuse_attention
 from trtbuild.graph.fusions.choice import Choice, fuse
 from trtbuild.graph.fusions.yolo import append_nms
+from trtbuild.graph.layout.folding import fold_affine
+from trtbuild.graph.layout.fusion import fuse_convolutions
 from trtbuild.graph.normalise import raise_opset
 from trtbuild.graph.precision.rewrite import narrow_model
-from trtbuild.model.structure import name_of
+from trtbuild.graph.simplify import simplify
+from trtbuild.model.structure import name_of, op
 from trtbuild.pipeline.cut_ranges import learn_types
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.recipe import Recipe
@@ -67,9 +70,23 @@ def prepare(
             coverage["attention"] = Coverage(fused + len(left), fused, left)
         if choice.is_bundle:
             learn_types(model, shaping.profile)
-    if options.precision == "fp32":
-        return Prepared(model, coverage=coverage)
+    wants_conv = bool(choice and choice.wants("conv", lambda: False, better=False))
+    wants_conv &= options.precision == "fp16" and any(op(node) == "Conv" for node in model.graph)
+    if wants_conv:
+        model = raise_opset(model, 11)  # The first whose Slice takes inputs.
+        simplify(model, shaping.profile)
+        fold_affine(model)
+    kept = {} if options.precision == "fp32" else _narrow(model, shaping, options, recipe, progress)
+    convs = fuse_convolutions(model, wants_conv)
+    if convs.fused or convs.left:
+        found = convs.fused + len(convs.left)
+        coverage["conv"] = Coverage(found, convs.fused, convs.left, convs.layout_changes)
+    return Prepared(model, kept, coverage)
 
+
+def _narrow(
+    model: ir.Model, shaping: Shaping, options: BuildOptions, recipe: Recipe, progress: Progress
+) -> dict[str, list[str]]:
     progress(f"Converting to {options.precision.upper()}", 0, None)
     statistics = shaping.collection.statistics
     is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
@@ -83,7 +100,6 @@ def prepare(
     for reason, nodes in (recipe.kept_in_fp32 or {}).items():
         named[reason] = [*nodes, *named.get(reason, ())]
     is_replayed = recipe.kept_in_fp32 is not None
-    kept = narrow_model(
+    return narrow_model(
         model, _NARROW[options.precision], magnitudes, named, only_named=is_replayed
     )
-    return Prepared(model, kept, coverage)

@@ -80,6 +80,7 @@ def grow(
             new = replace(
                 new,
                 outputs=made.outputs,
+                kernels=made.kernels,
                 fusions=made.fusions,
                 coverage=made.coverage,
                 grown_from=first,

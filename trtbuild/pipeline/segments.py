@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import io
 import math
 import re
@@ -16,16 +17,16 @@ import onnx_ir as ir
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.ort import UnrunnableError
 from trtbuild.engine.builder import Builder
-from trtbuild.engine.manifest import Segment
+from trtbuild.engine.manifest import KernelUse, Segment
 from trtbuild.engine.settings import BuilderSettings
-from trtbuild.errors import MachineError
+from trtbuild.errors import InputError, MachineError
 from trtbuild.files import file_digest, write_bytes
 from trtbuild.graph.cutting import Piece, cut
 from trtbuild.graph.fusions.matching import explanation
 from trtbuild.graph.partition import Partition
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import shape_operands
-from trtbuild.model.operators import data_inputs, operator_of
+from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import constant, describe, name_of, signature
 from trtbuild.pipeline.cut_ranges import CutRanges
 from trtbuild.progress import Progress
@@ -135,6 +136,30 @@ def _build_bundle(
             details |= {"profiles": own, **_dependence(piece, sizes)}
         built.add(file, piece.kind, **details)
     return built
+
+
+def kernel_uses(model: ir.Model, profiles: Sequence[Ranges], collected: Ranges) -> list[KernelUse]:
+    ours = [
+        (node, operator)
+        for node in model.graph
+        if is_ours(node) and (operator := operator_of(node))
+    ]
+    if not ours:
+        return []
+    sizes, found = Sizes(model), dict[str, KernelUse]()
+    for ranges in (CutRanges(model, sizes, profile, collected) for profile in profiles):
+        for node, operator in ours:
+            with contextlib.suppress(InputError):  # Then it is made ready at its first call.
+                inputs, outputs = (
+                    [
+                        TensorSpec("", spec.dtype, ranges.of(v).opt)
+                        for v, spec in zip(side, signature(side), strict=True)
+                    ]
+                    for side in (data_inputs(node, operator), node.outputs)
+                )
+                use = KernelUse(operator.name(), operator.attributes(), inputs, outputs)
+                found[repr(use)] = use
+    return list(found.values())
 
 
 def _specs(values: Sequence[ir.Value]) -> list[TensorSpec]:

@@ -94,7 +94,11 @@ def verify(
     if bisect and model is None:
         raise InputError("--bisect needs the model's own tensors", hint="give --model")
     with load(
-        engine, device=device, specialization=specialization, plugin_libraries=plugin_libraries
+        engine,
+        device=device,
+        specialization=specialization,
+        plugin_libraries=plugin_libraries,
+        progress=progress,
     ) as session:
         limit = _tolerance(session) if tolerance is None else tolerance
         if data is None and not (model and corners and session.manifest):

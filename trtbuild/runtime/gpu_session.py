@@ -21,6 +21,7 @@ from trtbuild.files import PathLike
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.devices import require_gpu
 from trtbuild.gpu.driver import Context, Stream
+from trtbuild.progress import Progress, silent
 from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
@@ -51,6 +52,7 @@ class GpuSession(Session):
         specialization: Specialization | None = None,
         plugin_libraries: Sequence[PathLike] = (),
         record: PathLike | None = None,
+        progress: Progress = silent,
     ) -> None:
         """
         Args:
@@ -126,6 +128,10 @@ class GpuSession(Session):
             load_libraries(backend.module(), plugin_libraries)
             if manifest.has_plugins:
                 plugins.register(backend.module())
+            if manifest.kernels:
+                from trtbuild.runtime.kernel import prepare_kernels
+
+                prepare_kernels(manifest, progress)
             self.stream = Stream(stream)
             self._memory = Memory(self.stream, manifest.buffers or {})
             try:

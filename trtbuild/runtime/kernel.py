@@ -6,14 +6,28 @@ import io
 
 import numpy as np
 
-from trtbuild.engine.manifest import Segment
+from trtbuild.engine.manifest import Manifest, Segment
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Stream
-from trtbuild.plugins import catalogue
+from trtbuild.plugins import catalogue, tuning
 from trtbuild.plugins.launch import Kernel
 from trtbuild.plugins.spec import INT32, Tensor, plan_outputs
+from trtbuild.progress import Progress
 from trtbuild.runtime.memory import SCRATCH, Memory
 from trtbuild.runtime.steps import Call, WorkedOut
+
+
+def prepare_kernels(manifest: Manifest, progress: Progress) -> None:
+    """Compile and time, in the current context, what the engine's commonest shapes need."""
+    problems: list[tuning.Problem] = []
+    for use in manifest.kernels or ():
+        operator = catalogue.create(use.operator, use.attributes)
+        inputs, outputs = (
+            [Tensor(spec.static_shape() or (), np.dtype(spec.dtype)) for spec in side]
+            for side in (use.inputs, use.outputs)
+        )
+        problems.append((operator, inputs, outputs))
+    tuning.prepare(problems, progress)
 
 
 class KernelStep:
@@ -49,7 +63,9 @@ class KernelBinding:
         shapes = call.shapes | {name: array.shape for name, array in step.constants.items()}
         inputs = [Tensor(shapes[name], dtype) for name, dtype in step.operands]
         outputs = plan_outputs(step.operator, inputs, step.shape_values.at(call))
-        self._kernel = Kernel(step.operator, inputs, outputs)
+        self._kernel = Kernel(
+            step.operator, inputs, outputs, tuning.fastest((step.operator, inputs, outputs))
+        )
         for name, tensor in zip(step.outputs, outputs, strict=True):
             call.shapes[name] = tensor.shape
             memory.reserve(name, tensor.nbytes)

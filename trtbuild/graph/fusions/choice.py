@@ -17,6 +17,8 @@ from trtbuild.graph.support import MAX_NMS_BOXES, MAX_TOPK
 from trtbuild.model.inference import infer_types
 from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.structure import all_nodes, describe, name_of, op
+from trtbuild.plugins.conv.join import JoinChannels
+from trtbuild.plugins.conv.pool import Pool
 from trtbuild.plugins.nms.detections import Detections
 from trtbuild.plugins.trim.trim import Trim
 from trtbuild.shapes.ranges import Range
@@ -117,6 +119,6 @@ def _warn_of_caps(
 def count_fusions(graph: ir.Graph) -> dict[str, int]:
     counts: dict[str, int] = {}
     for operator in (operator_of(node) for node in graph if is_ours(node)):
-        if operator and not isinstance(operator, Trim):
+        if operator and not isinstance(operator, Trim | Pool | JoinChannels):
             counts[operator.family] = counts.get(operator.family, 0) + 1
     return counts

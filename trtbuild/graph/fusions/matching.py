@@ -55,6 +55,13 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
     return [value for value in node.inputs if value is not None]
 
 
+def only_user(value: ir.Value) -> ir.Node | None:
+    """The one node that reads it, in its own graph, if nothing else does."""
+    users = [use.node for use in value.uses()]
+    is_private = len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph
+    return users[0] if is_private else None
+
+
 def region(
     model: ir.Model, inputs: Iterable[ir.Value], output: ir.Value
 ) -> Callable[[Sequence[Array]], Array]:

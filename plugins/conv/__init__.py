@@ -1,0 +1,7 @@
+"""FP16 convolution with channels last, and what keeps a network in that layout."""
+
+from trtbuild.plugins.conv.conv import Conv
+from trtbuild.plugins.conv.join import JoinChannels
+from trtbuild.plugins.conv.pool import Pool
+
+OPERATORS = (Conv, Pool, JoinChannels)

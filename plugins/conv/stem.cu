@@ -1,0 +1,73 @@
+// For up to four channels, which would leave most of an implicit GEMM's tiles empty. A block keeps
+// FILTERS filters in shared memory, and takes patches of 8x16 pixels, two rows for each warp.
+#include "../ampere.cuh"
+#include "problem.cuh"
+
+constexpr int TAPS = R * S, DEPTH = (TAPS + 3) / 4 * 16;
+constexpr int HEIGHT = 7 * STRIDE_Y + (R - 1) * DILATION_Y + 1, WIDTH = 15 * STRIDE_X + (S - 1) * DILATION_X + 1;
+
+// The row of a filter, so placed that a lane's sums are those of eight neighbouring filters.
+__device__ int row_of(int filter) { return filter / 32 * 32 + filter % 8 / 2 * 8 + filter % 32 / 8 * 2 + filter % 2; }
+
+KERNEL(128) convolve(const __grid_constant__ Problem p) {
+  __shared__ alignas(16) Half weights[FILTERS][DEPTH + 8];
+  __shared__ Pack<Half, 4> patch[HEIGHT * WIDTH];
+  const int first = blockIdx.y * FILTERS, height = p.y_axis.size, width = p.x_axis.size;
+  await_earlier_kernels();
+#pragma unroll 13
+  for (int i = threadIdx.x; i < FILTERS * DEPTH / 4; i += 128) {
+    const int filter = i / (DEPTH / 4), tap = i % (DEPTH / 4);
+    Pack<Half, 4> pack = {};
+    if (first + filter < p.filters && tap < TAPS)
+      for (int c = 0; c < C; ++c) pack.at[c] = p.weights[((first + filter) * TAPS + tap) * C + c];
+    reinterpret_cast<Pack<Half, 4>*>(weights[row_of(filter)])[tap] = pack;
+  }
+
+  const int across = (p.x_axis.out + 15) / 16, down = (p.y_axis.out + 7) / 8, warp = threadIdx.x / 32;
+  for (int tile = blockIdx.x; tile < p.batch * down * across; tile += gridDim.x) {
+    const int left = tile % across * 16, top = tile / across % down * 8, image = tile / across / down;
+    const X* pixels = static_cast<const X*>(p.x) + (long long)image * height * width * C;
+    __syncthreads();
+#pragma unroll 8
+    for (int i = threadIdx.x; i < HEIGHT * WIDTH; i += 128) {
+      const int y = top * STRIDE_Y - p.y_axis.pad + i / WIDTH, x = left * STRIDE_X - p.x_axis.pad + i % WIDTH;
+      Pack<Half, 4> pack = {};
+      if (0 <= y && y < height && 0 <= x && x < width)
+        for (int c = 0; c < C; ++c)
+          store(pack.at[c], widen(pixels[CHANNELS_FIRST ? (c * height + y) * width + x : (y * width + x) * C + c]));
+      patch[i] = pack;
+    }
+    __syncthreads();
+
+    float sums[2][FILTERS / 2] = {};
+    const unsigned* corner = reinterpret_cast<const unsigned*>(patch + 2 * warp * STRIDE_Y * WIDTH + lane() / 4 * STRIDE_X) + lane() % 2;
+#pragma unroll
+    for (int k = 0; k < DEPTH; k += 16) {
+      unsigned a[2][4], b[4];
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        const auto offset = [](int tap) { return 2 * (tap / S * DILATION_Y * WIDTH + tap % S * DILATION_X); };
+        const int even = k / 4 + i / 2 * 2, odd = lane() & 2;
+        const unsigned* at = corner + (odd ? offset(even + 1) : offset(even)) + i % 2 * 16 * STRIDE_X;
+        for (int m = 0; m < 2; ++m) a[m][i] = even + odd / 2 < TAPS ? at[2 * m * STRIDE_Y * WIDTH] : 0;
+      }
+#pragma unroll
+      for (int n = 0; n < FILTERS; n += 16) {
+        load_matrices<false>(b, shared_address(&weights[n + lane() % 8 + lane() / 16 * 8][k + (lane() & 8)]));
+        for (int m = 0; m < 2; ++m)
+          multiply<Half>(sums[m] + n / 2, a[m], b), multiply<Half>(sums[m] + n / 2 + 4, a[m], b + 2);
+      }
+    }
+#pragma unroll
+    for (int m = 0; m < 4; ++m) {
+      const int y = top + 2 * warp + m / 2, x = left + lane() / 4 + m % 2 * 8;
+      if (y >= p.y_axis.out || x >= p.x_axis.out) continue;
+#pragma unroll
+      for (int n = 0; n < FILTERS; n += 32) {
+        float v[8];
+        for (int i = 0; i < 8; ++i) v[i] = sums[m / 2][n / 2 + i / 2 * 4 + m % 2 * 2 + i % 2];
+        emit(v, p, ((long long)image * p.y_axis.out + y) * p.x_axis.out + x, first + n + lane() % 4 * 8);
+      }
+    }
+  }
+}

@@ -1,0 +1,134 @@
+"""Which convolution kernels, with which tiles, can do a problem. Filters are [K, R, S, C]."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+from trtbuild.plugins.compiler import Device, Program
+from trtbuild.plugins.conv.window import Windowed
+from trtbuild.plugins.spec import DType
+
+_SHARED = 227 << 10
+"""Bytes of shared memory on one Hopper processor."""
+_TIMED = 24
+
+
+def _up(size: int, step: int) -> int:
+    return -(-size // step)
+
+
+def _stem_filters(filters: Sequence[int]) -> int:
+    return 32 if filters[0] <= 32 else 64
+
+
+def is_stem(conv: Windowed, filters: Sequence[int]) -> bool:
+    """Whether it has few channels, and its filters and a patch fit in shared memory."""
+    height, width = (
+        (tile - 1) * conv.strides[n] + (filters[n + 1] - 1) * conv.dilations[n] + 1
+        for n, tile in enumerate((8, 16))
+    )
+    weights = _stem_filters(filters) * (_up(filters[1] * filters[2], 4) * 16 + 8)
+    return filters[3] <= 4 and 2 * weights + 8 * height * width <= 48 << 10
+
+
+def stem(conv: Windowed, filters: Sequence[int], dtype: DType, channels_first: bool) -> Program:
+    names = ("R", "S", "C", "STRIDE_Y", "STRIDE_X", "DILATION_Y", "DILATION_X")
+    sizes: dict[str, Any] = dict(
+        zip(names, (*filters[1:], *conv.strides, *conv.dilations), strict=True)
+    )
+    return Program.of(
+        "conv/stem.cu",
+        X=dtype,
+        FILTERS=_stem_filters(filters),
+        CHANNELS_FIRST=channels_first,
+        **sizes,
+    )
+
+
+def cutlass(device: Device, pixels: int, filters: Sequence[int]) -> list[Program]:
+    count, r, s, channels = filters
+    alignment = next(n for n in (8, 2, 1) if channels % n == 0)
+    fills = _up(pixels, 128) * _up(count, 128) >= device.processors
+    tiles = [(128, 128 if count > 64 else 64), (64, 64)][:: 1 if fills else -1]
+    return [
+        Program.of(
+            "conv/cutlass.cu",
+            "-default-device",
+            headers="cutlass",
+            PIXELS=tile[0],
+            FILTERS=tile[1],
+            ALIGNMENT=alignment,
+            # Asynchronous copies move at least four bytes, and came with sm_80.
+            STAGES=3 if alignment > 1 and device.architecture >= 80 else 2,
+            IS_OPTIMISED=max(r, s) <= 32,
+        )
+        for tile in (tiles if alignment == 8 else [(64, 64)])
+    ]
+
+
+def corners(conv: Windowed, window: Sequence[int]) -> list[list[int]]:
+    """Where the first window starts, and how far before the image's end the last one may."""
+    ends = [conv.pads[n + 2] - (window[n] - 1) * conv.dilations[n] for n in (0, 1)]
+    return [[-pad for pad in conv.pads[:2]], ends]
+
+
+def suits_hopper(conv: Windowed, filters: Sequence[int]) -> bool:
+    """The copy engine moves multiples of 16 bytes, and its fields are narrow."""
+    reach = [n for corner in corners(conv, filters[1:3]) for n in corner]
+    reach += [(filters[n + 1] - 1) * conv.dilations[n] for n in (0, 1)]
+    return (
+        filters[0] % 8 == filters[3] % 8 == 0
+        and max(conv.strides) <= 8
+        and max(map(abs, reach)) < 128
+    )
+
+
+def hopper(
+    device: Device, pixels: int, filters: Sequence[int], has_residual: bool
+) -> list[Program]:
+    """In the order of a rough estimate of their cycles."""
+    count, r, s, channels = filters
+    depth = next(n for n in (16, 32, 64) if channels <= n or n == 64)
+    steps, found = r * s * _up(channels, depth), dict[tuple[int, ...], tuple[float, Program]]()
+    for groups, width, parts, crowd in itertools.product(
+        (1, 2), (32, 64, 128, 256), (1, 2, 4, 8), (1, 2, 3, 4)
+    ):
+        blocks, own = _up(pixels, 64 * groups) * _up(count, width) * parts, _up(steps, parts)
+        if (
+            width >= max(2 * count, 64)
+            or (width == 256 and groups == 1)
+            or (groups == 2 and pixels <= 64)
+        ):
+            continue
+        if parts > 1 and (blocks > 1.5 * device.processors or own < 4 or width > 128):
+            continue
+        if crowd > min(
+            {256: 1, 128: 4 - groups}.get(width, 6 - groups), max(_up(blocks, device.processors), 2)
+        ):
+            continue
+        stage, results = 2 * depth * (64 * groups + width), 128 * groups * width
+        spare = _SHARED // crowd - 3500 - results * has_residual
+        stages = min(spare // stage, own, 12)
+        # Partial sums and results go where the stages were. A residual arrives too early for that.
+        ring = max(stages * stage, 2 * results * (parts > 1), results * (not has_residual))
+        if stages < min(own, 2) or ring > spare:
+            continue
+        rounds, together = (
+            _up(blocks, device.processors),
+            min(crowd, _up(blocks, device.processors)),
+        )
+        step = max(stage / 48, groups * width * depth / 32, 900 / (stages * together))
+        ends = 1500 + 6 * width + 900 * (parts > 1) + 4 * width * (parts - 1)
+        cycles = (
+            rounds * (own * step + results / 24) + _up(rounds, together) * ends + 300 * (crowd == 1)
+        )
+        program = Program.of("conv/hopper.cu", oldest=90, GROUPS=groups, FILTERS=width, DEPTH=depth)
+        settings = {"stages": stages, "parts": parts, "out_offset": ring * has_residual}
+        shared = 1024 + ring + results * has_residual
+        found[groups, width, parts, stages] = (
+            cycles,
+            program.launched(PIXELS=64 * groups, shared=shared, **settings),
+        )
+    return [program for _, program in sorted(found.values(), key=lambda pair: pair[0])[:_TIMED]]

@@ -1,0 +1,1 @@
+"""Fused convolutions, and the channels-last layout around them."""
