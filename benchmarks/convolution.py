@@ -105,7 +105,8 @@ def network(kind: str, batch: str, folder: Path) -> None:
         median(stream, lambda session=session: session.run_device(given)) for session in sessions
     ]
     print(
-        f"{kind}, batch {batch}, on {sessions[0].gpu}: ours {times[0]:.0f} µs, TensorRT {times[1]:.0f} µs, "
+        f"{kind}, batch {batch}, on {sessions[0].gpu}: ours {times[0]:.0f} µs, "
+        f"TensorRT {times[1]:.0f} µs, "
         f"{times[0] / times[1]:.2f}x; relative errors {errors[0]:.4f} and {errors[1]:.4f}"
     )
 

@@ -4,6 +4,7 @@ python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite fp32|fp16
 python -m benchmarks.detection speed
 """
 
+import json
 import re
 import sys
 import tempfile
@@ -50,14 +51,25 @@ def accuracy(kind: str, precision: str, folder: Path) -> None:
             print(f"  {sample.shape[1:]}: of {total}, {strict} strictly and {loose} loosely")
 
 
-def trace(session: trtbuild.GpuSession, image) -> Counter:
-    """The CUDA calls that one call to the session makes, less those that only choose a context."""
+def trace(session: trtbuild.GpuSession, image, folder: Path) -> str:
+    """What one call asks of the driver, and how many launches the GPU's kernels belong to."""
     from torch import profiler
 
+    from trtbuild.gpu.driver import cu
+
+    calls, originals = Counter(), {n: f for n, f in vars(cu).items() if re.match("cu[A-Z]", n)}
+
+    def counted(name: str):
+        return lambda *arguments: (calls.update([name]), originals[name](*arguments))[1]
+
     with profiler.profile(activities=[profiler.ProfilerActivity.CUDA]) as recording:
+        vars(cu).update({name: counted(name) for name in originals})
         session.run_device(image, trim=False)
-    names = (event.name for event in recording.events())
-    return Counter(name for name in names if re.match(r"cu(da)?[A-Z]", name))
+        vars(cu).update(originals)
+    recording.export_chrome_trace(str(folder / "trace.json"))
+    events = json.loads((folder / "trace.json").read_text())["traceEvents"]
+    launches = Counter(e["args"]["correlation"] for e in events if e.get("cat") == "kernel")
+    return f"driver calls: {dict(calls)}; kernels in each launch: {list(launches.values())}"
 
 
 def speed(folder: Path) -> None:
@@ -68,22 +80,19 @@ def speed(folder: Path) -> None:
     stream, pixels = torch_stream(), detectors.image(800, 1333)
     given, model = torch.from_numpy(pixels).cuda(), detectors.exported("maskrcnn")
     trtbuild.collect(model, [detectors.image(480, 640), pixels, pixels], folder / "ranges.pbtxt")
+
+    def ready(plugins: str) -> tuple[trtbuild.GpuSession, int]:
+        bundle, ranges = folder / f"{plugins}.trtb", folder / "ranges.pbtxt"
+        trtbuild.build(model, bundle, ranges=ranges, precision="fp16", plugins=plugins)
+        session = trtbuild.GpuSession(bundle, stream=stream.handle)
+        return session, len(session.run(given)["scores"])
+
+    (fused, _), _ = sessions = [*map(ready, ("auto", "nms,topk"))]
     print(f"Mask R-CNN at 800x1333 in FP16 on {torch.cuda.get_device_name()}")
-    for label, plugins in (("ours", "auto"), ("ours, FPN fusion off", "nms,topk")):
-        bundle = folder / "model.trtb"
-        trtbuild.build(
-            model, bundle, ranges=folder / "ranges.pbtxt", precision="fp16", plugins=plugins
-        )
-        with trtbuild.GpuSession(bundle, stream=stream.handle) as session:
-            found = len(session.run(given)["scores"])
-            time = median(
-                stream,
-                lambda session=session: session.run_device(given),
-                100 if plugins == "auto" else 5,
-            )
-            print(f"  {label:30} {time / 1000:7.2f} ms, {found} detections", flush=True)
-            if plugins == "auto":
-                print(f"    CUDA calls: {dict(trace(session, given))}")
+    for label, (session, found) in zip(("ours", "ours, FPN fusion off"), sessions, strict=True):
+        time = median(stream, lambda s=session: s.run_device(given), 100 if session is fused else 3)
+        print(f"  {label:30} {time / 1000:7.2f} ms, {found} detections", flush=True)
+    print(f"  {trace(fused, given, folder)}")
 
     peer = detectors.module("maskrcnn").cuda().to(memory_format=torch.channels_last)
     torch.backends.cudnn.benchmark = True

@@ -23,7 +23,7 @@ def cutlass() -> tuple[Path, ...]:
             "this convolution needs the headers of CUTLASS and CUDA, which are not installed",
             hint="pip install 'trtbuild[cutlass]'",
         )
-    return own[0], *map(Path, cuda)
+    return own[0], Path(cuda[1]), Path(cuda[1]).parent, Path(cuda[0])
 
 
 @functools.cache

@@ -64,6 +64,7 @@ def test_a_narrow_detector_is_a_bundle_with_no_host_segment(kind, options):
     manifest, found = check(detectors.exported(kind, True, **SMALL, **options), few_images(kind))
     stays_on_the_device(manifest)
     assert found[-1] == 0
+    assert "TrtbuildBilinear" in [segment.operator for segment in manifest.segments]
 
 
 def test_an_export_of_two_images():

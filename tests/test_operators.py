@@ -148,6 +148,12 @@ def test_roi_align_gives_onnx_runtimes_results(aligned, sampling):
     assert_same(MultiLevelRoiAlign((0.125,), 3, 5, sampling, aligned).reference(rois, x), expected)
 
 
+def test_bilinear_rounds_as_onnx_runtime_does():
+    operator, (x, sizes) = EXAMPLES["Bilinear-0"]
+    (expected,) = onnx_runtime("Resize", [x, *np.zeros((2, 0), "f"), sizes], mode="linear")
+    np.testing.assert_allclose(*operator.reference(x, sizes), expected, atol=1e-6)
+
+
 def test_the_level_formulas_part_just_below_a_boundary():
     def level(formula, side):
         reference = (0, 4, 0, 56) if formula == "mmdeploy" else (2, 4, 4, 224)

@@ -120,7 +120,9 @@ def hopper(
             min(crowd, _up(blocks, device.processors)),
         )
         step = max(stage / 48, groups * width * depth / 32, 900 / (stages * together))
-        ends = 1500 + 6 * width + 900 * (parts > 1) + 4 * width * (parts - 1)
+        # Clusters are slow to place on a GPU that is nearly full.
+        joining = 900 + 4 * width * parts + 9000 * (blocks > 0.75 * device.processors)
+        ends = 1500 + 6 * width + joining * (parts > 1)
         cycles = (
             rounds * (own * step + results / 24) + _up(rounds, together) * ends + 300 * (crowd == 1)
         )

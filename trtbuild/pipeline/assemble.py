@@ -23,7 +23,7 @@ from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import detection_outputs
 from trtbuild.model.edit import Editor, clone, expose
 from trtbuild.model.load import load_model
-from trtbuild.model.operators import is_ours
+from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.save import save_model
 from trtbuild.model.structure import all_nodes, describe, op, signature
 from trtbuild.pipeline import fingerprint
@@ -67,7 +67,8 @@ def assemble(
     if settings.plugin_libraries:
         builder.load_plugins(settings.plugin_libraries)
     lacks = functools.cache(functools.partial(support.lacks, builder))
-    choice = Choice(options.families(), is_bundle(output), lacks, recipe.tuned)
+    is_exact = options.precision == "fp32" and not options.tf32
+    choice = Choice(options.families(), is_bundle(output), lacks, recipe.tuned, is_exact)
     prepared = prepare(model.ir, shaping, options, recipe, progress, choice)
     whole, profile = prepared.model, shaping.profile
     outputs = output_specs(whole, declared, profile)
@@ -111,7 +112,9 @@ def assemble(
         options=options.recorded(),
         fingerprint=fingerprint.of_model(model.digests)
         | fingerprint.of_request(model.digest, profile, output, options, ranges)
-        | fingerprint.of_operators(fusions),
+        | fingerprint.of_operators(
+            {o.family for n in whole.graph if is_ours(n) and (o := operator_of(n))}
+        ),
         distributions={label: [[*sizes], [*sizes.values()]] for label, sizes in spread.items()}
         or None,
         counts=counts or None,

@@ -6,6 +6,7 @@ watched at a time, and fewer still if the fault then vanishes.
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -25,6 +26,7 @@ from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization
 from trtbuild.shapes.feeds import Feed
 
+log = logging.getLogger(__name__)
 _WATCHED = 16
 Watch = Callable[[Sequence[str]], Feed]
 """The outputs, and the tensors named."""
@@ -105,6 +107,8 @@ def _search(
             for value in order
             if (name := name_of(value)) in actual and name in expected and name not in unsteady
         }
+        for value, difference in found.items():
+            log.debug("%s: relative error %.3g", value.name, difference.error)
         wrong = next((value for value in found if found[value].fault), None)
         if wrong is None and width > 1 and suspects:
             width //= 4

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtbuild.graph.fusions import nms, paste, pooling, stand_ins, topk
+from trtbuild.graph.fusions import nms, paste, pooling, resize, stand_ins, topk
 from trtbuild.graph.normalise import prune, raise_opset
 from trtbuild.graph.padding.rewrite import fuse_nms
 from trtbuild.graph.simplify import simplify
@@ -19,6 +19,7 @@ from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.structure import all_nodes, describe, name_of, op
 from trtbuild.plugins.conv.join import JoinChannels
 from trtbuild.plugins.conv.pool import Pool
+from trtbuild.plugins.fpn.bilinear import Bilinear
 from trtbuild.plugins.nms.detections import Detections
 from trtbuild.plugins.trim.trim import Trim
 from trtbuild.shapes.ranges import Range
@@ -40,6 +41,8 @@ class Choice:
     """Whether the back end has no such operator."""
     tuned: Mapping[str, bool] = field(default_factory=dict)
     """Under `auto`, the families that are put in or left out to be timed, or because they were."""
+    is_exact: bool = False
+    """Whether the build is in FP32 without TF32."""
 
     def wants(self, family: str, needed: Callable[[], bool], *, better: bool = True) -> bool:
         """A plan with a plugin needs Python to load, so `auto` gives it only what it `needed`."""
@@ -94,6 +97,8 @@ def fuse(model: ir.Model, profile: Mapping[str, Range], choice: Choice) -> ir.Mo
         return choice.wants("topk", lambda: most > MAX_TOPK, better=is_better)
 
     topk.fuse_topk(model, sizes, wants_topk)
+    if choice.is_exact and is_cut_anyway and choice.wants("fpn", lambda: False):
+        resize.fuse_resize(model, tidy())
     _warn_of_caps(model, sizes, profile, choice)
     tidy()
     return model
@@ -119,6 +124,6 @@ def _warn_of_caps(
 def count_fusions(graph: ir.Graph) -> dict[str, int]:
     counts: dict[str, int] = {}
     for operator in (operator_of(node) for node in graph if is_ours(node)):
-        if operator and not isinstance(operator, Trim | Pool | JoinChannels):
+        if operator and not isinstance(operator, Trim | Bilinear | Pool | JoinChannels):
             counts[operator.family] = counts.get(operator.family, 0) + 1
     return counts
