@@ -1,6 +1,6 @@
 """torchvision's detectors as bundles, from the unchanged export.
 
-python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite fp32|fp16
+python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite fp32|fp16 [PLUGINS]
 python -m benchmarks.detection speed
 """
 
@@ -35,13 +35,15 @@ def agreement(actual: dict, expected: dict, criteria: Criteria = STRICT) -> tupl
     return matched(*sides, criteria), max(len(side[0]) for side in sides)
 
 
-def accuracy(kind: str, precision: str, folder: Path) -> None:
+def accuracy(kind: str, precision: str, plugins: str = "auto", *, folder: Path) -> None:
     model, samples = detectors.exported(kind), images(kind)
     bundle = folder / "model.trtb"
     with ThreadPoolExecutor(1) as pool, trtbuild.load(model) as reference:
         answers = pool.map(reference.run, samples)
-        manifest = trtbuild.build(model, bundle, data=samples, precision=precision, tf32=False)
-    print(kind, precision, dict(Counter(segment.kind for segment in manifest.segments)))
+        manifest = trtbuild.build(
+            model, bundle, data=samples, precision=precision, tf32=False, plugins=plugins
+        )
+    print(kind, precision, plugins, dict(Counter(segment.kind for segment in manifest.segments)))
     with trtbuild.load(bundle) as session:
         for sample, answer in zip(samples, answers, strict=True):
             session.run(sample)
@@ -106,4 +108,4 @@ def speed(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"accuracy": accuracy, "speed": speed}[sys.argv[1]](*sys.argv[2:], Path(scratch))
+        {"accuracy": accuracy, "speed": speed}[sys.argv[1]](*sys.argv[2:], folder=Path(scratch))

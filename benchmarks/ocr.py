@@ -23,7 +23,7 @@ def fault(folder: Path) -> None:
     model, engine = zoo.ocr("det"), folder / "det.engine"
     pages = [zoo.page(1, 320, 640), zoo.page(1, 192, 384)]
     trtbuild.build(model, engine, data=pages)
-    result = trtbuild.verify(engine, pages[:1], model=model, corners=False, bisect=True)
+    result = trtbuild.verify(engine, pages[1:], model=model, corners=False, bisect=True)
     print(f"as built: relative error {worst(result):.3g}; {result.departure}", flush=True)
     manifest = trtbuild.build(model, engine, data=pages, verify=True, tolerance=0.01)
     print(f"with --verify: {manifest.verified}", flush=True)

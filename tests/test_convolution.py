@@ -100,6 +100,16 @@ def test_the_layout_changes_only_at_the_borders(body, kernels):
     assert kernels in (None, [f"{given['activation']} {given['residual']}" for given in found])
 
 
+def test_without_tf32_long_sums_are_ours_too():
+    text = f"(float[N,16,8,8] x) => (float[N,16] y) {{ {FIRST}  f = Flatten(a)  y = Gemm(f, long, b) }}"
+    model, feeds = models.save(text, long=noise(1024, 16), **WEIGHTS), [noise(2, 16, 8, 8)]
+    manifest = trtbuild.build(
+        model, "m.trtb", data=feeds, plugins="conv", tf32=False, save_onnx="m.onnx"
+    )
+    assert manifest.fusions["conv"] == 2
+    assert trtbuild.verify("m.onnx", feeds, model=model, tolerance=1e-5)
+
+
 def test_what_stays_with_tensorrt_is_reported(cli):
     models.save(
         f"(float[1,16,9,9] x) => (float[] y) {{ {FIRST}  [dw] y = Conv<group=16>(a, deep) }}",

@@ -67,6 +67,13 @@ def test_a_narrow_detector_is_a_bundle_with_no_host_segment(kind, options):
     assert "TrtbuildBilinear" in [segment.operator for segment in manifest.segments]
 
 
+def test_with_every_operator_of_ours_it_still_stays_on_the_device():
+    model = detectors.exported("maskrcnn", True, **SMALL)
+    manifest, _ = check(model, few_images("maskrcnn"), plugins="all")
+    stays_on_the_device(manifest)
+    assert manifest.coverage["conv"].left == {}
+
+
 def test_an_export_of_two_images():
     a, b, c, blank = few_images("maskrcnn")
     feeds = [{"image": x, "image1": y} for x, y in ((a, b), (c, blank), (blank, a))]

@@ -42,11 +42,13 @@ class Conv(Windowed):
         self.require(self.activation in ACTIVATIONS, f"an activation in {', '.join(ACTIVATIONS)}")
         self.require(self.residual in RESIDUALS, f"a residual in {', '.join(RESIDUALS)}")
         count = 3 + (self.residual != "none")
-        is_typed = len(dtypes) == count and all(
-            dtype == HALF for dtype in dtypes[self.channels_first :]
+        self.require(len(dtypes) == count, f"{count} inputs")
+        is_typed = len(set(dtypes[self.channels_first :])) == 1 and dtypes[0].name in FLOATS
+        kinds = ["float16"] if self.channels_first else FLOATS
+        self.require(
+            is_typed and dtypes[1].name in kinds, f"inputs that are all {' or all '.join(kinds)}"
         )
-        self.require(is_typed and dtypes[0].name in FLOATS, f"{count} float16 inputs")
-        return [HALF]
+        return [dtypes[1]]
 
     def _image(self, x: Sequence[Any]) -> Sequence[Any]:
         return [x[axis] for axis in (0, 2, 3, 1)] if self.channels_first else x
@@ -67,7 +69,7 @@ class Conv(Windowed):
         return [out]
 
     def exact(self, *inputs: Array, dtype: type = np.float64) -> Array:
-        wide: list[Array] = [array.astype(HALF).astype(dtype) for array in inputs]
+        wide: list[Array] = [array.astype(inputs[1].dtype).astype(dtype) for array in inputs]
         x, filters, bias, *residual = wide
         x = x.transpose(0, 2, 3, 1) if self.channels_first else x
         taps = zip(
@@ -80,7 +82,7 @@ class Conv(Windowed):
         return y + residual[0] if self.residual == "after" else y
 
     def reference(self, *inputs: Array) -> list[Array]:
-        return [self.exact(*inputs, dtype=np.float32).astype(HALF)]
+        return [self.exact(*inputs, dtype=np.float32).astype(inputs[1].dtype)]
 
     def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
         return self.variants(inputs, outputs, Device(75, 40))[0]
@@ -89,6 +91,8 @@ class Conv(Windowed):
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
     ) -> list[Program]:
         x, filters = inputs[:2]
+        if filters.dtype != HALF:
+            return [Program.of("conv/plain.cu").launched(PIXELS=64, FILTERS=64)]
         is_stem = tiling.is_stem(self, filters.shape)
         self.require(
             is_stem or not self.channels_first, "few channels and a small window, to read NCHW"
@@ -131,7 +135,7 @@ class Conv(Windowed):
             )
         blocks = -(-pixels // given["PIXELS"]) * across
         if "GROUPS" not in given:
-            return gpu("convolve", blocks, 128, problem)
+            return gpu("convolve", blocks, 128 if out.dtype == HALF else 256, problem)
 
         def matrix(tensor: Tensor, width: int, tile: Sequence[int]) -> object:
             return gpu.tensor_map(
@@ -190,3 +194,4 @@ class Conv(Windowed):
             arrays += [random.standard_normal(out)] if operator.residual != "none" else []  # type: ignore[arg-type]
             first = arrays[0].astype(np.float32 if operator.channels_first else HALF)
             yield operator, [first, *(array.astype(HALF) for array in arrays[1:])]
+        yield operator, [array.astype(np.float32) for array in arrays]

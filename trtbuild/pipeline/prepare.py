@@ -71,13 +71,15 @@ def prepare(
         if choice.is_bundle:
             learn_types(model, shaping.profile)
     wants_conv = bool(choice and choice.wants("conv", lambda: False, better=False))
-    wants_conv &= options.precision == "fp16" and any(op(node) == "Conv" for node in model.graph)
+    wants_conv &= options.precision == "fp16" or bool(choice and choice.is_exact)
+    wants_conv &= any(op(node) == "Conv" for node in model.graph)
+    dtype = _NARROW.get(options.precision, ir.DataType.FLOAT)
     if wants_conv:
         model = raise_opset(model, 11)  # The first whose Slice takes inputs.
         simplify(model, shaping.profile)
         fold_affine(model)
     kept = {} if options.precision == "fp32" else _narrow(model, shaping, options, recipe, progress)
-    convs = fuse_convolutions(model, wants_conv)
+    convs = fuse_convolutions(model, dtype if wants_conv else None)
     if convs.fused or convs.left:
         found = convs.fused + len(convs.left)
         coverage["conv"] = Coverage(found, convs.fused, convs.left, convs.layout_changes)

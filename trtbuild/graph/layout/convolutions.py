@@ -15,6 +15,7 @@ from trtbuild.model.structure import constant, input_at, op
 from trtbuild.plugins.conv.conv import Conv
 from trtbuild.plugins.conv.tiling import is_stem
 
+_LONG = 1024
 _PLAIN = {"Relu": "relu", "LeakyRelu": "leaky_relu", "Sigmoid": "sigmoid"}
 
 
@@ -47,13 +48,13 @@ def _residual(value: ir.Value, twins: Twins) -> tuple[ir.Value, ir.Node] | None:
     )
 
 
-def fuse_convolution(x: Operands, emit: Emitter, twins: Twins) -> list[ir.Node]:
+def fuse_convolution(x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataType) -> list[ir.Node]:
     """Returns the nodes that it takes the place of."""
     node, (image, *_) = x.node, inputs_of(x.node)
     weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
     expect(len(x.dims[0]) == 4, "it is not two-dimensional")
     expect(x.attribute("group", 1) == 1, "it is grouped or depthwise, and stays with TensorRT")
-    expect(image.dtype == ir.DataType.FLOAT16, "it is not in FP16, which our kernels need")
+    expect(image.dtype == dtype, f"it is not in {dtype.numpy().name}")
     if weights is None or (bias is None and input_at(node, 2)):
         raise MismatchError("its weights are not constant")
     operator = Conv(*window_of(x, list(weights.shape[2:])))
@@ -71,7 +72,7 @@ def fuse_convolution(x: Operands, emit: Emitter, twins: Twins) -> list[ir.Node]:
             operator, added = replace(operator, residual=place), [twins.of(emit, other[0])]
             nodes.append(other[1])
 
-    if not twins.has(image) and is_stem(operator, filters.shape):
+    if dtype == ir.DataType.FLOAT16 and not twins.has(image) and is_stem(operator, filters.shape):
         cast = image.producer()  # The kernel rounds FP32 pixels itself.
         is_cast = cast and op(cast) == "Cast" and inputs_of(cast)[0].dtype == ir.DataType.FLOAT
         given = inputs_of(cast)[0] if cast and is_cast else image
@@ -88,3 +89,16 @@ def fuse_convolution(x: Operands, emit: Emitter, twins: Twins) -> list[ir.Node]:
         twins.padded[end], result = result, emit.slice(result, 3, 0, len(weights))
     twins.made[end] = result
     return nodes
+
+
+def fuse_long_product(x: Operands, emit: Emitter) -> None:
+    """A Gemm with long sums, where tensor cores round most, as an FP32 convolution of one pixel."""
+    weights, bias = constant(x.node.inputs[1]), constant(input_at(x.node, 2))
+    is_plain = not x.attribute("transA") and x.attribute("alpha", 1) == x.attribute("beta", 1) == 1
+    if weights is None or bias is None or weights.dtype != np.float32 or not is_plain:
+        return
+    weights = weights if x.attribute("transB") else np.ascontiguousarray(weights.T)
+    if weights.shape[1] >= _LONG and bias.shape == weights.shape[:1]:
+        rows = emit.reshape(x.node.inputs[0], -1, 1, 1, weights.shape[1])
+        (result,) = emit.operator(Conv(), rows, weights[:, None, None], bias)
+        emit.editor.replace(x.node.outputs[0], emit.reshape(result, -1, len(weights)))

@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtbuild.graph.fusions.matching import MismatchError, expect
 from trtbuild.graph.layout.carrying import carry
-from trtbuild.graph.layout.convolutions import fuse_convolution
+from trtbuild.graph.layout.convolutions import fuse_convolution, fuse_long_product
 from trtbuild.graph.layout.twins import Twins
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.sizes import Sizes
@@ -18,7 +18,7 @@ from trtbuild.model.emit import Emitter
 from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import all_nodes, describe, op
 
-NOT_ASKED = "left to TensorRT; with --precision fp16, --plugins conv or --tune chooses ours"
+NOT_ASKED = "left to TensorRT; in FP16, or with --no-tf32, --plugins conv chooses ours"
 
 
 @dataclass
@@ -28,10 +28,10 @@ class Outcome:
     layout_changes: int | None = None
 
 
-def fuse_convolutions(model: ir.Model, is_wanted: bool) -> Outcome:
-    """For a graph that is already narrowed."""
+def fuse_convolutions(model: ir.Model, dtype: ir.DataType | None) -> Outcome:
+    """Those of that type, in a graph that is already narrowed. With None, they are only counted."""
     found = [node for node in all_nodes(model.graph) if op(node) == "Conv"]
-    if not found or not is_wanted:
+    if not found or dtype is None:
         return Outcome(left=dict.fromkeys(map(describe, found), NOT_ASKED))
     infer_types(model)
     sizes, editor = Sizes(model), Editor(model.graph)
@@ -45,10 +45,12 @@ def fuse_convolutions(model: ir.Model, is_wanted: bool) -> Outcome:
             try:
                 expect(x and node.outputs[0] in sizes.dims, "its shapes are not known")
                 assert x is not None
-                taken.update(fuse_convolution(x, emit, twins))
+                taken.update(fuse_convolution(x, emit, twins, dtype))
                 outcome.fused += 1
             except MismatchError as error:
                 outcome.left[describe(node)] = str(error)
+        elif x and op(node) == "Gemm" and dtype == ir.DataType.FLOAT:
+            fuse_long_product(x, emit)
         elif x and node not in taken and any(value in twins.made for value in node.inputs):
             with contextlib.suppress(MismatchError):
                 ranks = {len(sizes.dims.get(value, ())) for value in node.outputs}
