@@ -1,7 +1,7 @@
 """PP-OCR with real weights.
 
-python -m benchmarks.ocr fault       the detector that TensorRT-RTX 1.6.1 gets wrong, and its repair
-python -m benchmarks.ocr profiles    the recogniser on short words and long lines
+python -m benchmarks.ocr fault                 the detector that TensorRT-RTX 1.6.1 gets wrong
+python -m benchmarks.ocr profiles fp32|fp16    the recogniser on short words and long lines
 """
 
 import sys
@@ -30,7 +30,7 @@ def fault(folder: Path) -> None:
     print(f"loaded again: relative error {worst(trtbuild.verify(engine, pages, model=model)):.3g}")
 
 
-def profiles(folder: Path) -> None:
+def profiles(precision: str, folder: Path) -> None:
     from benchmarks.timing import median, torch_stream
     from trtbuild.gpu.arrays import DeviceArray
 
@@ -40,32 +40,34 @@ def profiles(folder: Path) -> None:
     trtbuild.collect(
         model, [lines[width] for width in widths[:100]], folder / "r.pbtxt", magnitude_samples=0
     )
+    given, runs = None, {}
     for count in (1, 2):
         engine = folder / f"{count}.engine"
-        trtbuild.build(model, engine, ranges=folder / "r.pbtxt", precision="fp16", profiles=count)
-        with trtbuild.GpuSession(engine, stream=stream.handle) as session:
-            given, firsts, memory = {w: DeviceArray.upload(x) for w, x in lines.items()}, [], []
-            for x in given.values():
-                start = time.perf_counter()
-                session.run(x)
-                firsts.append(f"{time.perf_counter() - start:.1f}")
-                memory.append(f"{session.device_memory / 2**20:.0f}")
-            times = {
-                w: median(stream, lambda x=x, s=session: s.run_device(x), 20)
-                for w, x in given.items()
-            }
-            calls = []
-            for width in widths:
-                start = time.perf_counter()
-                session.run_device(given[width])
-                session.synchronize()
-                calls.append((time.perf_counter() - start) * 1e6)
+        trtbuild.build(
+            model, engine, ranges=folder / "r.pbtxt", precision=precision, profiles=count
+        )
+        session, firsts, memory = trtbuild.GpuSession(engine, stream=stream.handle), [], []
+        given = given or {width: DeviceArray.upload(x) for width, x in lines.items()}
+        for x in given.values():
+            start = time.perf_counter()
+            session.run(x)
+            firsts.append(round(time.perf_counter() - start, 1))
+            memory.append(round(session.device_memory / 2**20, 1))
+        runs[count] = session, firsts, memory
+    for count, (session, firsts, memory) in runs.items():
+        times = [median(stream, lambda x=x, s=session: s.run_device(x), 20) for x in given.values()]
+        calls = []
+        for width in widths:
+            start = time.perf_counter()
+            session.run_device(given[width])
+            session.synchronize()
+            calls.append((time.perf_counter() - start) * 1e6)
         p50, p99 = np.percentile(calls, (50, 99))
         print(f"{count} on {session.gpu}: p50 {p50:.0f} µs, p99 {p99:.0f} µs")
-        print(f"  by width {list(lines)}: µs {[*map(round, times.values())]}")
+        print(f"  by width {list(lines)}: µs {[*map(round, times)]}")
         print(f"  first call, s: {firsts}; memory after it, MiB: {memory}", flush=True)
 
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"fault": fault, "profiles": profiles}[sys.argv[1]](Path(scratch))
+        {"fault": fault, "profiles": profiles}[sys.argv[1]](*sys.argv[2:], Path(scratch))

@@ -64,8 +64,9 @@ def main(layers: int, tokens: int, folder: Path) -> None:
     given = torch.from_numpy(x).cuda()
     with torch.inference_mode():
         expected, times = module.cuda()(given).cpu(), {}
-        for label, session in sessions.items():
+        for session in sessions.values():
             assert relative_error(session.run(given)["y"], expected) < 1e-2
+        for label, session in sessions.items():
             times[label] = median(stream, lambda session=session: session.run_device(given), 50)
         module, narrow = module.half(), given.half()
         times["unfused, PyTorch"] = torch_in_one_graph(lambda: module(narrow), stream, 1)

@@ -77,7 +77,8 @@ def prepare(
     if wants_conv:
         model = raise_opset(model, 11)  # The first whose Slice takes inputs.
         simplify(model, shaping.profile)
-        fold_affine(model)
+    if wants_conv or options.precision != "fp32":  # Before rounding, so that it rounds once.
+        fold_affine(model, {*options.keep_fp32, *recipe.repaired})
     kept = {} if options.precision == "fp32" else _narrow(model, shaping, options, recipe, progress)
     convs = fuse_convolutions(model, dtype if wants_conv else None)
     if convs.fused or convs.left:

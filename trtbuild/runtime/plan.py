@@ -96,10 +96,13 @@ class Plan:
         with self._environment():
             context = self.engine.create_execution_context(self._config)
         if context is None:
+            cause = self.log.cause()
             raise MachineError(
                 "TensorRT cannot make an execution context",
-                self.log.cause(),
-                hint="free some GPU memory, or load with fewer `graphs`",
+                cause,
+                hint="free some GPU memory, or load with fewer `graphs`"
+                if "memory" in cause.lower()
+                else "build with another --precision, or as a bundle with --plugins all",
             )
         return PlanBinding(self, context)
 

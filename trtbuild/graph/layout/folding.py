@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.fusions.matching import inputs_of, only_user
 from trtbuild.graph.normalise import prune
 from trtbuild.model.edit import Editor
-from trtbuild.model.structure import constant, input_at, op, stand_for
+from trtbuild.model.structure import constant, input_at, op
 from trtbuild.shapes.feeds import Array
 
 
-def fold_affine(model: ir.Model) -> None:
+def fold_affine(model: ir.Model, spared: Collection[str] = ()) -> None:
+    """The convolution's result takes the name of the last tensor that it now stands for."""
     editor = Editor(model.graph)
     for node in list(model.graph):
         weights, bias = (
@@ -23,6 +26,8 @@ def fold_affine(model: ir.Model) -> None:
         end, scale = node.outputs[0], np.ones(len(weights))
         shift = np.zeros(len(weights)) if bias is None else bias.astype(np.float64)
         while (user := only_user(end)) and (found := _affine(user, end, len(weights))):
+            if user.name in spared or end.name in spared:
+                break
             end, scale, shift = user.outputs[0], scale * found[0], shift * found[0] + found[1]
         if end is not node.outputs[0]:
             node.resize_inputs(3)
@@ -30,8 +35,9 @@ def fold_affine(model: ir.Model) -> None:
                 node.replace_input_with(
                     index, editor.constant(array.astype(weights.dtype), "folded")
                 )
-            stand_for(node.outputs[0], [end])
+            name = end.name
             editor.replace(end, node.outputs[0])
+            end.name, node.outputs[0].name = editor.name(f"{name}/folded"), name
     prune(model)
 
 
