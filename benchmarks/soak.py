@@ -1,9 +1,10 @@
 """Eight threads make 100,000 calls of mixed shapes, more than there are cached graphs.
 
-python -m benchmarks.soak
+python -m benchmarks.soak [GRAPHS]      with 20 or more, no graph is ever evicted
 """
 
 import resource
+import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -15,7 +16,7 @@ from tests import models
 from trtbuild.gpu.driver import cu
 
 
-def main(folder: Path) -> None:
+def main(folder: Path, graphs: int = 16) -> None:
     model, engine = models.dense(folder / "model.onnx"), folder / "m.engine"
     inputs = [models.noise(rows, 32, seed=rows) for rows in (*range(1, 17), 200, 300, 400, 512)]
     trtbuild.build(model, engine, data=inputs, precision="fp16", profiles=3)
@@ -27,7 +28,7 @@ def main(folder: Path) -> None:
             models.relative_error(session.run(inputs[n])["y"], expected[n]) > 3e-3 for n in picks
         )
 
-    with trtbuild.GpuSession(engine) as session, ThreadPoolExecutor(8) as pool:
+    with trtbuild.GpuSession(engine, graphs=graphs) as session, ThreadPoolExecutor(8) as pool:
         for part in range(5):
             wrong = sum(pool.map(calls, range(8 * part, 8 * part + 8)))
             with session.context:
@@ -42,4 +43,4 @@ def main(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch))
+        main(Path(scratch), *map(int, sys.argv[1:]))

@@ -84,7 +84,7 @@ class _Creator:
         self._trt, self._kind = trt, kind
         self.name, self.plugin_version, self.plugin_namespace = kind.name(), VERSION, DOMAIN
         self._fields = [_field(trt, *item) for item in kind.attribute_types().items()]
-        self.field_names = trt.PluginFieldCollection(self._fields)
+        self.field_names = self._collection = trt.PluginFieldCollection(self._fields)
 
     def create_plugin(self, name: str, fields: Any, phase: Any) -> Any:
         kinds, attributes = self._kind.attribute_types(), dict[str, Any]()
@@ -129,12 +129,14 @@ class _Plugin:
     def get_fields_to_serialize(self) -> Any:
         kinds, values = self._operator.attribute_types(), self._operator.attributes()
         self._fields = [_field(self._trt, name, kinds[name], values[name]) for name in values]
-        return self._trt.PluginFieldCollection(self._fields)
+        # TensorRT keeps bare pointers into both the fields and the collection.
+        self._collection = self._trt.PluginFieldCollection(self._fields)
+        return self._collection
 
     def get_output_data_types(self, input_types: Sequence[Any]) -> list[Any]:
         dtypes = self._operator.output_types([*map(_dtype, input_types)])
         outputs = [tensorrt_type(self._trt, dtype) for dtype in dtypes]
-        self._types = [*input_types, *outputs]
+        self._types[:] = [*input_types, *outputs]  # Clones share it, as any of them may be asked.
         return outputs
 
     def supports_format_combination(self, position: int, tensors: Any, inputs: int) -> bool:

@@ -88,7 +88,7 @@ CASES = {
         """(float[1,N,4] boxes, float[1,2,N] scores) => (float[1,4] y, float[1,K,8] z) {
             t = NonMaxSuppression(boxes, scores, limit, iou, least)  i = Gather<axis=1>(t, two)
             b = Gather<axis=1>(boxes, i)  y = ReduceSum<keepdims=0>(b, second)  z = MatMul(b, w) }""",
-        "kt",
+        "ktt",
         SCENES,
         NMS | {"two": 2, "second": [1], "w": noise(4, 8)},
     ),
@@ -132,7 +132,7 @@ CASES = {
         """(float[N,8] x) => (float[1,8] y, float[M,8] z) {
             c = Gather<axis=1>(x, zero)  p = Greater(c, naught)  n = NonZero(p)  i = Squeeze(n, first)
             g = Gather(x, i)  m = MatMul(g, w)  y = ReduceSum(m, first)  z = Concat<axis=0>(m, x) }""",
-        "tht",
+        "thtt",
         VECTORS,
         {"zero": 0, "naught": 0.0, "first": [0], "w": noise(8, 8)},
     ),

@@ -17,7 +17,7 @@ RTX = "tensorrt-rtx"
 TENSORRT = "tensorrt"
 
 RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
-_OLDEST = {RTX: (1, 6), TENSORRT: (10, 0)}
+_OLDEST = {RTX: (1, 6), TENSORRT: (10, 1)}
 _INSTALL = {RTX: "pip install tensorrt-rtx", TENSORRT: "pip install tensorrt"}
 
 

@@ -76,12 +76,14 @@ class Worker:
         if not parser.parse_from_file(model):
             raise MachineError(f"{self._backend} cannot parse the model", self._log.cause())
         config = self._configure(options)
+        if options.version_compatible:  # Some of ONNX's operators are plugins of TensorRT's own.
+            config.plugins_to_serialize = parser.get_used_vc_plugin_libraries()
         for ranges in records.decode(list[Ranges], profiles):
             config.add_optimization_profile(self._profile(network, ranges))
         cache = self._attach_timing_cache(config, options.timing_cache)
         monitor = config.progress_monitor = self._monitor()
         built = self._builder.build_serialized_network(network, config)
-        del monitor  # TensorRT does not keep it alive, so this frame had to.
+        del monitor  # Not every version keeps it alive, so this frame had to.
         if built is None:
             raise MachineError(
                 f"{self._backend} could not build the engine",

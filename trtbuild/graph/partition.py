@@ -8,10 +8,12 @@ from typing import Literal
 
 import onnx_ir as ir
 
+from trtbuild.graph.precision.structure import HEAVY
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import op, reads, subgraphs
+from trtbuild.shapes.symbolic import Expr, exact_quotient, product
 
 Kind = Literal["tensorrt", "kernel", "host"]
 
@@ -118,17 +120,40 @@ class Partition:
             pending += fresh
         return found
 
+    def _may_vanish(self, node: ir.Node) -> set[Expr]:
+        """The sizes that depend on the data, and at 0 leave all of the node's results empty."""
+        sizes = self._sizes
+        shapes = [sizes.dims.get(value, ()) for value in node.outputs]
+        return {
+            length
+            for length in sizes.inner_symbols(shapes[0])
+            if sizes.limits.get(length, (0,))[0] == 0
+            if all(exact_quotient(product(dims), length) is not None for dims in shapes)
+        }
+
     def _schedule(self) -> list[Stage]:
         """A stage takes all that is ready. Kernels go first; the other orders are searched."""
         after = {node: {v.producer() for v in self.needs(node)} - {None} for node in self._kinds}
 
-        def ready(done: frozenset[ir.Node], kind: Kind) -> list[ir.Node]:
+        lengths = {node: self._may_vanish(node) for node in self._kinds}
+        fragile = {n for n in self._kinds if op(n) in HEAVY and lengths[n]}
+
+        def ready(
+            done: frozenset[ir.Node], kind: Kind, length: Expr | None = None
+        ) -> list[ir.Node]:
+            """TensorRT fails on some products of empty tensors. So those go only into plans whose
+            results are all empty along with one `length`, which the runner then skips.
+            """
             taken: set[ir.Node | None] = set(done)
             for node, own in self._kinds.items():
-                if own == kind and after[node] <= taken:
+                suits = length in lengths[node] if length else node not in fragile
+                if own == kind and (suits or kind != "tensorrt") and after[node] <= taken:
                     taken.add(node)
             return [node for node in self._kinds if node in taken and node not in done]
 
+        choices: list[tuple[Kind, Expr | None]] = [("tensorrt", None), ("host", None)]
+        vanishing = {length for node in fragile for length in lengths[node]}
+        choices += [("tensorrt", length) for length in sorted(vanishing, key=repr)]
         beam: dict[frozenset[ir.Node], list[Stage]] = {frozenset(): []}
         while True:
             grown: dict[frozenset[ir.Node], list[Stage]] = {}
@@ -137,7 +162,7 @@ class Partition:
                 done, stages = done.union(kernels), stages + [Stage("kernel", [n]) for n in kernels]
                 if len(done) == len(self._kinds):
                     return stages
-                for kind in ("tensorrt", "host"):
-                    if nodes := ready(done, kind):
+                for kind, length in choices:
+                    if nodes := ready(done, kind, length):
                         grown.setdefault(done.union(nodes), [*stages, Stage(kind, nodes)])
             beam = {done: grown[done] for done in sorted(grown, key=len, reverse=True)[:_BEAM]}

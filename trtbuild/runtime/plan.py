@@ -139,7 +139,8 @@ class PlanBinding:
                 plan.log.cause(),
                 hint="the shapes are within its profile, but the model does not run at them",
             )
-        self._late, self._idle = {}, True
+        self._idle = True
+        self._late.clear()
         for name, dtype in plan.outputs.items():
             shape = tuple(context.get_tensor_shape(name))
             self._idle &= 0 in shape
@@ -189,7 +190,7 @@ class PlanBinding:
             "reallocate_output_async": reallocate,
             "notify_shape": notify_shape,
         }
-        if len(late) == 1:
+        if self._allocator is None:  # The context keeps every one that it is given.
             self._allocator = type("Allocator", (self._plan.trt.IOutputAllocator,), methods)()
         return self._allocator
 
