@@ -3,6 +3,7 @@
 python -m benchmarks.project [sync] [profiles] [growth]
 """
 
+import contextlib
 import os
 import shutil
 import statistics
@@ -14,6 +15,7 @@ from pathlib import Path
 
 import numpy as np
 
+import trtbuild
 from tests import models
 from trtbuild.shapes.merging import of_inputs
 from trtbuild.shapes.ranges import Point
@@ -63,22 +65,31 @@ def profiles() -> None:
         counts = {Point({"x": shape}): int(n) for shape, n in zip(shapes, weights, strict=True)}
         whole, start = of_inputs(counts, "").ranges, time.perf_counter()
         found = split(whole, counts, 8)
-        print(
-            f"{len(found)} profiles from a million samples, {label}: {time.perf_counter() - start:.2f} s"
-        )
+        print(f"{len(found)} profiles, {label}: {time.perf_counter() - start:.2f} s")
+
+
+def before_tensorrt() -> float:
+    def stop(phase: str, done: int, total: int | None) -> None:
+        if phase == "Parsing":
+            raise InterruptedError
+
+    start = time.perf_counter()
+    with contextlib.suppress(InterruptedError):
+        trtbuild.build("model.onnx", "m.engine", ranges="r.pbtxt", precision="fp16", progress=stop)
+    return time.perf_counter() - start
 
 
 def growth() -> None:
-    for nodes, rows in ((2000, 10_000), (20_000, 10_000), (2000, 100_000)):
+    for nodes, rows in ((1000, 10_000), (10_000, 10_000), (1000, 100_000)):
         chain = " ".join(f"t{n + 1} = {'Tanh' if n % 2 else 'Neg'}(t{n})" for n in range(nodes))
         models.save(f"(float[N,8] t0) => (float[N,8] t{nodes}) {{ {chain} }}")
         Path("log.csv").write_text("t0\n" + "".join(f"{1 + n % 20}x8\n" for n in range(rows)))
         commands = (
             "collect model.onnx log.csv -o r.pbtxt",
             "inspect r.pbtxt",
-            "build model.onnx --ranges r.pbtxt --precision fp16 -o m.engine",
         )
-        found = ("{} {:.1f} s, {} MiB".format(c.split()[0], *measured(c)) for c in commands)
+        found = ["{} {:.1f} s, {} MiB".format(c.split()[0], *measured(c)) for c in commands]
+        found.append(f"build, until TensorRT has the graph, {before_tensorrt():.1f} s")
         print(f"{nodes:,} nodes and tensors, {rows:,} samples:", "; ".join(found), flush=True)
 
 

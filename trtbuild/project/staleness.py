@@ -5,15 +5,16 @@ from __future__ import annotations
 import io
 import json
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.engine import backends
 from trtbuild.engine.backends import Backend
 from trtbuild.engine.bundle import MANIFEST, is_bundle, opened, read_member, write_bundle
-from trtbuild.engine.manifest import Manifest, read_engine
+from trtbuild.engine.manifest import Manifest, read_engine, read_manifest
 from trtbuild.errors import InputError
-from trtbuild.files import file_digest
+from trtbuild.files import file_digest, steady
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.pipeline import fingerprint
 from trtbuild.pipeline.draft import targets
@@ -49,13 +50,16 @@ class Assessment:
 
 def assess(entry: Entry, *, to_build: bool) -> Assessment:
     """Unless `to_build`, a back end and target that the entry leaves open are the manifest's."""
-    try:
-        manifest, damage = _read(entry.output), []
-    except InputError as error:
-        manifest = None
-        damage = [" ".join([error.message, *(f"({why})" for why in error.details)])]
-        damage = damage if entry.output.exists() else ["it is not built yet"]
-    digests, inputs = _model(entry.model, manifest)
+    with ThreadPoolExecutor(1) as pool:
+        hashing = pool.submit(file_digest, entry.model) if entry.output.exists() else None
+        try:
+            manifest, damage = _read(entry.output), []
+        except InputError as error:
+            manifest = None
+            damage = [" ".join([error.message, *(f"({why})" for why in error.details)])]
+            damage = damage if hashing else ["it is not built yet"]
+    own = hashing.result() if hashing and not hashing.exception() else ""
+    digests, inputs = _model(entry.model, own, manifest)
     parts, options = fingerprint.of_model(digests), entry.options
     ranges = Collection.read(Path(options.ranges)) if options.ranges else None
     parts |= fingerprint.of_request(parts["model"], inputs, entry.output, options, ranges)
@@ -66,6 +70,10 @@ def assess(entry: Entry, *, to_build: bool) -> Assessment:
 
 
 def _read(engine: Path) -> Manifest:
+    if not is_bundle(engine):
+        with steady(engine):  # Hashed as a stream, which is faster than reading it whole.
+            if (manifest := read_manifest(engine)).segments[0].digest == file_digest(engine):
+                return manifest
     manifest, contents = read_engine(engine)
     if is_bundle(engine):  # The digests cover its members, and this the bytes between them.
         with opened(engine) as archive:
@@ -80,13 +88,9 @@ def _read(engine: Path) -> Manifest:
     return manifest
 
 
-def _model(path: Path, manifest: Manifest | None) -> tuple[dict[str, str], list[str]]:
+def _model(path: Path, own: str, manifest: Manifest | None) -> tuple[dict[str, str], list[str]]:
     """Its files' digests and its inputs. The file is parsed only if the manifest is of another."""
-    if (
-        manifest
-        and path.is_file()
-        and manifest.fingerprint.get("model file") == (own := file_digest(path))
-    ):
+    if manifest and manifest.fingerprint.get("model file") == own:
         prefix = fingerprint.EXTERNAL
         names = [
             name.removeprefix(prefix) for name in manifest.fingerprint if name.startswith(prefix)
