@@ -95,3 +95,24 @@ def test_the_ci_workflows(workflow):
 @pytest.mark.skipif(not shutil.which("actionlint"), reason="needs actionlint")
 def test_the_github_workflow_is_valid():
     assert shell("actionlint", EXAMPLES / "ci/github.yml") == ""
+
+
+def test_the_operator_that_the_docs_add():
+    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL))
+    shutil.copytree(ROOT / "trtbuild", "trtbuild")
+    Path("trtbuild/plugins/scale").mkdir()
+    Path("trtbuild/plugins/scale/__init__.py").write_text(blocks["python"])
+    Path("trtbuild/plugins/scale/scale.cu").write_text(blocks["cuda"])
+    script = """
+import numpy as np, trtbuild
+from tests.operators import EXAMPLES, tensors
+from tests.test_operators import single_node
+from trtbuild.plugins.compiler import cubin
+
+operator, arrays = EXAMPLES["Scale-0"]
+assert cubin(operator.program(*tensors(operator, arrays)), 89)
+feed = single_node(operator, arrays)
+assert np.array_equal(*trtbuild.load("model.onnx").run(feed).values(), arrays[0] / 2)
+print(trtbuild.build("model.onnx", "m.trtb", data=[feed]).segments[0].operator)
+"""
+    assert shell(sys.executable, "-c", script) == "TrtbuildScale\n"
