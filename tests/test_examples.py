@@ -98,7 +98,9 @@ def test_the_github_workflow_is_valid():
 
 
 def test_the_operator_that_the_docs_add():
-    blocks = dict(re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL))
+    blocks = dict(
+        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL)
+    )
     shutil.copytree(ROOT / "trtbuild", "trtbuild")
     Path("trtbuild/plugins/scale").mkdir()
     Path("trtbuild/plugins/scale/__init__.py").write_text(blocks["python"])

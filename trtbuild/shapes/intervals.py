@@ -207,5 +207,9 @@ def broadcast(a: Size, b: Size) -> Size:
     for part, whole in ((a, b), (b, a)):
         if isinstance(whole, Expr) and whole.op == "broadcast" and part in whole.args:
             return whole
+        # A table of positions cut to the input's length: a longer input would not broadcast.
+        cut_to = part.args if isinstance(part, Expr) and part.op == "min" else (None, None)
+        if cut_to[0] == whole and isinstance(cut_to[1], int) and cut_to[1] > 0:
+            return whole
     result: Size = a if isinstance(a, int) else apply("broadcast", *_ordered(a, b))
     return result
