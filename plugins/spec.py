@@ -68,6 +68,10 @@ class Operator(abc.ABC):
         """TensorRT's parser ignores domains, so the name must differ from all of ONNX's."""
         return f"Trtbuild{cls.__name__}"
 
+    @classmethod
+    def folder(cls) -> str:
+        return cls.__module__.split(".")[2]
+
     @property
     def counted(self) -> Mapping[int, int]:
         """The outputs whose first dim depends on the data, each with the int32 scalar output that

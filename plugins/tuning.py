@@ -24,7 +24,7 @@ def _path(problem: Problem) -> Path | None:
     operator, inputs, outputs = problem
     if (key := operator.tuning_key(inputs, outputs)) is None:
         return None
-    whole = operator.name(), key, current_device(), sources_digest(operator.family)
+    whole = operator.name(), key, current_device(), sources_digest(operator.folder())
     return cache_folder("tiles", hashlib.sha256(repr(whole).encode()).hexdigest()[:32])
 
 

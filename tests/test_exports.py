@@ -189,6 +189,8 @@ def test_trtexecs_shapes_alone_fix_the_profile(cli):
         ("--profile=1 --optShapes=x:1x32", "is missing"),
         ("--hardwareCompatibilityLevel=hopper", "cannot be 'hopper'"),
         ("--optShapes=x:1x32 --shapes=x:2x32", "above the max of 1"),
+        ("--builderOptimizationLevel=9", "--builderOptimizationLevel is out of range"),
+        ("--optShapes=z:1x32", "Shapes: the model has no input 'z'"),
         ("", "trtbuild collect"),
     ],
 )

@@ -194,6 +194,16 @@ def test_a_refused_or_failed_rebuild_changes_nothing(engine):
     assert [file.read_bytes() for file in files] == before
 
 
+def test_a_rebuild_neither_makes_an_engine_stale_nor_hides_that_it_is(engine, cli):
+    table = 'model = "model.onnx"\nranges = "r.pbtxt"\noutput = "out/m.engine"\nprecision = "fp16"'
+    Path("trtbuild.toml").write_text(f"[engines.m]\n{table}")
+    grow(engine, both(2, 9))
+    cli("sync --check")
+    trtbuild.collect("model.onnx", [{"a": noise(7, 4), "b": noise(7, 4)}], "r.pbtxt", append=True)
+    grow(engine, both(2, 17))
+    assert "the ranges changed" in cli("sync --check", status=1).stdout
+
+
 def test_the_ceiling_counts_from_the_first_build(engine):
     grow(engine, both(5, 8), max_growth=3)
     assert read_manifest(engine).profiles[0]["a"].max == (5, 8)

@@ -37,6 +37,8 @@ def command(
     from trtbuild.engine.manifest import ENGINE_SUFFIXES
     from trtbuild.errors import InputError
 
+    if any(results.values()) and not html:
+        raise InputError("--verification and --benchmark are for the page", hint="add --html FILE")
     suffix = file.suffix.lower()
     if suffix == ".onnx":
         record, text = _model(file)

@@ -113,7 +113,7 @@ def assemble(
         fingerprint=fingerprint.of_model(model.digests)
         | fingerprint.of_request(model.digest, profile, output, options, ranges)
         | fingerprint.of_operators(
-            {o.family for n in whole.graph if is_ours(n) and (o := operator_of(n))}
+            {o.folder() for n in whole.graph if is_ours(n) and (o := operator_of(n))}
         ),
         distributions={label: [[*sizes], [*sizes.values()]] for label, sizes in spread.items()}
         or None,

@@ -49,12 +49,8 @@ def build(
             from trtbuild.pipeline.repair import repair
 
             draft = repair(shop, draft)
-        if draft.manifest.fusions["conv"] and find_gpu(options.device) and not conflict:
-            from trtbuild.gpu.driver import Context
-            from trtbuild.runtime.kernel import prepare_kernels
-
-            with Context(options.device):
-                prepare_kernels(draft.manifest, progress)
+        if draft.manifest.fusions["conv"]:
+            _prepare_convolutions(draft.manifest, options, conflict is None, progress)
         manifest = replace(draft.manifest, sources=sources(model, output, options))
         if draft.graph and options.save_onnx:
             files = sorted(draft.graph.parent.iterdir(), reverse=True)  # Its external data first.
@@ -65,6 +61,19 @@ def build(
     if conflict:
         log.warning("%s", conflict)
     return manifest
+
+
+def _prepare_convolutions(
+    manifest: Manifest, options: BuildOptions, suits_gpu: bool, progress: Progress
+) -> None:
+    if suits_gpu and find_gpu(options.device):
+        from trtbuild.gpu.driver import Context
+        from trtbuild.runtime.kernel import prepare_kernels
+
+        with Context(options.device):
+            prepare_kernels(manifest, progress)
+    elif options.precision == "fp16":
+        log.info("on most GPUs its convolutions need `pip install 'trtbuild[cutlass]'` to run")
 
 
 def sources(model: Path, output: Path, options: BuildOptions) -> dict[str, str]:

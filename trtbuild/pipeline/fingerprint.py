@@ -80,9 +80,9 @@ def _of_data(options: BuildOptions) -> str:
     return digest_of(found)
 
 
-def of_operators(families: Names[str]) -> dict[str, str]:
-    def sources(family: str) -> list[str]:
-        files = [*FOLDER.glob("*.cuh"), *(FOLDER / family).glob("*.*")]
+def of_operators(folders: Names[str]) -> dict[str, str]:
+    def sources(folder: str) -> list[str]:
+        files = [*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.*")]
         return [file_digest(path) for path in sorted(files) if path.suffix != ".pyc"]
 
-    return {f"{OPERATOR}{family}": digest_of(sources(family)) for family in families}
+    return {f"{OPERATOR}{folder}": digest_of(sources(folder)) for folder in folders}

@@ -90,9 +90,12 @@ def grow(
                 _verify_corners(draft.path, model.path, old.verified.tolerance, options)
             accept(draft.path)
             if ranges:
-                collected = _extend_ranges(ranges, whole, grown)
-                now = fingerprint.of_request(model.digest, whole, engine, options, collected)
-                new = replace(new, fingerprint=old.fingerprint | {"ranges": now["ranges"]})
+                before, after = (
+                    fingerprint.of_request(model.digest, whole, engine, options, state)["ranges"]
+                    for state in _extend_ranges(ranges, whole, grown)
+                )
+                if before == old.fingerprint.get("ranges"):  # One that was stale stays so.
+                    new = replace(new, fingerprint=old.fingerprint | {"ranges": after})
             copy_engine(draft.path, engine, new)
     return True
 
@@ -134,8 +137,11 @@ def _verify_corners(engine: Path, model: Path, tolerance: float, options: BuildO
         )
 
 
-def _extend_ranges(path: Path, before: Ranges, after: Ranges) -> Collection:
-    """Move only the bounds that grew: the engine's others may hold headroom."""
+def _extend_ranges(path: Path, before: Ranges, after: Ranges) -> tuple[Collection, Collection]:
+    """Move only the bounds that grew: the engine's others may hold headroom.
+
+    Returns what the file held, and what it holds now.
+    """
 
     def moved(stored: Range, old: Range, new: Range) -> Range:
         low = [
@@ -158,9 +164,9 @@ def _extend_ranges(path: Path, before: Ranges, after: Ranges) -> Collection:
             for name, bounds in before.items()
             if after[name] != bounds
         }
-        known = replace(known, ranges=known.ranges | changed)
-        known.write(path)
-    return known
+        extended = replace(known, ranges=known.ranges | changed)
+        extended.write(path)
+    return known, extended
 
 
 class GrowingSession(Session):

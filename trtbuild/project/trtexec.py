@@ -12,7 +12,7 @@ from typing import Any
 
 from trtbuild.engine.bundle import is_bundle
 from trtbuild.engine.manifest import Manifest
-from trtbuild.errors import InputError, suggest
+from trtbuild.errors import InputError, TrtbuildError, suggest
 from trtbuild.files import check_writable
 from trtbuild.gpu.devices import find_gpu, survey
 from trtbuild.pipeline.bench import Benchmark, bench
@@ -46,6 +46,13 @@ _LEVELS = {
     "none": None,
     "ampere+": "ampere-plus",
     "samecomputecapability": "same-compute-capability",
+}
+_SPELLINGS = {
+    "--timing-cache": "--timingCacheFile",
+    "--version-compatible": "--versionCompatible",
+    "--hardware-compatibility": "--hardwareCompatibilityLevel",
+    "--optimization-level": "--builderOptimizationLevel",
+    **{f"--{corner}-shapes": flag for flag, corner in _CORNERS.items()},
 }
 Shapes = dict[str, Shape]
 
@@ -108,7 +115,12 @@ def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark |
             raise InputError(f"{output} is the model itself", hint="change --saveEngine")
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
         engine = Path(folder, "model.trtb" if output and is_bundle(output) else "model.engine")
-        manifest = build(request.model, engine, options, progress=progress)
+        try:
+            manifest = build(request.model, engine, options, progress=progress)
+        except TrtbuildError as error:
+            for ours, theirs in _SPELLINGS.items():
+                error.message = error.message.replace(ours, theirs)
+            raise
         opt, timed = Point.at(manifest.profiles[0], "opt"), request.timed_at or {}
         shapes = {name: shape for name, shape in timed.items() if name not in opt.values}
         point = Point(opt.shapes | shapes, {n: timed.get(n, v) for n, v in opt.values.items()})
