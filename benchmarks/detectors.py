@@ -13,7 +13,7 @@ import numpy as np
 from benchmarks import zoo
 
 SMALL = {"min_size": 160, "max_size": 256}
-MEANS = {"ssdlite": (0.5, 0.5, 0.5)}
+MEANS = {"ssdlite": (0.5, 0.5, 0.5), "ssd300_vgg16": (0.48235, 0.45882, 0.40784)}
 IMAGENET_MEAN = (0.485, 0.456, 0.406)
 _DEVIATIONS = {
     r"(cls_score|cls_logits)$": 2.0,
