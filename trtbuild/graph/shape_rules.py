@@ -21,6 +21,7 @@ from trtbuild.shapes.symbolic import Size, apply, product
 Dims = tuple[Size, ...]
 Partial = Sequence[Size | None]
 
+RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 ELEMENTWISE = {
     "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "And", "Or", "Xor",
     "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Where", "PRelu", "BitShift",

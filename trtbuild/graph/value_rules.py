@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.shape_rules import Operands, slices
+from trtbuild.graph.shape_rules import RESHAPES, Operands, slices
 from trtbuild.model.structure import input_at, op
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import equal, less, maximum, minimum, where
 from trtbuild.shapes.ranges import Shape
-from trtbuild.shapes.symbolic import Expr, Number, Size, apply
+from trtbuild.shapes.symbolic import Expr, Number, Size, apply, product
 
 
 def _truncating(a: Size, b: Size) -> Size:
@@ -53,7 +53,6 @@ _FLOAT: dict[str, Callable[..., Any]] = {
     "Reciprocal": lambda a: apply("fdiv", 1.0, a),
 }
 _REDUCTIONS = {"ReduceMin": "Min", "ReduceMax": "Max", "ReduceProd": "Mul", "ReduceSum": "Add"}
-_RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 TYPES = {ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BOOL}
 
 
@@ -83,14 +82,14 @@ def output_contents(x: Operands, shape: Shape) -> Array | None:
     if kind == "Shape":
         return boxed(x.dims[0][x.attribute("start", 0) : x.attribute("end")])
     if kind == "Size":
-        return boxed(functools.reduce(operator.mul, x.dims[0], 1))
+        return boxed(product(x.dims[0]))
     given = [array for value, array in zip(x.node.inputs, x.contents, strict=True) if value]
     if dtype not in TYPES or target not in TYPES or any(array is None for array in given):
         return None
     arrays = [boxed(array) for array in given]
     table = _FLOAT if dtype == ir.DataType.FLOAT else _INTEGER
     result: Any = None
-    if kind in _RESHAPES:
+    if kind in RESHAPES:
         result = arrays[0]
     elif kind == "Expand":
         result = np.broadcast_to(arrays[0], shape)

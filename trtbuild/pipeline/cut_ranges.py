@@ -15,10 +15,11 @@ from trtbuild.errors import InputError
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.edit import extract
 from trtbuild.model.inference import infer_types
+from trtbuild.model.operators import is_ours
 from trtbuild.model.structure import name_of, op, signature
 from trtbuild.shapes.feeds import synthesise
 from trtbuild.shapes.intervals import LARGEST_DIM
-from trtbuild.shapes.ranges import CORNERS, Point, Range, Ranges
+from trtbuild.shapes.ranges import Point, Range, Ranges
 from trtbuild.shapes.symbolic import Expr, Size, substitute
 
 log = logging.getLogger(__name__)
@@ -83,7 +84,6 @@ class CutRanges:
     def _probed(self) -> list[Ranges]:
         probe, found = Probe(self._model), []
         for corner in ("opt", "min", "max"):
-            assert corner in CORNERS
             feed = synthesise(signature(self._model.graph.inputs), Point.at(self._profile, corner))
             with contextlib.suppress(InputError):  # Made-up data may not suit the model.
                 shapes = probe.observe(feed).shapes
@@ -103,11 +103,11 @@ def learn_types(model: ir.Model, profile: Ranges) -> None:
     unknown = [
         value
         for node in model.graph
+        if not is_ours(node)
         for value in node.outputs
         if (node.domain or op(node) in ("Loop", "Scan")) and value.uses()
         if isinstance(value.type, ir.TensorType | None) and (value.shape is None or not value.dtype)
     ]
-    unknown = [value for value in unknown if not op(value.producer()).startswith("trtbuild.")]
     if not unknown:
         return
     part = extract(model, list(model.graph), unknown)

@@ -44,9 +44,9 @@ def prepare(
     options: BuildOptions,
     recipe: Recipe,
     progress: Progress,
-    choice: Choice | None = None,
+    choice: Choice,
 ) -> Prepared:
-    """Takes a normalised model over. With no `choice`, no operator of ours goes in."""
+    """Takes a normalised model over."""
     names = {
         name for node in model.graph for name in (node.name, *map(name_of, node.outputs)) if name
     }
@@ -61,17 +61,16 @@ def prepare(
     if appended := options.appended_nms():
         model = append_nms(model, *appended)
     coverage = {}
-    if choice:
-        progress("Fusing", 0, None)
-        model = fuse(model, shaping.profile, choice)
-        is_wanted = choice.wants("attention", lambda: False, better=False)
-        fused, left = fuse_attention(model, shaping.profile, is_wanted)
-        if fused or left:
-            coverage["attention"] = Coverage(fused + len(left), fused, left)
-        if choice.is_bundle:
-            learn_types(model, shaping.profile)
-    wants_conv = bool(choice and choice.wants("conv", lambda: False, better=False))
-    wants_conv &= options.precision == "fp16" or bool(choice and choice.is_exact)
+    progress("Fusing", 0, None)
+    model = fuse(model, shaping.profile, choice)
+    is_wanted = choice.wants("attention", lambda: False, better=False)
+    fused, left = fuse_attention(model, shaping.profile, is_wanted)
+    if fused or left:
+        coverage["attention"] = Coverage(fused + len(left), fused, left)
+    if choice.is_bundle:
+        learn_types(model, shaping.profile)
+    wants_conv = choice.wants("conv", lambda: False, better=False)
+    wants_conv &= options.precision == "fp16" or choice.is_exact
     wants_conv &= any(op(node) == "Conv" for node in model.graph)
     dtype = _NARROW.get(options.precision, ir.DataType.FLOAT)
     if wants_conv:

@@ -28,7 +28,7 @@ from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import MAX_GROWTH, Session
 from trtbuild.shapes.feeds import Feed
-from trtbuild.shapes.ranges import Point, Range, Ranges, envelope, excesses
+from trtbuild.shapes.ranges import Point, Range, Ranges, envelope, nearest_excesses
 from trtbuild.shapes.statistics import Collection
 
 log = logging.getLogger(__name__)
@@ -61,7 +61,7 @@ def grow(
     """
     with locked(engine):
         old = read_manifest(engine)
-        if not all(excesses(profile, point) for profile in old.profiles):
+        if not nearest_excesses(old.profiles, point):
             accept(engine)
             return False
         model, whole = source_model(engine, old), envelope(old.profiles[::-1])
@@ -208,7 +208,7 @@ class GrowingSession(Session):
             if (point := error.point) is None:
                 raise
         with self._lock:
-            if all(excesses(profile, point) for profile in self.manifest.profiles):
+            if nearest_excesses(self.manifest.profiles, point):
                 self._grow(point)
         return call(self._current)
 

@@ -12,7 +12,7 @@ from trtbuild.errors import MachineError
 from trtbuild.pipeline.bench import bench
 from trtbuild.pipeline.draft import Draft, Workshop
 from trtbuild.shapes.feeds import synthesise
-from trtbuild.shapes.ranges import Point, excesses
+from trtbuild.shapes.ranges import Point, nearest_excesses
 
 log = logging.getLogger(__name__)
 _SHAPES = 3
@@ -53,9 +53,7 @@ def _time(shop: Workshop, draft: Draft) -> tuple[str, float]:
     manifest, options = draft.manifest, shop.options
     statistics = draft.recipe.collection and draft.recipe.collection.statistics
     counts = statistics.counts() if statistics else Counter[Point]()
-    held = [
-        p for p, _ in counts.most_common() if not all(excesses(r, p) for r in manifest.profiles)
-    ]
+    held = [p for p, _ in counts.most_common() if not nearest_excesses(manifest.profiles, p)]
     points = held[:_SHAPES] or [Point.at(profile, "opt") for profile in manifest.profiles]
     result = bench(
         draft.path,

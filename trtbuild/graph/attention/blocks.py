@@ -9,9 +9,8 @@ from typing import Literal
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.attention.views import RESHAPES
-from trtbuild.graph.fusions.matching import MismatchError, expect, inputs_of, source
-from trtbuild.graph.shape_rules import Dims
+from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect, inputs_of, source
+from trtbuild.graph.shape_rules import RESHAPES, Dims
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.structure import constant, describe, input_at, op
@@ -151,7 +150,7 @@ def _split_lead(q: ir.Value, lead: Dims, sizes: Sizes) -> tuple[Size, Size]:
     if len(lead) > 1:
         return product(lead[:-1]), lead[-1]
     folded, size, value = product(lead), sizes.dims[q][-1], q
-    while (node := value.producer()) and (op(node) in RESHAPES | {"Transpose"} or scaling(node)):
+    while (node := value.producer()) and (op(node) in VIEWS or scaling(node)):
         value = (scaling(node) or inputs_of(node))[0]
         width = sizes.dims.get(value, (0,))[-1]
         if isinstance(width, int) and isinstance(size, int) and width > size:

@@ -18,8 +18,8 @@ from trtbuild.graph.attention.blocks import (
 )
 from trtbuild.graph.attention.masks import emit_mask, find_causal
 from trtbuild.graph.attention.operands import Source, find_sources, merge_projections
-from trtbuild.graph.attention.views import RESHAPES, View
-from trtbuild.graph.fusions.matching import MismatchError, expect
+from trtbuild.graph.attention.views import View
+from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect
 from trtbuild.graph.fusions.reshaping import Reshaper
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.simplify import simplify
@@ -131,7 +131,7 @@ def _as_laid_out(source: Source, emit: Emitter, reshaper: Reshaper) -> ir.Value:
 def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
     """The block's result and the views of it that follow, and the order of axes in the last."""
     chain, letters = [block.result.value], "bshd" if block.result.form == "joined" else "bhsd"
-    while is_private(chain[-1]) and op(user := users(chain[-1])[0]) in RESHAPES | {"Transpose"}:
+    while is_private(chain[-1]) and op(user := users(chain[-1])[0]) in VIEWS:
         if user.inputs[0] is not chain[-1] or user.graph is not chain[0].graph:
             break
         chain.append(user.outputs[0])

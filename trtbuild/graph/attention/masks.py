@@ -39,14 +39,13 @@ def find_causal(model: ir.Model, blocks: Sequence[Block], profile: Mapping[str, 
     for block, term in fixed:
         # With a second mask, a row may be hidden whole, and then the size of the first one counts.
         most = _HIDDEN if len(block.terms) == 1 else -np.inf
-        if (
+        if block.inner and (
             all(
                 _is_triangle(
                     term, trace.contents.get(term.value), trace.shapes.get(block.inner[0]), most
                 )
-                for trace in (traces if block.inner else ())
+                for trace in traces
             )
-            and block.inner
         ):
             block.causal = True
             block.terms.remove(term)

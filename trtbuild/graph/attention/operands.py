@@ -9,8 +9,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.attention.blocks import Operand, is_private, scaling
-from trtbuild.graph.attention.views import PICKS, RESHAPES, View
-from trtbuild.graph.fusions.matching import MismatchError, expect, inputs_of
+from trtbuild.graph.attention.views import PICKS, View
+from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect, inputs_of
 from trtbuild.graph.shape_rules import Dims
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.emit import Emitter
@@ -39,7 +39,7 @@ def find_sources(operands: Sequence[Operand], sizes: Sizes) -> list[Source]:
 
 
 def _earliest(operand: Operand, sizes: Sizes, may_scale: bool, *, may_pick: bool) -> Source:
-    chain, moves = [operand.value], RESHAPES | {"Transpose"} | (PICKS if may_pick else set())
+    chain, moves = [operand.value], VIEWS | (PICKS if may_pick else set())
     while (node := chain[0].producer()) and (op(node) in moves or (may_scale and scaling(node))):
         chain.insert(0, (scaling(node) or inputs_of(node))[0])
     for start in range(len(chain) - 1):

@@ -13,7 +13,6 @@ from trtbuild.graph.sizes import Sizes
 from trtbuild.model.structure import op
 from trtbuild.shapes.symbolic import Size, exact_quotient, product
 
-RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 PICKS = {"Gather", "Slice", "Split"}
 
 

@@ -9,11 +9,12 @@ import onnx_ir as ir
 
 from trtbuild.cpu.executor import Executor
 from trtbuild.errors import InputError
+from trtbuild.graph.shape_rules import RESHAPES
 from trtbuild.model.edit import extract
 from trtbuild.model.structure import all_nodes, ancestors, name_of, op
 from trtbuild.shapes.feeds import Array
 
-VIEWS = {"Squeeze", "Unsqueeze", "Reshape", "Flatten", "Identity", "Transpose"}
+VIEWS = RESHAPES | {"Transpose"}
 _WHY = "trtbuild.why"
 
 

@@ -10,7 +10,7 @@ import onnx_ir as ir
 from trtbuild.graph.fusions.matching import MismatchError, expect
 from trtbuild.graph.layout.carrying import carry
 from trtbuild.graph.layout.convolutions import fuse_convolution, fuse_long_product
-from trtbuild.graph.layout.twins import Twins
+from trtbuild.graph.layout.twins import TO_FIRST, Twins
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.edit import Editor
@@ -71,7 +71,7 @@ def _read_shapes_of_the_twin(value: ir.Value, twins: Twins, editor: Editor) -> N
     for user in value.consumers():
         if op(user) == "Shape" and user.graph is editor.graph:
             span = slice(user.attributes.get_int("start", 0), user.attributes.get_int("end"))
-            if axes := [0, 3, 1, 2][span]:
+            if axes := TO_FIRST[span]:
                 emit = Emitter(editor, user)
                 editor.replace(
                     user.outputs[0], emit("Gather", emit("Shape", twins.made[value]), axes)
