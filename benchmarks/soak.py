@@ -1,41 +1,92 @@
-"""Eight threads make 100,000 calls of mixed shapes, more than there are cached graphs.
+"""Eight threads make 100,000 calls of 20 shapes, more than there are cached graphs.
 
-python -m benchmarks.soak [GRAPHS]      with 20 or more, no graph is ever evicted
+python -m benchmarks.soak [GRAPHS [plan|bundle|ocr]]      with 20 or more, no graph is ever evicted
 """
 
+import ctypes
 import resource
 import sys
 import tempfile
+import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 
 import trtbuild
+from benchmarks import zoo
 from tests import models
 from trtbuild.gpu.driver import cu
 
+SIZES = (*range(1, 17), 200, 300, 400, 512)
 
-def main(folder: Path, graphs: int = 16) -> None:
+
+def heap() -> float:
+    """MiB that glibc's malloc has handed out. A leak shows here before the resident size moves."""
+
+    class Totals(ctypes.Structure):
+        _fields_ = (("fields", ctypes.c_size_t * 10),)
+
+    mallinfo = ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Totals
+    fields = mallinfo().fields
+    return (fields[4] + fields[7]) / 2**20  # hblkhd and uordblks
+
+
+def resident() -> float:
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
+
+
+def plan(folder: Path) -> tuple[Path, Path, list[np.ndarray]]:
     model, engine = models.dense(folder / "model.onnx"), folder / "m.engine"
-    inputs = [models.noise(rows, 32, seed=rows) for rows in (*range(1, 17), 200, 300, 400, 512)]
+    inputs = [models.noise(rows, 32, seed=rows) for rows in SIZES]
     trtbuild.build(model, engine, data=inputs, precision="fp16", profiles=3)
-    expected = [trtbuild.load(model).run(x)["y"] for x in inputs]
+    return model, engine, inputs
+
+
+def bundle(folder: Path) -> tuple[Path, Path, list[np.ndarray]]:
+    """Our attention between two plans."""
+    text = """(float[1,2,S,64] x) => (float[1,2,S,64] y) { q = MatMul(x, w)
+        k = Transpose<perm=[0,1,3,2]>(q)  s = MatMul(q, k)  p = Softmax(s)  a = MatMul(p, q)
+        y = MatMul(a, w) }"""
+    model = models.save(text, folder / "model.onnx", w=models.noise(64, 64, scale=0.05))
+    inputs = [models.noise(1, 2, length, 64, seed=length) for length in SIZES]
+    trtbuild.build(model, folder / "m.trtb", data=inputs, precision="fp16", plugins="attention")
+    return model, folder / "m.trtb", inputs
+
+
+def ocr(folder: Path) -> tuple[Path, Path, list[np.ndarray]]:
+    """PP-OCR's real recogniser."""
+    inputs = [zoo.page(1, 48, width) for width in range(32, 192, 8)]
+    trtbuild.build(zoo.ocr("rec"), folder / "m.engine", data=inputs)
+    return zoo.ocr("rec"), folder / "m.engine", inputs
+
+
+def main(folder: Path, graphs: int = 16, kind: str = "plan") -> None:
+    model, engine, inputs = {"plan": plan, "bundle": bundle, "ocr": ocr}[kind](folder)
+    with trtbuild.load(model) as reference:
+        expected = [next(iter(reference.run(x).values())) for x in inputs]
+    tolerance, specialization = (2e-2, "none") if kind == "ocr" else (3e-3, None)
+
+    def is_wrong(number: int) -> bool:
+        (result,) = session.run(inputs[number]).values()
+        return not np.linalg.norm(result - expected[number]) <= tolerance * norms[number]
 
     def calls(seed: int) -> int:
-        picks = np.random.default_rng(seed).integers(0, len(inputs), 2500)
-        return sum(
-            models.relative_error(session.run(inputs[n])["y"], expected[n]) > 3e-3 for n in picks
-        )
+        return sum(map(is_wrong, np.random.default_rng(seed).integers(0, len(inputs), 1250)))
 
-    with trtbuild.GpuSession(engine, graphs=graphs) as session, ThreadPoolExecutor(8) as pool:
-        for part in range(5):
+    norms = [np.linalg.norm(y) for y in expected]
+    session = trtbuild.GpuSession(engine, graphs=graphs, specialization=specialization)
+    with session, ThreadPoolExecutor(8) as pool:
+        for part in range(10):
+            start = time.perf_counter()
             wrong = sum(pool.map(calls, range(8 * part, 8 * part + 8)))
+            seconds = time.perf_counter() - start
             with session.context:
                 _, free, total = cu.cuMemGetInfo()
             print(
-                f"{20_000 * (part + 1):,} calls: {wrong} wrong, "
-                f"host peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024:.1f} MiB, "
+                f"{10_000 * (part + 1):,} calls: {wrong} wrong, {seconds:.1f} s, "
+                f"heap {heap():.1f} MiB, resident {resident():.1f} MiB, "
                 f"session {session.device_memory:,} bytes, whole GPU {(total - free) >> 20} MiB",
                 flush=True,
             )
@@ -43,4 +94,4 @@ def main(folder: Path, graphs: int = 16) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), *map(int, sys.argv[1:]))
+        main(Path(scratch), *map(int, sys.argv[1:2]), *sys.argv[2:])

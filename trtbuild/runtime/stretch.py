@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections import OrderedDict
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from trtbuild.errors import MachineError
 from trtbuild.gpu.driver import Graph, Stream
 from trtbuild.runtime.memory import Memory
+from trtbuild.runtime.slots import Key, Slots
 from trtbuild.runtime.steps import Binding, Call, Step
 from trtbuild.shapes.ranges import Shape
 
@@ -32,30 +32,26 @@ class Stretch:
     def __init__(self, steps: Sequence[Step], memory: Memory, capacity: int) -> None:
         self._steps = steps
         self._memory = memory
-        self._capacity = max(capacity, 1)
         self._capture = Stream(blocking=False) if capacity else None
-        self._slots: OrderedDict[Hashable, _Slot] = OrderedDict()
+        self._slots = Slots[_Slot](max(capacity, 1))
         self._made = [name for step in steps for name in step.outputs]
         self._inputs = list({n: 0 for step in steps for n in step.inputs if n not in self._made})
         self._host_inputs = [name for step in steps for name in step.host_inputs]
 
     @property
     def graphs(self) -> int:
-        return sum(slot.graph is not None for slot in self._slots.values())
+        return sum(slot.graph is not None for slot in self._slots.held.values())
 
     def run(self, call: Call) -> None:
         """A shape's first call is a plain one, which TensorRT needs; its second is captured."""
         memory = self._memory
-        key = (
-            call.profile,
-            *[call.shapes[name] for name in self._inputs],
-            *[call.contents[name].tobytes() for name in self._host_inputs],
-        )
-        slot = self._slots.get(key)
+        shapes = [call.shapes[name] for name in self._inputs]
+        contents = [call.contents[name].tobytes() for name in self._host_inputs]
+        key = call.profile, (*shapes, *contents)
+        slot = self._slots.find(key)
         if slot is None:
-            slot = self._slots[key] = self._prepare(call)
+            slot = self._slots.held[key] = self._prepare(key, call)
         else:
-            self._slots.move_to_end(key)
             call.shapes.update(slot.shapes)
         if slot.generation != memory.generation:
             slot.graph, slot.generation = None, memory.generation
@@ -67,19 +63,21 @@ class Stretch:
             slot.graph.launch(memory.stream)
         slot.bindings[-1].finish(call, memory)
 
-    def _prepare(self, call: Call) -> _Slot:
-        """A context keeps its profile for good, so that no call pays for a switch."""
-        spare = (key for key, slot in self._slots.items() if slot.profile == call.profile)
-        if len(self._slots) < self._capacity or (oldest := next(spare, None)) is None:
-            bindings = [step.bind() for step in self._steps]
-        else:
-            self._memory.wait()  # The evicted contexts may still be at work.
-            bindings = self._slots.pop(oldest).bindings
+    def _prepare(self, key: Key, call: Call) -> _Slot:
+        bindings = self._evict(key) or [step.bind() for step in self._steps]
         for binding in bindings:
             binding.prepare(call, self._memory)
         return _Slot(
             bindings, call.profile, {n: call.shapes[n] for n in self._made if n in call.shapes}
         )
+
+    def _evict(self, key: Key) -> list[Binding] | None:
+        """A context keeps its profile for good, so that no call pays for a switch."""
+        if (old := self._slots.make_room(key)) is None:
+            return None
+        self._memory.wait()  # Its graph and contexts may still be at work.
+        old.graph = None
+        return old.bindings if old.profile == key[0] else None
 
     def _enqueue(self, slot: _Slot, stream: Stream) -> None:
         for binding in slot.bindings:
@@ -97,6 +95,6 @@ class Stretch:
             return None
 
     def close(self) -> None:
-        self._slots.clear()
+        self._slots.held.clear()
         for step in self._steps:
             step.close()
