@@ -15,6 +15,7 @@ import numpy as np
 
 from trtbuild.errors import MachineError
 from trtbuild.plugins.catalogue import operators
+from trtbuild.plugins.dtypes import numpy_name, tensorrt_name
 from trtbuild.plugins.spec import DOMAIN, DType, Operator, Tensor, scratch_offsets
 from trtbuild.shapes.symbolic import SYMBOLS, Expr, Size
 
@@ -23,7 +24,6 @@ if TYPE_CHECKING:
 
 VERSION = "1"
 _MODULES = ("tensorrt", "tensorrt_rtx")
-_TYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16"}
 _OPERATIONS = {"floordiv": "FLOOR_DIV", "min": "MIN", "max": "MAX"}
 
 _creators: dict[str, list[Any]] = {}
@@ -232,9 +232,8 @@ def _shape(dims: Any) -> tuple[int, ...]:
 
 
 def tensorrt_type(trt: Any, dtype: DType) -> Any:
-    members = {name: member for member, name in _TYPES.items()}
-    return getattr(trt.DataType, members.get(dtype.name, dtype.name.upper()))
+    return getattr(trt.DataType, tensorrt_name(dtype.name))
 
 
 def _dtype(kind: Any) -> DType:
-    return np.dtype(_TYPES.get(kind.name, kind.name.lower()))
+    return np.dtype(numpy_name(kind))

@@ -4,6 +4,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
+import trtbuild
 from tests import models
 from tests.models import noise
 from trtbuild.pipeline.compare import compare
@@ -69,3 +70,27 @@ def test_verify_against_another_model(cli, data):
 def test_what_counts_as_a_mismatch(actual, expected, words):
     fault = compare(np.array(actual), None if expected is None else np.array(expected), 1e-3).fault
     assert fault is None if words is None else words in fault
+
+
+def test_later_loads_check_the_samples_as_they_were(cli, data):
+    def one_buffer():
+        x = np.empty((3, 32), np.float32)
+        for seed in range(3):
+            x[:] = noise(3, 32, seed=seed)
+            yield {"x": x}
+
+    result = trtbuild.verify("model.onnx", one_buffer(), model="model.onnx", loads=2)
+    assert (result.passed, len(result.cases)) == (True, 3)
+    with pytest.raises(trtbuild.InputError, match="0 times"):
+        trtbuild.verify("model.onnx", "data", model="model.onnx", loads=0)
+
+
+def test_a_fault_that_shows_only_in_a_later_load_fails(data):
+    def swap(phase, done, total):
+        if "further loads" in phase:
+            models.dense("engine.onnx", seed=9)
+
+    models.dense("engine.onnx")
+    result = trtbuild.verify("engine.onnx", "data", model="model.onnx", loads=2, progress=swap)
+    assert [case.passed for case in result.cases] == [False] * 3 + [True] * 8
+    assert not result

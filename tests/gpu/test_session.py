@@ -7,8 +7,10 @@ import numpy as np
 import pytest
 
 import trtbuild
+from benchmarks.soak import heap
 from tests import models
 from tests.models import noise, relative_error
+from trtbuild.runtime.plan import SHAPES_A_CONTEXT
 
 pytestmark = pytest.mark.gpu
 
@@ -24,14 +26,29 @@ def expected(x):
 
 
 def test_graphs_are_bounded_and_give_fresh_answers(engine):
+    counts = []
     with trtbuild.load(engine, graphs=3) as session:
         for seed, rows in enumerate([2, 2, 2, 5, 5, 2, 64, 64, 2, 2, 1, 7, 7, 5, 5, 64, 64, 7, 5]):
             x = noise(rows, 32, seed=seed)
             assert relative_error(session.run({"x": x})["y"], expected(x)) < 3e-3
-            assert session.graphs <= 3
-        assert session.graphs == 3
+            counts.append(session.graphs)
+        assert max(counts) == 3
     with pytest.raises(trtbuild.InputError, match="closed"):
         session.run(x)
+
+
+def test_changing_shapes_leave_host_memory_flat(engine):
+    inputs = [noise(rows, 32) for rows in range(1, 7)]
+    with trtbuild.load(engine, graphs=1, specialization="none") as session:
+
+        def heap_after_a_round():
+            for number in range(8 * SHAPES_A_CONTEXT):  # Every other call replays a graph.
+                x = inputs[number // 2 % 6]
+                assert relative_error(session.run(x)["y"], expected(x)) < 3e-3
+            return heap()
+
+        first = heap_after_a_round()
+        assert heap_after_a_round() < first + 1  # With one context for good, it would be 4 MiB.
 
 
 def test_device_arrays_in_and_out(engine):

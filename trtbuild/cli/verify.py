@@ -26,6 +26,11 @@ _LISTED = 10
 )
 @click.option("--corners/--no-corners", default=True, help="Also check min, opt and max.")
 @click.option("--bisect", is_flag=True, help="Name the first tensor that departs from the model's.")
+@click.option(
+    "--loads",
+    type=click.IntRange(1),
+    help="How often to load the engine.  [default: 2 if its kernels are specialised, or else 1]",
+)
 @common.image_options
 @common.session_options
 @common.report_options
@@ -58,8 +63,15 @@ def command(
             *faults[:_LISTED],
             *([f"and {len(faults) - _LISTED} more; --json lists all"] if faults[_LISTED:] else []),
             *(_departure(result) if options["bisect"] else ()),
-            hint="--bisect finds the faulty node, and `build --verify` tries the known remedies",
+            hint=_hint(result, options["bisect"]),
         )
+
+
+def _hint(result: Verification, bisected: bool) -> str:
+    if result.departure and result.departure.kernel:
+        return "build with --verify, or load it with --specialization none"
+    remedies = "`build --verify` tries the known remedies"
+    return remedies if bisected else f"--bisect finds the faulty node, and {remedies}"
 
 
 def _departure(result: Verification) -> list[str]:
@@ -68,6 +80,10 @@ def _departure(result: Verification) -> list[str]:
     lines = [
         f"the first tensor to depart is {found.tensor}, from {found.node}: {found.difference.fault}"
     ]
+    if found.fused:
+        lines.append(f"TensorRT fuses that node with {', '.join(found.fused)}")
+    if found.kernel:
+        lines.append(f"its kernel, {found.kernel}, is right until it is specialised for the shape")
     if found.unchecked:
         lines.append(f"{found.unchecked} tensors before it hide the fault when they are watched")
     return lines

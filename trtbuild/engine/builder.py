@@ -36,9 +36,17 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
     """Starts TensorRT at once, so that it loads while the caller prepares the graph."""
 
     def __init__(
-        self, backend: Backend, progress: Progress = silent, device: int = 0, *, tf32: bool = True
+        self,
+        backend: Backend,
+        progress: Progress = silent,
+        device: int = 0,
+        *,
+        tf32: bool = True,
+        traced: bool = False,
     ) -> None:
+        """With `traced`, its plans can show the tensors between their kernels."""
         self.backend = backend
+        self._traced = traced
         self._progress = progress
         self._numbers = itertools.count()
         self._warned: set[str] = set()
@@ -116,6 +124,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             plan=str(plan),
             profiles=records.encode(profiles),
             settings=records.encode(settings),
+            traced=self._traced,
         )
         return plan, dtypes
 

@@ -16,9 +16,8 @@ from trtbuild.engine.log import Log
 from trtbuild.engine.settings import BuilderSettings
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error
+from trtbuild.plugins.dtypes import numpy_name
 from trtbuild.shapes.ranges import Ranges
-
-_DTYPES = {"FLOAT": "float32", "HALF": "float16", "BF16": "bfloat16", "FP8": "float8_e4m3fn"}
 
 
 class Worker:
@@ -69,13 +68,18 @@ class Worker:
         is_parsers_own = cause.startswith("ModelImporter") or "no reason" in cause
         return last.node(), last.node_name(), first.desc() if is_parsers_own else cause
 
-    def build(self, model: str, plan: str, profiles: Any, settings: Any) -> dict[str, str]:
+    def build(
+        self, model: str, plan: str, profiles: Any, settings: Any, traced: bool = False
+    ) -> dict[str, str]:
         """Write the plan, and return the types of its inputs and outputs."""
         options: BuilderSettings = records.decode(BuilderSettings, settings)
         network, parser = self._new_parser()
         if not parser.parse_from_file(model):
             raise MachineError(f"{self._backend} cannot parse the model", self._log.cause())
         config = self._configure(options)
+        if traced:
+            config.profiling_verbosity = self._trt.ProfilingVerbosity.DETAILED
+            network.mark_unfused_tensors_as_debug_tensors()
         if options.version_compatible:  # Some of ONNX's operators are plugins of TensorRT's own.
             config.plugins_to_serialize = parser.get_used_vc_plugin_libraries()
         for ranges in records.decode(list[Ranges], profiles):
@@ -95,7 +99,7 @@ class Worker:
             self._store_timing_cache(config, cache, Path(options.timing_cache))
         tensors = [network.get_input(index) for index in range(network.num_inputs)]
         tensors += [network.get_output(index) for index in range(network.num_outputs)]
-        return {t.name: _DTYPES.get(t.dtype.name, t.dtype.name.lower()) for t in tensors}
+        return {t.name: numpy_name(t.dtype) for t in tensors}
 
     def _configure(self, options: BuilderSettings) -> Any:
         trt, config = self._trt, self._builder.create_builder_config()

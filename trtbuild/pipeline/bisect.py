@@ -1,7 +1,8 @@
 """Find the first tensor that departs from the reference.
 
 Making a tensor an output changes what TensorRT fuses, which can hide a fault. So only a few are
-watched at a time, and fewer still if the fault then vanishes.
+watched at a time, and fewer still if the fault then vanishes. A fault that comes from
+shape specialisation is looked for in another way, by `specialised`.
 """
 
 from __future__ import annotations
@@ -14,6 +15,8 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtbuild.cpu.executor import Executor
+from trtbuild.engine.backends import choose
+from trtbuild.gpu.devices import find_gpu
 from trtbuild.graph.normalise import normalise
 from trtbuild.model.dependence import reads_contents, sized_by_data
 from trtbuild.model.edit import clone, expose
@@ -22,14 +25,14 @@ from trtbuild.model.structure import ancestors, describe, name_of
 from trtbuild.pipeline.compare import Departure, Difference, compare
 from trtbuild.pipeline.draft import Workshop
 from trtbuild.pipeline.recipe import Recipe
+from trtbuild.pipeline.specialised import Inquiry, Watch
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization
 from trtbuild.shapes.feeds import Feed
+from trtbuild.shapes.ranges import Point
 
 log = logging.getLogger(__name__)
 _WATCHED = 16
-Watch = Callable[[Sequence[str]], Feed]
-"""The outputs, and the tensors named."""
 
 
 def bisect_engine(
@@ -38,8 +41,18 @@ def bisect_engine(
     feed: Feed,
     tolerance: float,
     specialization: Specialization | None,
+    history: Sequence[Point] = (),
 ) -> Departure | None:
-    options = shop.options
+    """`history` has the shapes that the engine had been given before it failed on `feed`."""
+    options, model = shop.options, _normalised(shop.model)
+    if specialization != "none" and choose(options.backend, find_gpu(options.device)).is_rtx:
+        inquiry = Inquiry(shop, recipe, feed, tolerance)
+        if not inquiry.passes_unspecialised():
+            specialization = "none"  # So that no fault of that kind comes and goes meanwhile.
+        elif not inquiry.fails_specialised(specialization, history):
+            return None
+        elif found := inquiry.departure(_watcher(model, feed)):
+            return found
 
     def watch(names: Sequence[str]) -> Feed:
         shop.progress("Bisecting", 0, None)
@@ -54,14 +67,21 @@ def bisect_engine(
         ) as session:
             return session.run(feed)
 
-    return _search(shop.model, watch, feed, tolerance, _WATCHED, lambda name: True)
+    return _search(model, watch, feed, tolerance, _WATCHED, lambda name: True)
 
 
 def bisect_graph(rewritten: Path, model: Path, feed: Feed, tolerance: float) -> Departure | None:
     """On the CPU, among the tensors that kept their names."""
     graph = load_model(rewritten).ir
     names = {value.name for node in graph.graph for value in node.outputs}
-    return _search(model, _watcher(graph, feed), feed, tolerance, 4 * _WATCHED, names.__contains__)
+    watch = _watcher(graph, feed)
+    return _search(_normalised(model), watch, feed, tolerance, 4 * _WATCHED, names.__contains__)
+
+
+def _normalised(path: Path) -> ir.Model:
+    model = load_model(path).ir
+    normalise(model)
+    return model
 
 
 def _watcher(model: ir.Model, feed: Feed) -> Watch:
@@ -74,15 +94,13 @@ def _watcher(model: ir.Model, feed: Feed) -> Watch:
 
 
 def _search(
-    path: Path,
+    model: ir.Model,
     watch: Watch,
     feed: Feed,
     tolerance: float,
     width: int,
     exists: Callable[[str], bool],
 ) -> Departure | None:
-    model = load_model(path).ir
-    normalise(model)
     graph, reference = model.graph, _watcher(model, feed)
     unsteady, live = sized_by_data(graph), set(graph.inputs)
     for node in graph:

@@ -33,6 +33,10 @@ class Departure:
     """The results of that node and of its neighbours."""
     unchecked: int = 0
     """Tensors before it that could not be watched without hiding the fault."""
+    kernel: str | None = None
+    """TensorRT's layer, where the fault is in the kernel that was specialised for the shape."""
+    fused: list[str] | None = None
+    """The other nodes that this kernel does."""
 
 
 def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:

@@ -24,6 +24,8 @@ class Recipe:
     tuned: Mapping[str, bool] = field(default_factory=dict)
     exposed: Sequence[str] = ()
     """Tensors to make outputs too."""
+    traced: bool = False
+    """Whether a session can be shown the tensors between the plans' kernels."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Recipe:

@@ -39,13 +39,13 @@ def repair(shop: Workshop, draft: Draft) -> Draft:
         log.warning("the engine does not pass: %s", result.faults()[0])
         if draft.manifest.backend.is_rtx:
             tried.append("no shape specialisation")
-            if unspecialised := check("none"):
-                result, specialization = unspecialised, "none"
+            if result := check("none"):
+                specialization = "none"
                 break
         if options.precision == "fp32" or len(draft.recipe.repaired) > 64:
             break
         assert result.first_failure is not None
-        found = bisect_engine(shop, draft.recipe, result.first_failure, result.tolerance, None)
+        found = bisect_engine(shop, draft.recipe, result.first_failure, result.tolerance, "none")
         fresh = [
             name for name in (found.around if found else ()) if name not in draft.recipe.repaired
         ]

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-
-import numpy as np
 
 from trtbuild import records
 from trtbuild.calibration.arrays import read_arrays
@@ -15,8 +14,8 @@ from trtbuild.calibration.sample import Sample
 from trtbuild.calibration.sources import Data, Samples, array_files
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
-from trtbuild.pipeline.compare import TOLERANCES, Departure, Difference, compare
-from trtbuild.pipeline.detections import compare_detections
+from trtbuild.pipeline.cases import Case, Cases
+from trtbuild.pipeline.compare import TOLERANCES, Departure
 from trtbuild.pipeline.draft import workshop
 from trtbuild.pipeline.loading import load
 from trtbuild.pipeline.options import BuildOptions
@@ -25,22 +24,9 @@ from trtbuild.pipeline.run import run_sample
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.session import Session, Specialization
 from trtbuild.shapes.feeds import Feed, synthesise
-from trtbuild.shapes.ranges import CORNERS, Point, Shape
+from trtbuild.shapes.ranges import CORNERS, Point
 
 log = logging.getLogger(__name__)
-
-
-@dataclass(frozen=True)
-class Case:
-    source: str
-    shapes: dict[str, Shape]
-    outputs: dict[str, Difference]
-    compared: bool = True
-    """False where there was no reference, and the outputs were only checked to be finite."""
-
-    @property
-    def passed(self) -> bool:
-        return not any(difference.fault for difference in self.outputs.values())
 
 
 @dataclass(frozen=True)
@@ -73,6 +59,7 @@ def verify(
     tolerance: float | None = None,
     corners: bool = True,
     bisect: bool = False,
+    loads: int | None = None,
     device: int | None = None,
     specialization: Specialization | None = None,
     plugin_libraries: Sequence[PathLike] = (),
@@ -86,6 +73,8 @@ def verify(
         expected: Instead of `model`, a folder with one .npz for each sample, as `run` writes.
         tolerance: The relative error allowed. By default it follows the engine's precision.
         bisect: Find the first tensor that departs from `model`'s, by building the engine again.
+        loads: How often to load the engine. Each further load checks the corners and three more
+            shapes, in the opposite order. By default 2 if kernels are specialised, and else 1.
     """
     if (model is None) == (expected is None):
         raise InputError(
@@ -93,26 +82,29 @@ def verify(
         )
     if bisect and model is None:
         raise InputError("--bisect needs the model's own tensors", hint="give --model")
-    with load(
+    if loads is not None and loads < 1:
+        raise InputError(f"verify cannot load the engine {loads} times", hint="give 1 or more")
+    start = functools.partial(
+        load,
         engine,
         device=device,
         specialization=specialization,
         plugin_libraries=plugin_libraries,
         progress=progress,
-    ) as session:
+    )
+    with start() as session:
         limit = _tolerance(session) if tolerance is None else tolerance
         if data is None and not (model and corners and session.manifest):
             raise InputError("there is nothing to verify on", hint="give DATA")
         samples = None if data is None else Samples(data, session.inputs, session.shape_inputs)
         reference = _from_model(Path(model), session) if model else _Stored(Path(expected or ""))
-        cases, first, failure = [], None, None
+        cases, first = Cases(limit), None
         for sample in samples or ():
             first = first or sample
-            cases.append(_check(session, sample, reference(sample), limit))
-            failure = failure or (None if cases[-1].passed else sample.feed)
-            progress("Verifying samples", len(cases), samples.total if samples else None)
+            cases.add(session, sample, reference(sample), corner=False)
+            progress("Verifying samples", len(cases.results), samples.total if samples else None)
         if isinstance(reference, _Stored):
-            reference.check_spent(len(cases))
+            reference.check_spent(len(cases.results))
         for sample in _corners(session, first) if corners else ():
             progress(f"Verifying {sample.source}", 0, None)
             try:
@@ -120,9 +112,15 @@ def verify(
             except InputError as error:
                 log.warning("%s has no reference: %s", sample.source, " ".join(error.details))
                 answers = None
-            cases.append(_check(session, sample, answers, limit))
-            failure = failure or (None if cases[-1].passed else sample.feed)
-    result = Verification(all(case.passed for case in cases), limit, cases, None, failure)
+            cases.add(session, sample, answers, corner=True)
+    loads = loads or (2 if _specialises(session, specialization) else 1)
+    for done in range(1, loads):
+        if cases.first_failure is None:
+            progress("Verifying further loads", done, loads)
+            with start() as session:
+                cases.repeat(session)
+    failure = cases.first_failure
+    result = Verification(failure is None, limit, cases.results, None, failure)
     if not (bisect and model and failure):
         return result
     from trtbuild.pipeline import bisect as search
@@ -134,33 +132,17 @@ def verify(
     options = replace(BuildOptions.of(manifest, plugin_libraries), device=device or 0)
     with workshop(Path(model), Path(engine), options, progress) as shop:
         strategy = specialization or manifest.specialization
-        found = search.bisect_engine(shop, Recipe.of(manifest), failure, limit, strategy)
+        found = search.bisect_engine(
+            shop, Recipe.of(manifest), failure, limit, strategy, cases.history
+        )
     return replace(result, departure=found)
 
 
-def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: float) -> Case:
-    """Twice, because a shape's first call is a plain one, and later ones replay a CUDA graph."""
-    outputs: dict[str, Difference] = {}
-    for _ in range(2 if session.manifest else 1):
-        results = run_sample(session, sample)
-        as_sets = compare_detections(results, expected or {}, session.detections, tolerance)
-        for name in results if expected is None else expected:
-            if name not in results:
-                found = Difference(np.inf, fault="the engine has no such output")
-            else:
-                found = as_sets.get(name) or compare(
-                    results[name], None if expected is None else expected[name], tolerance
-                )
-            outputs[name] = max(
-                outputs.get(name, found), found, key=lambda d: (bool(d.fault), d.error)
-            )
-    if unchecked := [name for name in results if name not in outputs]:
-        raise InputError(
-            f"nothing is expected for {', '.join(unchecked)} on {sample.source}",
-            hint="compare with the model that the engine was built from",
-        )
-    shapes = {name: array.shape for name, array in sample.feed.items()}
-    return Case(sample.source, shapes, outputs, expected is not None)
+def _specialises(session: Session, specialization: Specialization | None) -> bool:
+    if not (manifest := session.manifest) or not manifest.backend.is_rtx:
+        return False
+    varies = any(Point.at(p, "min") != Point.at(p, "max") for p in manifest.profiles)
+    return varies and (specialization or manifest.specialization) != "none"
 
 
 def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:

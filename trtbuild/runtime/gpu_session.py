@@ -28,6 +28,7 @@ from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.session import Session, Specialization
 from trtbuild.runtime.stages import Stage, load_stages, read_on_the_device
 from trtbuild.runtime.steps import Call
+from trtbuild.runtime.tracing import Trace
 from trtbuild.shapes.feeds import Array, Feed, by_name, convert
 from trtbuild.shapes.ranges import Point, Shape
 from trtbuild.shapes.signature import TensorSpec
@@ -53,6 +54,7 @@ class GpuSession(Session):
         plugin_libraries: Sequence[PathLike] = (),
         record: PathLike | None = None,
         progress: Progress = silent,
+        trace: Trace | None = None,
     ) -> None:
         """
         Args:
@@ -64,6 +66,7 @@ class GpuSession(Session):
             plugin_libraries: The libraries that the engine was built with. A manifest names them,
                 but they are code, so only the caller can have them loaded.
             record: A range file to which the shapes of the calls are added.
+            trace: Is shown the tensors inside plans that were built to be traced, for `--bisect`.
         """
         if graphs < 0 or specialization not in (None, "eager", "none"):
             raise InputError(
@@ -120,6 +123,7 @@ class GpuSession(Session):
                 version_compatible=portable,
                 uses_tf32=manifest.options.get("tf32", True),
                 segment=segment,
+                trace=trace,
             )
             self.context_memory = max(self.context_memory, plan.engine.device_memory_size_v2)
             return plan

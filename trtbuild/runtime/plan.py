@@ -24,6 +24,7 @@ from trtbuild.runtime.kernel_cache import KernelCache
 from trtbuild.runtime.memory import SCRATCH, Memory
 from trtbuild.runtime.session import Specialization
 from trtbuild.runtime.steps import Call, WorkedOut
+from trtbuild.runtime.tracing import Trace, Tracer
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Point, Shape, excesses
 from trtbuild.shapes.signature import TensorSpec
@@ -32,6 +33,10 @@ log = logging.getLogger(__name__)
 
 _logs: dict[str, Log] = {}
 """TensorRT keeps the first logger that it is given for the life of the process."""
+
+SHAPES_A_CONTEXT = 512
+"""TensorRT-RTX 1.6 takes host memory at each change of a context's shapes, about 1 KB a layer, and
+gives it back only with the context. So a context is replaced after this many."""
 
 
 class Plan:
@@ -47,7 +52,9 @@ class Plan:
         version_compatible: bool = False,
         uses_tf32: bool = True,
         segment: Segment | None = None,
+        trace: Trace | None = None,
     ) -> None:
+        self.trace = trace
         trt = self.trt = backend.module()
         if backend.name not in _logs:
             _logs[backend.name] = Log(trt, lambda level, text: log.log(level, "TensorRT: %s", text))
@@ -93,6 +100,9 @@ class Plan:
             self._cache = KernelCache(self._config, key)
 
     def bind(self) -> PlanBinding:
+        return PlanBinding(self, self.new_context())
+
+    def new_context(self) -> Any:
         with self._environment():
             context = self.engine.create_execution_context(self._config)
         if context is None:
@@ -104,7 +114,7 @@ class Plan:
                 if "memory" in cause.lower()
                 else "build with another --precision, or as a bundle with --plugins all",
             )
-        return PlanBinding(self, context)
+        return context
 
     def close(self) -> None:
         if self._cache:
@@ -118,10 +128,17 @@ class PlanBinding:
         self._contents: Feed = {}
         self._late: dict[str, Shape] = {}
         self._allocator: Any = None
+        self._tracer: Tracer | None = None
+        self._shapes_given = 0
         self._idle = False
         self.capturable = True
 
     def prepare(self, call: Call, memory: Memory) -> None:
+        if self._shapes_given == SHAPES_A_CONTEXT:
+            self._context = None  # First, so that there is never a need for room for both.
+            self._context, self._shapes_given = self._plan.new_context(), 0
+            self._tracer = None
+        self._shapes_given += 1
         plan, context = self._plan, self._context
         if context.active_optimization_profile != call.profile:
             context.set_optimization_profile_async(call.profile, memory.stream.handle)
@@ -154,7 +171,9 @@ class PlanBinding:
                 self._contents[name] = np.empty(shape, dtype)
                 context.set_tensor_address(name, self._contents[name].ctypes.data)
         memory.reserve(SCRATCH, plan.engine.get_device_memory_size_for_profile_v2(call.profile))
-        self.capturable = not self._late and not plan.host_outputs
+        if plan.trace and not self._tracer:
+            self._tracer = Tracer(plan.trt, plan.engine, context, plan.trace)
+        self.capturable = not (self._late or plan.host_outputs or plan.trace)
 
     def _check_range(self, call: Call) -> None:
         if not self._plan.profiles:
@@ -203,7 +222,9 @@ class PlanBinding:
                 context.set_tensor_address(name, memory.buffer(name).pointer)
         scratch = memory.buffer(SCRATCH)
         context.set_device_memory(scratch.pointer, scratch.size)
-        if not context.execute_async_v3(stream.handle):
+        with self._tracer.listening(stream) if self._tracer else nullcontext():
+            succeeded = context.execute_async_v3(stream.handle)
+        if not succeeded:
             raise MachineError(
                 "TensorRT failed to run the engine", plan.log.cause(), hint="run `trtbuild doctor`"
             )
