@@ -1,6 +1,8 @@
 """Eight threads make 100,000 calls of 20 shapes, more than there are cached graphs.
 
-python -m benchmarks.soak [GRAPHS [plan|bundle|ocr]]      with 20 or more, no graph is ever evicted
+python -m benchmarks.soak [GRAPHS [plan|bundle|ocr [CALLS]]]
+
+With 20 graphs or more, none is ever evicted.
 """
 
 import ctypes
@@ -62,7 +64,7 @@ def ocr(folder: Path) -> tuple[Path, Path, list[np.ndarray]]:
     return zoo.ocr("rec"), folder / "m.engine", inputs
 
 
-def main(folder: Path, graphs: int = 16, kind: str = "plan") -> None:
+def main(folder: Path, graphs: int = 16, kind: str = "plan", total_calls: int = 100_000) -> None:
     model, engine, inputs = {"plan": plan, "bundle": bundle, "ocr": ocr}[kind](folder)
     with trtbuild.load(model) as reference:
         expected = [next(iter(reference.run(x).values())) for x in inputs]
@@ -78,7 +80,7 @@ def main(folder: Path, graphs: int = 16, kind: str = "plan") -> None:
     norms = [np.linalg.norm(y) for y in expected]
     session = trtbuild.GpuSession(engine, graphs=graphs, specialization=specialization)
     with session, ThreadPoolExecutor(8) as pool:
-        for part in range(10):
+        for part in range(total_calls // 10_000):
             start = time.perf_counter()
             wrong = sum(pool.map(calls, range(8 * part, 8 * part + 8)))
             seconds = time.perf_counter() - start
@@ -94,4 +96,4 @@ def main(folder: Path, graphs: int = 16, kind: str = "plan") -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        main(Path(scratch), *map(int, sys.argv[1:2]), *sys.argv[2:])
+        main(Path(scratch), *map(int, sys.argv[1:2]), *sys.argv[2:3], *map(int, sys.argv[3:]))

@@ -100,7 +100,7 @@ class Inquiry:
     def fails_specialised(
         self, specialization: Specialization | None, history: Sequence[Point]
     ) -> bool:
-        """After `history`, or else after a corner, since the engine's kernel cache had a past too."""
+        """After `history`, or else after a corner: the engine's kernel cache had a past too."""
         profiles = self._draft.manifest.profiles
         corners = dict.fromkeys(Point.at(p, corner) for p in profiles for corner in CORNERS)
         pasts = itertools.cycle([history, *([corner] for corner in corners)])
