@@ -43,13 +43,17 @@ class MachineError(TrtbuildError):
     exit_status = 3
 
 
+def did_you_mean(name: str, known: Iterable[str]) -> str | None:
+    """A hint for a misspelt `name`, if a known one is near it."""
+    folded = {choice.casefold(): choice for choice in known}
+    nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
+    return f"did you mean '{folded[nearest[0]]}'?" if nearest else None
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A hint for a misspelt `name`: the nearest known one, or else all of them."""
     choices = list(known)
-    folded = {choice.casefold(): choice for choice in choices}
-    if nearest := difflib.get_close_matches(name.casefold(), folded, n=1):
-        return f"did you mean '{folded[nearest[0]]}'?"
-    return f"choose from: {', '.join(choices)}"
+    return did_you_mean(name, choices) or f"choose from: {', '.join(choices)}"
 
 
 def printable(text: str) -> str:

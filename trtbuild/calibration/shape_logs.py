@@ -15,7 +15,7 @@ import numpy as np
 
 from trtbuild import limits
 from trtbuild.calibration.sample import Logged
-from trtbuild.errors import InputError, suggest
+from trtbuild.errors import InputError, did_you_mean, suggest
 from trtbuild.files import read_text
 from trtbuild.shapes.profiles import MissingShapesError, profile_from_shapes
 from trtbuild.shapes.ranges import Point
@@ -135,7 +135,7 @@ def _table(
             [] if seen or _is_idle(line) else [cell for cells in options.values() for cell in cells]
         )
     else:
-        nearest = next((h for cell in seen if (h := suggest(cell, names)).startswith("did")), None)
+        nearest = next(filter(None, (did_you_mean(cell, names) for cell in seen)), None)
         raise InputError(
             f"{path} has no header that names an input",
             f"the inputs are {', '.join(names)}",

@@ -125,11 +125,8 @@ def _coverage(family: str, coverage: Coverage, everything: bool) -> list[str]:
     heading = f"{PLACES.get(family, family)}: {coverage.fused} of {coverage.found} fused"
     if coverage.layout_changes is not None:
         heading += f", with {count(coverage.layout_changes, 'layout change')}"
-    by_reason: dict[str, list[str]] = {}
-    for node, reason in coverage.left.items():
-        by_reason.setdefault(reason, []).append(node)
     rows = []
-    for reason, nodes in by_reason.items():
+    for reason, nodes in coverage.by_reason().items():
         is_listed = everything or len(nodes) == 1
         rows += [(name, reason) for name in (nodes if is_listed else [count(len(nodes), "node")])]
     return [heading, *table(rows, "  ").splitlines()]

@@ -63,6 +63,12 @@ class Coverage:
     """The reason for each of the others."""
     layout_changes: int | None = None
 
+    def by_reason(self) -> dict[str, list[str]]:
+        groups: dict[str, list[str]] = {}
+        for node, reason in self.left.items():
+            groups.setdefault(reason, []).append(node)
+        return groups
+
 
 @dataclass(frozen=True)
 class Tuning:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import onnx_ir as ir
 
 from trtbuild.engine.manifest import Coverage, Precision
-from trtbuild.errors import InputError, suggest
+from trtbuild.errors import InputError, did_you_mean
 from trtbuild.graph.attention.fusion import fuse_attention
 from trtbuild.graph.fusions.choice import Choice, fuse
 from trtbuild.graph.fusions.yolo import append_nms
@@ -51,10 +51,9 @@ def prepare(
         name for node in model.graph for name in (node.name, *map(name_of, node.outputs)) if name
     }
     for name in set(options.keep_fp32) - names:
-        hint = suggest(name, names)
         raise InputError(
             f"--keep-fp32: the model has no node or tensor '{name}'",
-            hint=hint if hint.startswith("did") else "give a node's name, or that of its result",
+            hint=did_you_mean(name, names) or "give a node's name, or that of its result",
         )
     if options.precision == "bf16":
         model = raise_opset(model, _BF16_OPSET)

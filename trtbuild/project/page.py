@@ -126,9 +126,6 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
     used = ", ".join(f"{count} {family}" for family, count in manifest.fusions.items() if count)
     fused = [f"<p>Operators of trtbuild: {_text(used or 'none')}.</p>"]
     for family, coverage in (manifest.coverage or {}).items():
-        groups: dict[str, list[str]] = {}
-        for node, reason in coverage.left.items():
-            groups.setdefault(reason, []).append(node)
         changes = (
             ""
             if coverage.layout_changes is None
@@ -137,7 +134,7 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
         title = _text(PLACES.get(family, family))
         fused.append(
             f"<p>{title}: {coverage.fused} of {coverage.found} fused{changes}.</p>"
-            + _by_reason(groups)
+            + _by_reason(coverage.by_reason())
         )
     if manifest.tuning:
         rows = [(family, t.ours, t.tensorrt, t.gpu) for family, t in manifest.tuning.items()]

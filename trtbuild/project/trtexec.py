@@ -12,7 +12,7 @@ from typing import Any
 
 from trtbuild.engine.bundle import is_bundle
 from trtbuild.engine.manifest import Manifest
-from trtbuild.errors import InputError, TrtbuildError, suggest
+from trtbuild.errors import InputError, TrtbuildError, did_you_mean
 from trtbuild.files import check_writable
 from trtbuild.gpu.devices import find_gpu, survey
 from trtbuild.pipeline.bench import Benchmark, bench
@@ -140,11 +140,11 @@ def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark |
 def _pair(argument: str) -> tuple[str, str]:
     flag, _, value = argument.partition("=")
     if flag not in (*SWITCHES, *VALUED):
-        nearest = suggest(flag, (*SWITCHES, *VALUED))
+        nearest = did_you_mean(flag, (*SWITCHES, *VALUED))
         listed = "`trtbuild trtexec --help` lists those that it takes"
         raise InputError(
             f"trtbuild trtexec has no {flag}",
-            hint=f"{nearest} {listed}" if nearest.startswith("did") else listed,
+            hint=f"{nearest} {listed}" if nearest else listed,
         )
     if bool(value) != (flag in VALUED):
         raise InputError(

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from trtbuild import limits
-from trtbuild.errors import InputError, suggest
+from trtbuild.errors import InputError, did_you_mean
 from trtbuild.shapes.ranges import CORNERS, Corner, Point, Range, Ranges, Shape, format_shape
 from trtbuild.shapes.signature import TensorSpec, check_names, check_shared
 
@@ -38,8 +38,8 @@ def profile_from_ranges(
         return _complete(inputs, shape_inputs, given, source)
     except MissingShapesError as error:
         absent = [spec.name for spec in inputs if spec.name not in ranges]
-        nearest = suggest(absent[0], ranges) if absent else ""
-        details = [f"for {absent[0]}, {nearest}"] if nearest.startswith("did") else []
+        nearest = did_you_mean(absent[0], ranges) if absent else None
+        details = [f"for {absent[0]}, {nearest}"] if nearest else []
         raise InputError(
             f"{error.message} in {source}",
             *error.details,
