@@ -13,6 +13,7 @@ import numpy as np
 
 import trtbuild
 from benchmarks import zoo
+from tests.models import relative_error
 
 
 def worst(result: trtbuild.Verification) -> float:
@@ -44,6 +45,8 @@ def profiles(precision: str, folder: Path) -> None:
     trtbuild.collect(
         model, [lines[width] for width in widths[:100]], folder / "r.pbtxt", magnitude_samples=0
     )
+    with trtbuild.load(model) as reference:
+        expected = {width: reference.run(x) for width, x in lines.items()}
     given, runs = None, {}
     for count in (1, 2):
         engine = folder / f"{count}.engine"
@@ -52,10 +55,11 @@ def profiles(precision: str, folder: Path) -> None:
         )
         session, firsts, memory = trtbuild.GpuSession(engine, stream=stream.handle), [], []
         given = given or {width: DeviceArray.upload(x) for width, x in lines.items()}
-        for x in given.values():
+        for width, x in given.items():
             start = time.perf_counter()
-            session.run(x)
+            (y,) = session.run(x).values()
             firsts.append(round(time.perf_counter() - start, 1))
+            assert relative_error(y, *expected[width].values()) < 0.02, width
             memory.append(round(session.device_memory / 2**20, 1))
         runs[count] = session, firsts, memory
     for count, (session, firsts, memory) in runs.items():

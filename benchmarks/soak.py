@@ -68,7 +68,7 @@ def main(folder: Path, graphs: int = 16, kind: str = "plan", total_calls: int = 
     model, engine, inputs = {"plan": plan, "bundle": bundle, "ocr": ocr}[kind](folder)
     with trtbuild.load(model) as reference:
         expected = [next(iter(reference.run(x).values())) for x in inputs]
-    tolerance, specialization = (2e-2, "none") if kind == "ocr" else (3e-3, None)
+    tolerance = 2e-2 if kind == "ocr" else 3e-3
 
     def is_wrong(number: int) -> bool:
         (result,) = session.run(inputs[number]).values()
@@ -78,7 +78,7 @@ def main(folder: Path, graphs: int = 16, kind: str = "plan", total_calls: int = 
         return sum(map(is_wrong, np.random.default_rng(seed).integers(0, len(inputs), 1250)))
 
     norms = [np.linalg.norm(y) for y in expected]
-    session = trtbuild.GpuSession(engine, graphs=graphs, specialization=specialization)
+    session = trtbuild.GpuSession(engine, graphs=graphs)
     with session, ThreadPoolExecutor(8) as pool:
         for part in range(total_calls // 10_000):
             start = time.perf_counter()

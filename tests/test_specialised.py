@@ -18,9 +18,9 @@ from trtbuild.progress import silent
 from trtbuild.runtime.tracing import Layer, read_layers
 
 
-def blamed(plain, specialised, tolerance=5e-3):
+def blamed(sound, faulty, tolerance=5e-3):
     traces = Traces(Path(), tolerance)
-    for step, arrays in ((traces.keep, plain), (traces.check, specialised)):
+    for step, arrays in ((traces.keep, sound), (traces.check, faulty)):
         for number, array in enumerate(arrays):
             step(Layer(str(number), ()), array)
     return traces.suspect and int(traces.suspect.layer.name)
@@ -73,8 +73,8 @@ def test_the_tensor_is_told_by_its_contents():
     graph, x = load_model(models.save(text)).ir.graph, noise(9)
     known = {"a": -x, "b": np.exp(-x), "c": np.sin(np.exp(-x))}
 
-    def named(nodes, plain):
-        suspect = Suspect(Layer("kernel", nodes), Difference(9, fault="differs"), 2 * plain, plain)
+    def named(nodes, sound):
+        suspect = Suspect(Layer("kernel", nodes), Difference(9, fault="differs"), 2 * sound, sound)
         return name_departure(suspect, graph, lambda names: known, 1e-3)
 
     found = named(("third", "first", "second"), known["b"])

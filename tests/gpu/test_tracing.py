@@ -1,4 +1,4 @@
-"""Seeing inside a plan, and the fault of TensorRT-RTX 1.6.1 that this is for."""
+"""Seeing inside a plan, and the faults of TensorRT-RTX 1.6.1 that this is for."""
 
 from pathlib import Path
 
@@ -68,3 +68,15 @@ def test_the_fault_in_pp_ocrs_detector_is_located_and_repaired(cli):
     manifest = trtbuild.build(model, "det.engine", data="data", verify=True, tolerance=0.01)
     assert manifest.specialization == "none"
     assert trtbuild.verify("det.engine", "data", model=model, tolerance=0.01)
+
+
+@pytest.mark.full
+def test_a_fault_in_an_unspecialised_kernel_is_located_too():
+    model, lines = zoo.ocr("rec"), [zoo.page(1, 48, width) for width in (64, 184)]
+    trtbuild.build(model, "rec.engine", data=lines)
+    result = trtbuild.verify(
+        "rec.engine", lines[:1], model=model, corners=False, specialization="none", bisect=True
+    )
+    if result:
+        pytest.skip("this TensorRT does not have the fault")
+    assert (result.departure.node, result.departure.remedy) == ("Conv.56 (Conv)", "eager")

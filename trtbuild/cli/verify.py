@@ -68,8 +68,8 @@ def command(
 
 
 def _hint(result: Verification, bisected: bool) -> str:
-    if result.departure and result.departure.kernel:
-        return "build with --verify, or load it with --specialization none"
+    if result.departure and result.departure.remedy:
+        return f"use --specialization {result.departure.remedy}, or build with --verify"
     remedies = "`build --verify` tries the known remedies"
     return remedies if bisected else f"--bisect finds the faulty node, and {remedies}"
 
@@ -83,7 +83,8 @@ def _departure(result: Verification) -> list[str]:
     if found.fused:
         lines.append(f"TensorRT fuses that node with {', '.join(found.fused)}")
     if found.kernel:
-        lines.append(f"its kernel, {found.kernel}, is right until it is specialised for the shape")
+        when = "until" if found.remedy == "none" else "only once"
+        lines.append(f"its kernel, {found.kernel}, is right {when} it is specialised for the shape")
     if found.unchecked:
         lines.append(f"{found.unchecked} tensors before it hide the fault when they are watched")
     return lines

@@ -1,7 +1,7 @@
 """Find the first tensor that departs from the reference.
 
 Making a tensor an output changes what TensorRT fuses, which can hide a fault. So only a few are
-watched at a time, and fewer still if the fault then vanishes. A fault that comes from
+watched at a time, and fewer still if the fault then vanishes. A fault that depends on
 shape specialisation is looked for in another way, by `specialised`.
 """
 
@@ -29,7 +29,7 @@ from trtbuild.pipeline.specialised import Inquiry, Watch
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization
 from trtbuild.shapes.feeds import Feed
-from trtbuild.shapes.ranges import Point
+from trtbuild.shapes.ranges import Point, varies
 
 log = logging.getLogger(__name__)
 _WATCHED = 16
@@ -45,11 +45,11 @@ def bisect_engine(
 ) -> Departure | None:
     """`history` has the shapes that the engine had been given before it failed on `feed`."""
     options, model = shop.options, _normalised(shop.model)
-    if specialization != "none" and choose(options.backend, find_gpu(options.device)).is_rtx:
-        inquiry = Inquiry(shop, recipe, feed, tolerance)
-        if not inquiry.passes_unspecialised():
-            specialization = "none"  # So that no fault of that kind comes and goes meanwhile.
-        elif not inquiry.fails_specialised(specialization, history):
+    if choose(options.backend, find_gpu(options.device)).is_rtx and varies(recipe.profiles):
+        inquiry = Inquiry(shop, recipe, feed, tolerance, specialization)
+        if not inquiry.passes_the_other_way():
+            specialization = "none"  # Whose kernels are the same at each load.
+        elif not inquiry.fails_again(history):
             return None
         elif found := inquiry.departure(_watcher(model, feed)):
             return found

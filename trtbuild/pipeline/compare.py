@@ -34,9 +34,11 @@ class Departure:
     unchecked: int = 0
     """Tensors before it that could not be watched without hiding the fault."""
     kernel: str | None = None
-    """TensorRT's layer, where the fault is in the kernel that was specialised for the shape."""
+    """TensorRT's layer, where the fault depends on shape specialisation."""
     fused: list[str] | None = None
     """The other nodes that this kernel does."""
+    remedy: str | None = None
+    """The `specialization` under which this kernel is right."""
 
 
 def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:

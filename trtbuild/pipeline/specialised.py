@@ -1,4 +1,4 @@
-"""Find the kernel that goes wrong when TensorRT-RTX specialises it for a shape.
+"""Find a kernel of TensorRT-RTX that is wrong only with shape specialisation, or only without.
 
 Making tensors outputs changes the kernels, and with them such a fault. So one plan is traced twice
 instead, with specialisation and without, and the two are compared layer by layer.
@@ -46,15 +46,15 @@ class Suspect:
     layer: Layer
     difference: Difference
     actual: Array
-    plain: Array
+    sound: Array
 
 
 class Traces:
-    """Keeps a plain run's tensors on disk, and compares a specialised run's with them."""
+    """Keeps the tensors of a run with right answers on disk, and compares another's with them."""
 
     def __init__(self, folder: Path, tolerance: float) -> None:
         self._folder, self._tolerance = Path(tempfile.mkdtemp(dir=folder)), tolerance
-        self._plain: list[tuple[Layer, tuple[int, ...]]] = []
+        self._sound: list[tuple[Layer, tuple[int, ...]]] = []
         self.restart()
 
     def restart(self) -> None:
@@ -62,51 +62,59 @@ class Traces:
         self._next, self._worst, self._is_settled = 0, 0.0, False
 
     def keep(self, layer: Layer, array: Array) -> None:
-        (self._folder / str(len(self._plain))).write_bytes(array.tobytes())
-        self._plain.append((layer, array.shape))
+        (self._folder / str(len(self._sound))).write_bytes(array.tobytes())
+        self._sound.append((layer, array.shape))
 
     def check(self, layer: Layer, array: Array) -> None:
         number, self._next = self._next, self._next + 1
         # Sizes that depend on the data may put the two runs out of step.
-        self._is_settled |= self._plain[number : number + 1] != [(layer, array.shape)]
+        self._is_settled |= self._sound[number : number + 1] != [(layer, array.shape)]
         if self._is_settled:
             return
-        plain = np.frombuffer((self._folder / str(number)).read_bytes(), array.dtype)
-        plain = plain.reshape(array.shape)
-        # The plain run's answers are right, so whatever is not finite in it does no harm.
-        kept = np.isfinite(plain) if is_float(plain.dtype) else ...
-        found = compare(array[kept], plain[kept], self._tolerance)
+        sound = np.frombuffer((self._folder / str(number)).read_bytes(), array.dtype)
+        sound = sound.reshape(array.shape)
+        # Whatever is not finite in a run with right answers does no harm.
+        kept = np.isfinite(sound) if is_float(sound.dtype) else ...
+        found = compare(array[kept], sound[kept], self._tolerance)
         log.debug("%s: relative error %.3g", layer.name, found.error)
         self._is_settled = bool(found.fault) and found.error >= _JUMP * self._worst
         if self._is_settled or (found.fault and not self.suspect):
-            self.suspect = Suspect(layer, found, array, plain)
+            self.suspect = Suspect(layer, found, array, sound)
         self._worst = max(self._worst, found.error)
 
 
 class Inquiry:
     """A twin of the engine that can be traced, and the sample on which the engine failed."""
 
-    def __init__(self, shop: Workshop, recipe: Recipe, feed: Feed, tolerance: float) -> None:
+    def __init__(
+        self,
+        shop: Workshop,
+        recipe: Recipe,
+        feed: Feed,
+        tolerance: float,
+        specialization: Specialization | None,
+    ) -> None:
         self._shop, self._feed, self._tolerance = shop, feed, tolerance
+        self._specialization = specialization
         saving = replace(shop, options=replace(shop.options, save_onnx="traced.onnx"))
         self._draft = saving.draft(replace(recipe, traced=True))
         self._expected = CpuSession(shop.model, append_nms=shop.options.appended_nms()).run(feed)
         self._traces = Traces(shop.folder, tolerance)
 
-    def passes_unspecialised(self) -> bool:
-        """Ask this first."""
-        return self._passes("none", self._traces.keep)
+    def passes_the_other_way(self) -> bool:
+        """With specialisation if the engine failed without, and the reverse. Ask this first."""
+        return self._passes(
+            "eager" if self._specialization == "none" else "none", self._traces.keep
+        )
 
-    def fails_specialised(
-        self, specialization: Specialization | None, history: Sequence[Point]
-    ) -> bool:
+    def fails_again(self, history: Sequence[Point]) -> bool:
         """After `history`, or else after a corner: the engine's kernel cache had a past too."""
         profiles = self._draft.manifest.profiles
         corners = dict.fromkeys(Point.at(p, corner) for p in profiles for corner in CORNERS)
         pasts = itertools.cycle([history, *([corner] for corner in corners)])
         for past in itertools.islice(pasts, _LOADS):
             self._traces.restart()
-            if not self._passes(specialization, self._traces.check, past):
+            if not self._passes(self._specialization, self._traces.check, past):
                 return True
         return False
 
@@ -116,7 +124,8 @@ class Inquiry:
             return None
         assert self._draft.graph is not None
         graph = load_model(self._draft.graph).ir.graph
-        return name_departure(suspect, graph, reference, self._tolerance)
+        found = name_departure(suspect, graph, reference, self._tolerance)
+        return replace(found, remedy="eager" if self._specialization == "none" else "none")
 
     def _passes(
         self, specialization: Specialization | None, trace: Trace, past: Sequence[Point] = ()
@@ -156,7 +165,7 @@ def name_departure(
     errors = {
         name: found.error
         for name in reversed(results)
-        if name in known and not (found := compare(suspect.plain, known[name], tolerance)).fault
+        if name in known and not (found := compare(suspect.sound, known[name], tolerance)).fault
     }
     tensor = min(errors, key=errors.__getitem__, default=results[-1])
     if errors and (from_model := compare(suspect.actual, known[tensor], tolerance)).fault:

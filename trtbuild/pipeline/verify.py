@@ -24,7 +24,7 @@ from trtbuild.pipeline.run import run_sample
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.session import Session, Specialization
 from trtbuild.shapes.feeds import Feed, synthesise
-from trtbuild.shapes.ranges import CORNERS, Point
+from trtbuild.shapes.ranges import CORNERS, Point, varies
 
 log = logging.getLogger(__name__)
 
@@ -141,8 +141,7 @@ def verify(
 def _specialises(session: Session, specialization: Specialization | None) -> bool:
     if not (manifest := session.manifest) or not manifest.backend.is_rtx:
         return False
-    varies = any(Point.at(p, "min") != Point.at(p, "max") for p in manifest.profiles)
-    return varies and (specialization or manifest.specialization) != "none"
+    return varies(manifest.profiles) and (specialization or manifest.specialization) != "none"
 
 
 def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:

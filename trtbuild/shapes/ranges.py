@@ -153,3 +153,8 @@ def nearest_excesses(profiles: Sequence[Ranges], point: Point) -> list[Excess]:
     """What keeps `point` out of the profile that it is nearest to."""
     beyond = (excesses(profile, point) for profile in profiles)
     return min(beyond, key=lambda found: (len(found), sum(abs(e.size - e.bound) for e in found)))
+
+
+def varies(profiles: Sequence[Ranges]) -> bool:
+    """Whether any of them takes more than one set of shapes."""
+    return any(Point.at(profile, "min") != Point.at(profile, "max") for profile in profiles)
