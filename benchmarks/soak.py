@@ -6,7 +6,6 @@ With 20 graphs or more, none is ever evicted.
 """
 
 import ctypes
-import resource
 import sys
 import tempfile
 import time
@@ -19,6 +18,7 @@ import trtbuild
 from benchmarks import zoo
 from tests import models
 from trtbuild.gpu.driver import cu
+from trtbuild.runtime.host_memory import resident
 
 SIZES = (*range(1, 17), 200, 300, 400, 512)
 
@@ -33,10 +33,6 @@ def heap() -> float:
     mallinfo.restype = Totals
     fields = mallinfo().fields
     return (fields[4] + fields[7]) / 2**20  # hblkhd and uordblks
-
-
-def resident() -> float:
-    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() / 2**20
 
 
 def plan(folder: Path) -> tuple[Path, Path, list[np.ndarray]]:
@@ -88,7 +84,7 @@ def main(folder: Path, graphs: int = 16, kind: str = "plan", total_calls: int = 
                 _, free, total = cu.cuMemGetInfo()
             print(
                 f"{10_000 * (part + 1):,} calls: {wrong} wrong, {seconds:.1f} s, "
-                f"heap {heap():.1f} MiB, resident {resident():.1f} MiB, "
+                f"heap {heap():.1f} MiB, resident {resident() / 2**20:.1f} MiB, "
                 f"session {session.device_memory:,} bytes, whole GPU {(total - free) >> 20} MiB",
                 flush=True,
             )

@@ -10,6 +10,7 @@ import trtbuild
 from benchmarks.soak import heap
 from tests import models
 from tests.models import noise, relative_error
+from trtbuild.runtime import host_memory
 from trtbuild.runtime.plan import SHAPES_A_CONTEXT
 
 pytestmark = pytest.mark.gpu
@@ -49,6 +50,16 @@ def test_changing_shapes_leave_host_memory_flat(engine):
 
         first = heap_after_a_round()
         assert heap_after_a_round() < first + 1  # With one context for good, it would be 4 MiB.
+
+
+def test_answers_stay_right_when_kernels_are_loaded_again(engine, monkeypatch, caplog):
+    monkeypatch.setattr(host_memory, "BUDGET", -1)
+    with caplog.at_level("INFO", "trtbuild"), trtbuild.load(engine) as session:
+        for seed, rows in enumerate([2, 2, 64, 64, 2, 2, 7, 64, 2, 2]):
+            x = noise(rows, 32, seed=seed)
+            assert relative_error(session.run(x)["y"], expected(x)) < 3e-3
+    assert "loaded again" in caplog.text
+    assert "compiled again" not in caplog.text
 
 
 def test_device_arrays_in_and_out(engine):

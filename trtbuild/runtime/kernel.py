@@ -47,6 +47,9 @@ class KernelStep:
     def bind(self) -> KernelBinding:
         return KernelBinding(self)
 
+    def compact(self) -> None:
+        """Its compiled kernels are small, and serve every shape."""
+
     def close(self) -> None:
         self.constants.clear()
 

@@ -20,6 +20,13 @@ class KernelCache:
         self._stored = hash(stored)
         config.set_runtime_cache(self._cache)
 
+    def reload(self) -> None:
+        """Keep the kernels, and drop what compiling them left."""
+        body = bytes(memoryview(self._cache.serialize()))
+        self._cache.reset()
+        if not self._cache.deserialize(body):
+            log.warning("TensorRT does not take its kernels back, so they are compiled again")
+
     def save(self) -> None:
         body = bytes(memoryview(self._cache.serialize()))
         if hash(body) != self._stored:

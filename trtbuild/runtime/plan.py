@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import logging
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +19,7 @@ from trtbuild.engine.manifest import Segment
 from trtbuild.errors import InputError, MachineError
 from trtbuild.gpu.devices import Gpu
 from trtbuild.gpu.driver import Stream
+from trtbuild.runtime import host_memory
 from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.kernel_cache import KernelCache
 from trtbuild.runtime.memory import SCRATCH, Memory
@@ -38,12 +38,6 @@ _logs: dict[str, Log] = {}
 SHAPES_A_CONTEXT = 512
 """TensorRT-RTX 1.6 takes host memory at each change of a context's shapes, about 1 KB a layer, and
 gives it back only with the context. So a context is replaced after this many."""
-
-
-def _trim_heap() -> None:
-    """Or glibc keeps the pages that old contexts left in each calling thread's arena."""
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)
 
 
 class Plan:
@@ -123,6 +117,10 @@ class Plan:
             )
         return context
 
+    def compact(self) -> None:
+        if self._cache:
+            self._cache.reload()
+
     def close(self) -> None:
         if self._cache:
             self._cache.save()
@@ -145,7 +143,7 @@ class PlanBinding:
             self._context = None  # First, so that there is never a need for room for both.
             self._context, self._shapes_given = self._plan.new_context(), 0
             self._tracer = None
-            _trim_heap()
+            host_memory.trim()
         self._shapes_given += 1
         plan, context = self._plan, self._context
         if context.active_optimization_profile != call.profile:

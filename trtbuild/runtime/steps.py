@@ -69,4 +69,7 @@ class Step(Protocol):
 
     def bind(self) -> Binding: ...
 
+    def compact(self) -> None:
+        """Free what host memory it can, now that it has no bindings."""
+
     def close(self) -> None: ...

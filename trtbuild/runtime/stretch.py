@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from trtbuild.errors import MachineError
 from trtbuild.gpu.driver import Graph, Stream
+from trtbuild.runtime import host_memory
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.slots import Key, Slots
 from trtbuild.runtime.steps import Binding, Call, Step
@@ -34,6 +35,7 @@ class Stretch:
         self._memory = memory
         self._capture = Stream(blocking=False) if capacity else None
         self._slots = Slots[_Slot](max(capacity, 1))
+        self._residue = host_memory.Residue()
         self._made = [name for step in steps for name in step.outputs]
         self._inputs = list({n: 0 for step in steps for n in step.inputs if n not in self._made})
         self._host_inputs = [name for step in steps for name in step.host_inputs]
@@ -44,15 +46,21 @@ class Stretch:
 
     def run(self, call: Call) -> None:
         """A shape's first call is a plain one, which TensorRT needs; its second is captured."""
-        memory = self._memory
         shapes = [call.shapes[name] for name in self._inputs]
         contents = [call.contents[name].tobytes() for name in self._host_inputs]
         key = call.profile, (*shapes, *contents)
-        slot = self._slots.find(key)
-        if slot is None:
-            slot = self._slots.held[key] = self._prepare(key, call)
-        else:
+        if (slot := self._slots.find(key)) is not None:
             call.shapes.update(slot.shapes)
+            self._launch(slot, call)
+            return
+        if self._residue.is_due(key):
+            self._compact()
+        with self._residue.counting(key):
+            slot = self._slots.held[key] = self._prepare(key, call)
+            self._launch(slot, call)
+
+    def _launch(self, slot: _Slot, call: Call) -> None:
+        memory = self._memory
         if slot.generation != memory.generation:
             slot.graph, slot.generation = None, memory.generation
         elif slot.graph is None:
@@ -78,6 +86,18 @@ class Stretch:
         self._memory.wait()  # Its graph and contexts may still be at work.
         old.graph = None
         return old.bindings if old.profile == key[0] else None
+
+    def _compact(self) -> None:
+        log.info(
+            "new shapes have taken %d MiB of host memory, so kernels are loaded again to free it",
+            self._residue.bytes >> 20,
+        )
+        self._memory.wait()
+        self._slots.held.clear()
+        for step in self._steps:
+            step.compact()
+        host_memory.trim()
+        self._residue.bytes = 0
 
     def _enqueue(self, slot: _Slot, stream: Stream) -> None:
         for binding in slot.bindings:
