@@ -45,8 +45,8 @@ def torch_in_one_graph(call, stream: Stream, calls: int = 20) -> float:
 
 
 def bare(session, feed):
-    """An engine's own work on `feed`, without the copy of its inputs, for `in_one_graph`."""
+    """A static engine's own work on `feed`, less the copy of its inputs, for `in_one_graph`."""
     session.run(feed)
     (stretch,) = session._stages
-    slot = next(reversed(stretch._slots.values()))
+    (slot,) = stretch._slots.held.values()
     return lambda stream: stretch._enqueue(slot, stream)

@@ -27,13 +27,13 @@ def expected(x):
 
 
 def test_graphs_are_bounded_and_give_fresh_answers(engine):
-    counts = []
+    sizes = [2, 2, 2, 5, 5, 2, 64, 64, 2, 2, 1, 7, 7, 5, 5, 64, 64, 7, 5, 5]
     with trtbuild.load(engine, graphs=3) as session:
-        for seed, rows in enumerate([2, 2, 2, 5, 5, 2, 64, 64, 2, 2, 1, 7, 7, 5, 5, 64, 64, 7, 5]):
+        for seed, rows in enumerate(sizes):
             x = noise(rows, 32, seed=seed)
             assert relative_error(session.run({"x": x})["y"], expected(x)) < 3e-3
-            counts.append(session.graphs)
-        assert max(counts) == 3
+            assert session.graphs <= 3
+        assert session.graphs == 3
     with pytest.raises(trtbuild.InputError, match="closed"):
         session.run(x)
 
