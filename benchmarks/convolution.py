@@ -96,7 +96,7 @@ def network(kind: str, batch: str, folder: Path) -> None:
 
     with ThreadPoolExecutor() as pool:
         engines = list(pool.map(engine, ("conv", "none")))
-    given, expected, times = torch.from_numpy(x).cuda(), trtbuild.load(model).run(x), []
+    given, expected = torch.from_numpy(x).cuda(), trtbuild.load(model).run(x)
     sessions = [trtbuild.GpuSession(path, stream=stream.handle) for path in engines]
     errors = [
         max(relative_error(y, expected[name]) for name, y in s.run(given).items()) for s in sessions

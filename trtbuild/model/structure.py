@@ -38,6 +38,11 @@ def describe(node: ir.Node) -> str:
     return f"{node.name or next((v.name for v in node.outputs if v.name), '?')} ({op(node)})"
 
 
+def parsed_name(node: ir.Node) -> str:
+    """What TensorRT's parser calls it."""
+    return node.name or f"node_of_{node.outputs[0].name}"
+
+
 def input_at(node: ir.Node, index: int) -> ir.Value | None:
     return node.inputs[index] if index < len(node.inputs) else None
 

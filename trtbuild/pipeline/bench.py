@@ -19,7 +19,7 @@ from trtbuild.runtime.bench import Timing, time_call
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization, is_onnx
 from trtbuild.shapes.feeds import Feed, synthesise
-from trtbuild.shapes.ranges import CORNERS, Point, Shape
+from trtbuild.shapes.ranges import Point, Shape, corner_points
 
 log = logging.getLogger(__name__)
 
@@ -59,8 +59,9 @@ def bench(
     ) as session:
         manifest = session.manifest
         if data is None:
-            points = dict.fromkeys(Point.at(p, c) for p in manifest.profiles for c in CORNERS)
-            feeds = [synthesise(session.inputs, point) for point in points]
+            feeds = [
+                synthesise(session.inputs, point) for point in corner_points(manifest.profiles)
+            ]
         else:
             feeds = _commonest(session, data, shapes)
         timings: list[Timing] = []

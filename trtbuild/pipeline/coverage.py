@@ -41,19 +41,27 @@ def covers(
     return cover(profiles, counts)
 
 
+def models_profile(
+    model: PathLike, collection: Collection, path: Path
+) -> tuple[list[TensorSpec], Ranges]:
+    """The model's inputs, and their records in the range file at `path`."""
+    from trtbuild.model.dependence import analyse
+    from trtbuild.model.load import load_model
+
+    loaded = load_model(model)
+    shape_inputs = analyse(loaded.ir.graph).shape_inputs
+    return loaded.inputs, profile_from_ranges(
+        loaded.inputs, shape_inputs, collection.ranges, str(path)
+    )
+
+
 def _from_ranges(
     path: Path, items: Sequence[Item], model: PathLike | None
 ) -> tuple[list[TensorSpec], list[Ranges]]:
     collection = Collection.read(path)
     if model:
-        from trtbuild.model.dependence import analyse
-        from trtbuild.model.load import load_model
-
-        loaded = load_model(model)
-        shape_inputs = analyse(loaded.ir.graph).shape_inputs
-        return loaded.inputs, [
-            profile_from_ranges(loaded.inputs, shape_inputs, collection.ranges, str(path))
-        ]
+        inputs, profile = models_profile(model, collection, path)
+        return inputs, [profile]
     names = collection.inputs or (_keys(items[0], list(collection.ranges)) if items else [])
     records = {name: collection.ranges[name] for name in names if name in collection.ranges}
     if not records:

@@ -27,7 +27,7 @@ from trtbuild.graph.partition import Partition
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import constant, describe, name_of, signature
+from trtbuild.model.structure import constant, describe, name_of, parsed_name, signature
 from trtbuild.pipeline.cut_ranges import CutRanges
 from trtbuild.progress import Progress
 from trtbuild.shapes import symbolic
@@ -79,9 +79,7 @@ def build_bundle(
             return _build_bundle(model, profiles, collected, faults, builder, settings, progress)
         except MachineError as error:
             blamed = re.search(r"(\S+?)(?:_\d+)? has no runners", str(error))
-            names = {
-                n.name or f"node_of_{n.outputs[0].name}": n for n in model.graph if n not in faults
-            }
+            names = {parsed_name(n): n for n in model.graph if n not in faults}
             node = blamed and (names.get(blamed[0].split()[0]) or names.get(blamed[1]))
             if not node:
                 raise

@@ -20,7 +20,7 @@ from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.recipe import Recipe
 from trtbuild.progress import Progress
 from trtbuild.shapes.profiles import MissingShapesError, profile_from_ranges, profile_from_shapes
-from trtbuild.shapes.ranges import CORNERS, Point, Ranges, envelope
+from trtbuild.shapes.ranges import Ranges, envelope, varies
 from trtbuild.shapes.signature import TensorSpec, dynamic_axes
 from trtbuild.shapes.splitting import split
 from trtbuild.shapes.statistics import Collection, Statistics
@@ -102,7 +102,7 @@ def _widened(model: Model, runnable: Runnable, profile: Ranges, options: BuildOp
     fixed = widener.set_batch(*batch) if batch else []
     runnable.check(widener.profile)
     if share := options.headroom_share():
-        if all(Point.at(profile, end) == Point.at(profile, "opt") for end in CORNERS):
+        if not varies([profile]):
             log.warning("--headroom widens nothing, as no axis varied")
         widener.add_headroom(share, fixed)
     return widener.profile

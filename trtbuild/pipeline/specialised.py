@@ -19,7 +19,7 @@ import onnx_ir as ir
 
 from trtbuild.errors import InputError
 from trtbuild.model.load import load_model
-from trtbuild.model.structure import describe, name_of
+from trtbuild.model.structure import describe, name_of, parsed_name
 from trtbuild.pipeline.cases import compare_outputs
 from trtbuild.pipeline.compare import Departure, Difference, compare
 from trtbuild.pipeline.draft import Workshop
@@ -29,7 +29,7 @@ from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization
 from trtbuild.runtime.tracing import Layer, Trace
 from trtbuild.shapes.feeds import Array, Feed, is_float, synthesise
-from trtbuild.shapes.ranges import CORNERS, Point
+from trtbuild.shapes.ranges import Point, corner_points
 
 log = logging.getLogger(__name__)
 Watch = Callable[[Sequence[str]], Feed]
@@ -96,6 +96,7 @@ class Inquiry:
     ) -> None:
         self._shop, self._feed, self._tolerance = shop, feed, tolerance
         self._specialization = specialization
+        self._other_way: Specialization = "eager" if specialization == "none" else "none"
         saving = replace(shop, options=replace(shop.options, save_onnx="traced.onnx"))
         self._draft = saving.draft(replace(recipe, traced=True))
         self._expected = CpuSession(shop.model, append_nms=shop.options.appended_nms()).run(feed)
@@ -103,14 +104,11 @@ class Inquiry:
 
     def passes_the_other_way(self) -> bool:
         """With specialisation if the engine failed without, and the reverse. Ask this first."""
-        return self._passes(
-            "eager" if self._specialization == "none" else "none", self._traces.keep
-        )
+        return self._passes(self._other_way, self._traces.keep)
 
     def fails_again(self, history: Sequence[Point]) -> bool:
         """After `history`, or else after a corner: the engine's kernel cache had a past too."""
-        profiles = self._draft.manifest.profiles
-        corners = dict.fromkeys(Point.at(p, corner) for p in profiles for corner in CORNERS)
+        corners = corner_points(self._draft.manifest.profiles)
         pasts = itertools.cycle([history, *([corner] for corner in corners)])
         for past in itertools.islice(pasts, _LOADS):
             self._traces.restart()
@@ -125,7 +123,7 @@ class Inquiry:
         assert self._draft.graph is not None
         graph = load_model(self._draft.graph).ir.graph
         found = name_departure(suspect, graph, reference, self._tolerance)
-        return replace(found, remedy="eager" if self._specialization == "none" else "none")
+        return replace(found, remedy=self._other_way)
 
     def _passes(
         self, specialization: Specialization | None, trace: Trace, past: Sequence[Point] = ()
@@ -157,7 +155,7 @@ def name_departure(
 ) -> Departure:
     """TensorRT has its own names for tensors, so the model's is told by its contents."""
     layer, difference = suspect.layer, suspect.difference
-    nodes = [n for n in graph if (n.name or f"node_of_{n.outputs[0].name}") in layer.nodes]
+    nodes = [n for n in graph if parsed_name(n) in layer.nodes]
     if not nodes:
         return Departure(f"the result of {layer.name}", layer.name, difference, [], 0, layer.name)
     results = [name_of(value) for node in nodes for value in node.outputs if value.name]

@@ -36,13 +36,9 @@ def _profiles(path: Path, record: object, model: Path | None) -> list[Ranges]:
     if not isinstance(record, Collection):
         raise InputError(f"{path} has no profiles", hint="give a range file or an engine")
     if model:
-        from trtbuild.model.dependence import analyse
-        from trtbuild.model.load import load_model
-        from trtbuild.shapes.profiles import profile_from_ranges
+        from trtbuild.pipeline.coverage import models_profile
 
-        loaded = load_model(model)
-        shape_inputs = analyse(loaded.ir.graph).shape_inputs
-        return [profile_from_ranges(loaded.inputs, shape_inputs, record.ranges, str(path))]
+        return [models_profile(model, record, path)[1]]
     names = record.inputs or (list(record.ranges) if len(record.ranges) == 1 else [])
     if not names or not record.ranges.keys() >= set(names):
         raise InputError(f"cannot tell which records of {path} are the inputs", hint="give --model")

@@ -155,6 +155,11 @@ def nearest_excesses(profiles: Sequence[Ranges], point: Point) -> list[Excess]:
     return min(beyond, key=lambda found: (len(found), sum(abs(e.size - e.bound) for e in found)))
 
 
+def corner_points(profiles: Sequence[Mapping[str, Range]]) -> list[Point]:
+    """Each profile's min, opt and max, in that order and without repeats."""
+    return list(dict.fromkeys(Point.at(p, corner) for p in profiles for corner in CORNERS))
+
+
 def varies(profiles: Sequence[Ranges]) -> bool:
     """Whether any of them takes more than one set of shapes."""
     return any(Point.at(profile, "min") != Point.at(profile, "max") for profile in profiles)

@@ -16,7 +16,7 @@ from trtbuild.model.dependence import reads_contents
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import ancestors
 from trtbuild.shapes.feeds import Array
-from trtbuild.shapes.ranges import CORNERS, Point, Range
+from trtbuild.shapes.ranges import Range, corner_points
 
 _HIDDEN = -1e4
 """A score that is lowered this much has no weight beside one that is not."""
@@ -35,7 +35,7 @@ def find_causal(model: ir.Model, blocks: Sequence[Block], profile: Mapping[str, 
     if not fixed:
         return
     dry_run = DryRun(model, contents_of=[term.value for _, term in fixed])
-    traces = [dry_run.trace(point) for point in {Point.at(profile, c) for c in CORNERS}]
+    traces = [dry_run.trace(point) for point in corner_points([profile])]
     for block, term in fixed:
         # With a second mask, a row may be hidden whole, and then the size of the first one counts.
         most = _HIDDEN if len(block.terms) == 1 else -np.inf
