@@ -26,6 +26,13 @@ def cutlass() -> tuple[Path, ...]:
     return own[0], Path(cuda[1]), Path(cuda[1]).parent, Path(cuda[0])
 
 
+def has_cutlass() -> bool:
+    try:
+        return bool(cutlass())
+    except MachineError:
+        return False
+
+
 @functools.cache
 def version(folder: Path) -> bytes:
     return (folder / "cutlass" / "version.h").read_bytes()

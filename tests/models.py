@@ -6,6 +6,11 @@ import numpy as np
 import onnx
 import onnx.parser
 
+from trtbuild.model.dependence import reads_contents
+from trtbuild.model.inference import infer_types
+from trtbuild.model.load import load_model
+from trtbuild.model.structure import ancestors
+
 
 def save(text, path="model.onnx", opset=17, **weights):
     header = f'<ir_version: 10, opset_import: ["": {opset}, "acme": 1, "com.microsoft": 1]>\nmodel '
@@ -32,6 +37,16 @@ def samples(feeds, folder="data"):
 def relative_error(actual, expected):
     expected = np.asarray(expected, np.float64)
     return np.linalg.norm(np.asarray(actual, np.float64) - expected) / np.linalg.norm(expected)
+
+
+def heavy_types(path):
+    """The types that Softmax, attention and products take in a saved graph, rotary angles aside."""
+    model = load_model(path).ir
+    infer_types(model)
+    kinds = ("Softmax", "Attention", "TrtbuildAttention", "Gemm", "MatMul")
+    angles = ancestors((n.inputs[0] for n in model.graph if n.op_type == "Cos"), reads_contents)
+    heavy = (n for n in model.graph if n.op_type in kinds and n.outputs[0] not in angles)
+    return {node.inputs[0].dtype.numpy().name for node in heavy}
 
 
 def relu():

@@ -5,25 +5,25 @@ import pytest
 import trtbuild
 from benchmarks import zoo
 from tests import models
-from tests.models import noise
+from tests.models import heavy_types, noise
 from tests.test_operators import needs_plugins
 
 pytest.importorskip("torch")
 from tests.attention_models import export
 
-SPELLINGS = {
-    "added": ("bs3hd", "add", 0),
-    "split filled": ("bs3hd", "replace", 0),
-    "packed": ("bs3hd", "none", 0),
-    "chunked triangle": ("bs3hd", "none", 1),
-    "interleaved relative added": ("bsh3d", "add", 0),
-    "triangle added": ("bs3hd", "add", 0),
-    "folded": ("bs3hd", "add", 0),
-    "sdpa masked": ("bs3hd", None, 0),
-    "sdpa causal packed": ("bs3hd", "none", 1),
-    "sdpa cross": ("bshd,bshd,bshd", "none", 0),
-    "rotated bare": (None, "none", 0),
-    "module": ("sb3hd", "add", 0),
+SPELLINGS = {  # The operator's layout, mask, causal and padded.
+    "added": ("bs3hd", "none", 0, 1),
+    "split filled": ("bs3hd", "replace", 0, 0),
+    "packed": ("bs3hd", "none", 0, 0),
+    "chunked triangle": ("bs3hd", "none", 1, 0),
+    "interleaved relative added": ("bsh3d", "bias", 0, 1),
+    "triangle added": ("bs3hd", "none", 1, 1),
+    "folded": ("bs3hd", "none", 0, 1),
+    "sdpa masked": ("bs3hd", "none", 0, 1),
+    "sdpa causal packed": ("bs3hd", "none", 1, 0),
+    "sdpa cross": ("bshd,bshd,bshd", "none", 0, 0),
+    "rotated bare": (None, "none", 0, 0),
+    "module": ("sb3hd", "none", 0, 1),
 }
 
 
@@ -46,7 +46,7 @@ def test_each_spelling_from_both_exporters(how, dynamo):
     assert manifest.coverage["attention"].left == {}
     assert "".join(segment.kind[0] for segment in manifest.segments) == "tkt"
     found = manifest.segments[1].attributes
-    for name, wanted in zip(("layout", "mask", "causal"), SPELLINGS[how], strict=True):
+    for name, wanted in zip(("layout", "mask", "causal", "padded"), SPELLINGS[how], strict=True):
         assert wanted in (None, found[name])
     assert not nodes("Softmax")
     if how not in ("module", "rotated bare"):
@@ -73,6 +73,18 @@ def onnxs_own():
     return model, [
         {"q": noise(2, 5, 128), "k": noise(2, 9, 64), "v": noise(2, 9, 64, seed=1), "m": mask}
     ]
+
+
+@pytest.mark.parametrize("dynamo", [False, True])
+@pytest.mark.parametrize("how", SPELLINGS)
+def test_each_spelling_is_fused_by_tensorrt_and_all_in_fp16(how, dynamo):
+    feeds = export(how, dynamo)
+    manifest = trtbuild.build(
+        "model.onnx", "m.engine", data=feeds, precision="fp16", save_onnx="m.onnx"
+    )
+    assert trtbuild.verify("m.onnx", feeds, model="model.onnx")
+    assert list(manifest.coverage["attention"].by_tensorrt.values()) == [True]
+    assert (heavy_types("m.onnx"), manifest.fp32_share) == ({"float16"}, 0)
 
 
 def test_onnxs_own_node_with_shared_heads_and_an_empty_row():

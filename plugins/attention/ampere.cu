@@ -1,13 +1,13 @@
 // Each of four warps takes 16 queries. Values load while scores are made, and keys while they are used.
 #include "softmax.cuh"
 
-constexpr int PADDED = (D + 15) / 16 * 16, PITCH = PADDED + 8;  // The 8 spreads rows over the banks.
+constexpr int COLUMNS = (D + 15) / 16 * 16, PITCH = COLUMNS + 8;  // The 8 spreads rows over the banks.
 using Tile = T[64][PITCH];
 
 __device__ void load(Tile& tile, const T* head, long long stride, int first, int rows) {
   constexpr int WIDTH = D % 8 ? 1 : 8;
-  for (int i = threadIdx.x; i < 64 * PADDED / WIDTH; i += 128) {
-    const int row = i / (PADDED / WIDTH), x = i % (PADDED / WIDTH) * WIDTH;
+  for (int i = threadIdx.x; i < 64 * COLUMNS / WIDTH; i += 128) {
+    const int row = i / (COLUMNS / WIDTH), x = i % (COLUMNS / WIDTH) * WIDTH;
     const bool real = first + row < rows && x < D;
     const T* source = real ? head + (first + row) * stride + x : head;
     if constexpr (WIDTH == 8) copy_async(shared_address(&tile[row][x]), source, real);
@@ -18,26 +18,27 @@ __device__ void load(Tile& tile, const T* head, long long stride, int first, int
 
 KERNEL(128) attend(const __grid_constant__ Problem p) {
   __shared__ alignas(16) Tile keys, values;
-  const Place at = place_of_block<64>(p);
+  Place at = place_of_block<64>(p);
   const T *k = p.k.of(at.batch, at.key_head), *v = p.v.of(at.batch, at.key_head);
   load(values, p.q.of(at.batch, at.head), p.q.row, at.row, p.queries);
-  load(keys, k, p.k.row, 0, p.keys);
+  find_lengths<64, 128>(p, at);
+  load(keys, k, p.k.row, at.first, p.keys);
   await_copies<1>();
   __syncthreads();
-  unsigned queries[PADDED / 16][4], b[4];
+  unsigned queries[COLUMNS / 16][4], b[4];
 #pragma unroll
-  for (int x = 0; x < PADDED; x += 16)
+  for (int x = 0; x < COLUMNS; x += 16)
     load_matrices<false>(queries[x / 16], shared_address(&values[threadIdx.x / 32 * 16 + lane() % 16][x + lane() / 16 * 8]));
 
-  float sums[PADDED / 2] = {};
+  float sums[COLUMNS / 2] = {};
   Softmax softmax(p, at);
-  for (int first = 0; first < at.keys; first += 64) {
+  for (int first = at.first; first < at.last; first += 64) {
     await_copies<0>();
     __syncthreads();
     load(values, v, p.v.row, first, p.keys);
     float scores[32] = {};
 #pragma unroll
-    for (int x = 0; x < PADDED; x += 16)
+    for (int x = 0; x < COLUMNS; x += 16)
 #pragma unroll
       for (int n = 0; n < 64; n += 16) {
         load_matrices<false>(b, shared_address(&keys[n + lane() % 8 + lane() / 16 * 8][x + (lane() & 8)]));
@@ -46,7 +47,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
       }
     await_copies<0>();
     __syncthreads();
-    if (first + 64 < at.keys) load(keys, k, p.k.row, first + 64, p.keys);
+    if (first + 64 < at.last) load(keys, k, p.k.row, first + 64, p.keys);
 
     unsigned weights[16];
     softmax.weigh(scores, p, first);
@@ -55,7 +56,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
 #pragma unroll
     for (int n = 0; n < 64; n += 16)
 #pragma unroll
-      for (int x = 0; x < PADDED; x += 16) {
+      for (int x = 0; x < COLUMNS; x += 16) {
         load_matrices<true>(b, shared_address(&values[n + lane() % 16][x + lane() / 16 * 8]));
         multiply<T>(sums + x / 2, weights + n / 4, b);
         multiply<T>(sums + x / 2 + 4, weights + n / 4, b + 2);
@@ -64,7 +65,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
   softmax.finish(sums);
 
 #pragma unroll
-  for (int i = 0; i < PADDED / 2; i += 2) {
+  for (int i = 0; i < COLUMNS / 2; i += 2) {
     const int row = softmax.row(i / 2 % 2), x = i / 4 * 8 + lane() % 4 * 2;
     if (row >= p.queries || x >= D) continue;
     T* target = p.out + (((long long)at.batch * p.queries + row) * p.heads + at.head) * D + x;

@@ -2,7 +2,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -17,16 +17,19 @@ if TYPE_CHECKING:
     from trtbuild.plugins.launch import Launcher
 
 TYPES = ("float16", "bfloat16", "float32")
-MASKS = ("none", "add", "replace")
+MASKS = ("none", "add", "replace", "bias")
 LARGEST_HEAD = 128
+SWALLOWS = -5e8
+"""Adding a score to this, or to less, leaves it as it is in FP32, and hides that key."""
+_FAR = 1 << 30
 _AXES = "bhsd"
 
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """softmax(scale * q k' + mask) v: (q, k, v[, mask]) or (qkv[, mask]) to [B, S, H * D].
+    """softmax(scale * q k' + mask) v: (q, k, v) or (qkv), [mask], [padding] to [B, S, H * D].
 
-    Keys and values may have fewer heads than queries, by a whole factor.
+    Keys and values may have fewer heads than queries, by a whole factor, and a batch of 1.
     """
 
     scale: float = 1.0
@@ -34,12 +37,22 @@ class Attention(Operator):
     """Each input's axes: batch, sequence, head, and last the head's columns. One input with a
     further axis `3`, as in `bs3hd`, holds all three."""
     mask: str = "none"
-    """A last input that broadcasts to [B, H, queries, keys]. `add` adds it to the scaled scores,
-    and `replace` takes it for the score wherever it is not 0."""
+    """An input that broadcasts to [B, H, queries, keys]. `add` adds it to the scaled scores, and
+    `replace` takes it for the score wherever it is not 0. `bias` is `add` for a mask that may be
+    downcast along with q."""
     causal: bool = False
     """Whether query n sees only keys 0 to n."""
     zero_empty_rows: bool = False
     """Whether a row whose scores are all -inf gives 0, and not NaN."""
+    left_window: int = -1
+    right_window: int = -1
+    """How many keys before and after its own a query sees, or -1 for all."""
+    bottom_right: bool = False
+    """Whether the last query's own key is the last key, as after a cache, or query n's is key n."""
+    padded: bool = False
+    """Whether there is a last input, in FP32, that broadcasts to [B, H, 1, keys] and is added to
+    the scores. With `causal` or a window it has a second row, which replaces the scores of the keys
+    that a query does not see."""
 
     family = "attention"
 
@@ -50,6 +63,19 @@ class Attention(Operator):
         self.require(is_valid, "a layout such as bshd,bshd,bshd or bs3hd")
         self.require(
             self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}"
+        )
+        self.require(min(self.left_window, self.right_window) >= -1, "windows of -1 or more")
+
+    @property
+    def _is_banded(self) -> bool:
+        return self.causal or max(self.left_window, self.right_window) >= 0
+
+    def _band(self, rows: int, keys: int) -> tuple[int, int]:
+        """The least and the greatest that a seen key's index less its query's may be."""
+        own, right = (keys - rows) * self.bottom_right, 0 if self.causal else self.right_window
+        return (
+            max(own - self.left_window, -_FAR) if self.left_window >= 0 else -_FAR,
+            min(own + right, _FAR) if right >= 0 else _FAR,
         )
 
     @property
@@ -64,13 +90,14 @@ class Attention(Operator):
         return [[shapes[n][order.index(a)] for a in _AXES] for n, order in self._operands()]
 
     def narrow_inputs(self, inputs: int) -> Sequence[int]:
-        return range(self._count)
+        return range(self._count + (self.mask == "bias"))
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
-        count = self._count + (self.mask != "none")
+        count = self._count + (self.mask != "none") + self.padded
         self.require(len(dtypes) == count, f"{count} inputs")
         self.require(all(dtype.name in TYPES for dtype in dtypes), f"one of {', '.join(TYPES)}")
         self.require(len(set(dtypes[: self._count])) == 1, "q, k and v of one type")
+        self.require(not self.padded or dtypes[-1] == np.float32, "padding in float32")
         return [dtypes[0]]
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
@@ -80,16 +107,22 @@ class Attention(Operator):
             )
             self.require(is_whole, f"input {n} laid out as {order}")
         (batch, heads, rows, size), k, v = self._sizes(shapes)
-        agree = all(map(may_equal, (*k, k[0], k[3]), (*v, batch, size)))
+        agree = all(map(may_equal, (*k, k[3]), (*v, size))) and (
+            k[0] == 1 or may_equal(k[0], batch)
+        )
         self.require(agree, "k and v of one shape, with the batch and head size of q")
         if isinstance(heads, int) and isinstance(k[1], int):
             self.require(k[1] and heads % k[1] == 0, "a whole number of heads for each key head")
         if isinstance(size, int):
             self.require(0 < size <= LARGEST_HEAD, f"a head size of at most {LARGEST_HEAD}")
         if self.mask != "none":
-            pairs = zip(shapes[-1], (batch, heads, rows, k[2]), strict=False)
-            fits = len(shapes[-1]) == 4 and all(a == 1 or may_equal(a, b) for a, b in pairs)
+            fits = _broadcasts(shapes[self._count], (batch, heads, rows, k[2]))
             self.require(fits, "a mask of rank 4 that broadcasts to [B, H, queries, keys]")
+        if self.padded:
+            lines = 1 + self._is_banded
+            fits = _broadcasts(shapes[-1], (batch, heads, lines, k[2]))
+            fits = fits and may_equal(shapes[-1][2], lines)
+            self.require(fits, f"padding of rank 4 that broadcasts to [B, H, {lines}, keys]")
         return [(batch, rows, heads * size)]
 
     def unpack(self, inputs: Sequence[Array]) -> list[Array]:
@@ -104,18 +137,24 @@ class Attention(Operator):
         q, k, v = self.unpack([x.astype(np.float32) for x in inputs[: self._count]])
         (batch, heads, rows, size), keys = q.shape, k.shape[2]
         out = np.zeros((batch, rows, heads, size), inputs[0].dtype)
+        low, high = self._band(rows, keys)
+        distances = np.arange(keys) - np.arange(rows)[:, None]
+        is_seen = (low <= distances) & (distances <= high)
         for head in range(heads if keys else 0):
             shared = head * k.shape[1] // heads
             scores = q[:, head] @ k[:, shared].swapaxes(1, 2) * np.float32(self.scale)
             if self.mask != "none":
-                mask = inputs[-1][:, head % inputs[-1].shape[1]]
+                mask = inputs[self._count][:, head % inputs[self._count].shape[1]]
                 wide = mask.astype(np.float32)
                 rounded = np.where(
                     abs(wide) < 1024, scores + wide, (scores + wide).astype(mask.dtype)
                 )
-                scores = rounded if self.mask == "add" else np.where(wide != 0, wide, scores)
-            if self.causal:
-                scores = np.where(np.tri(rows, keys, dtype=bool), scores, -np.inf)
+                scores = np.where(wide != 0, wide, scores) if self.mask == "replace" else rounded
+            if self.padded:
+                padding = inputs[-1][:, head % inputs[-1].shape[1]]
+                scores = np.where(is_seen, scores + padding[:, :1], padding[:, -1:])
+            elif self._is_banded:
+                scores = np.where(is_seen, scores, -np.inf)
             peak = scores.max(2, keepdims=True)
             weights = np.exp(scores - np.where(peak == -np.inf, 0, peak))
             total = weights.sum(2, keepdims=True)
@@ -136,10 +175,12 @@ class Attention(Operator):
             q.sizes,
             k.sizes[2],
             T=inputs[0].dtype,
-            BIAS=inputs[-1].dtype if has_mask else np.dtype(np.float32),
-            MASK=MASKS.index(self.mask),
-            BIAS_HAS_ROWS=has_mask and inputs[-1].shape[2] > 1,
-            CAUSAL=self.causal,
+            BIAS=inputs[self._count].dtype if has_mask else np.dtype(np.float32),
+            MASK=MASKS.index("add" if self.mask == "bias" else self.mask),
+            BIAS_HAS_ROWS=has_mask and inputs[self._count].shape[2] > 1,
+            BANDED=self._is_banded,
+            WINDOWED=self.left_window >= 0,
+            PADDED=self.padded,
             ZERO_EMPTY_ROWS=self.zero_empty_rows,
         )
 
@@ -153,9 +194,11 @@ class Attention(Operator):
         (batch, heads, rows, size), keys = q.sizes, k.sizes[2]
         if not keys or not out.size:
             return gpu.zero(out.pointer, out.nbytes)
-        mask = q if self.mask == "none" else _Strided.of(inputs[-1], _AXES)
-        counts = batch, heads, heads // k.sizes[1], rows, keys
-        problem = struct(*(x.struct() for x in (q, k, v, mask)), out, *counts, float(self.scale))
+        mask = q if self.mask == "none" else _Strided.of(inputs[self._count], _AXES)
+        padding = _Strided.of(inputs[-1], _AXES) if self.padded else q
+        counts = batch, heads, heads // k.sizes[1], rows, keys, *self._band(rows, keys)
+        tensors = (x.struct() for x in (q, k, v, mask, padding))
+        problem = struct(*tensors, out, *counts, float(self.scale))
         given = gpu.program.constants
         blocks = batch * heads * -(-rows // given["queries"])
         if "GROUPS" not in given:
@@ -191,6 +234,26 @@ class Attention(Operator):
         yield cls(0.3, "bsh3d", "add", False, True), [noise("float16", 3, 141, 2, 3, 15), hidden]
         filled = np.where(padding, -1e4, 0).astype("f")
         yield cls(0.1, "3sbhd", "replace"), [noise("float32", 3, 141, 3, 2, 96), filled]
+
+        # Whole, padded on the right, on the left, with a hole, and with no key at all.
+        keys = np.arange(300)
+        kept = np.stack([keys >= 0, keys < 77, keys >= 171, keys % 50 > 3, keys < 0])[:, None, None]
+        lowest = np.where(kept, 0, np.finfo("f").min).astype("f")
+        both = np.concatenate([lowest, np.full_like(lowest, lowest.min())], 2)
+        packed = noise("float16", 5, 300, 3, 2, 64)
+        yield cls(0.125, "bs3hd", padded=True), [packed, lowest]
+        bias = noise("float16", 1, 2, 300, 300)
+        yield cls(0.125, "bs3hd", "bias", True, padded=True), [packed, bias, both]
+        grouped = qkv("bfloat16", (5, 200, 4, 128), (5, 300, 2, 128))
+        window = cls(0.1, zero_empty_rows=True, left_window=70, right_window=9, bottom_right=True)
+        yield replace(window, padded=True), [*grouped, np.where(both, -np.inf, 0).astype("f")]
+        yield window, qkv("float16", (2, 333, 2, 32), (1, 290, 2, 32))
+
+
+def _broadcasts(shape: Dims, to: Dims) -> bool:
+    return len(shape) == 4 and all(
+        a == 1 or may_equal(a, b) for a, b in zip(shape, to, strict=True)
+    )
 
 
 @dataclass(frozen=True)

@@ -13,9 +13,10 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
   const unsigned queries = shared_tiles(), stages = queries + GROUPS * QUERY_BYTES;
   const unsigned own = queries + group * QUERY_BYTES;
-  const Place at = place_of_block<64 * GROUPS>(p);
-  const int tiles = (at.keys + KEYS - 1) / KEYS;
+  Place at = place_of_block<64 * GROUPS>(p);
   const bool is_loader = threadIdx.x == 128 * (GROUPS - 1);
+  const int key_batch = p.k.batch ? at.batch : 0;
+  int tiles;
 
   const auto full = [&](int step) { return shared_address(barriers + step % STAGES); };
   const auto empty = [&](int step) { return full(step) + 8 * STAGES; };
@@ -26,8 +27,8 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
     for (int panel = 0; panel < PANELS; ++panel) {
       const unsigned target = stage(step) + panel * KEYS * ROW, barrier = full(step);
       const int x = panel * COLUMNS;
-      if (step < tiles) load_tile(target, k, barrier, x, step * KEYS, at.key_head, at.batch);
-      if (step) load_tile(target + TILE_BYTES, v, barrier, x, (step - 1) * KEYS, at.key_head, at.batch);
+      if (step < tiles) load_tile(target, k, barrier, x, at.first + step * KEYS, at.key_head, key_batch);
+      if (step) load_tile(target + TILE_BYTES, v, barrier, x, at.first + (step - 1) * KEYS, at.key_head, key_batch);
       else for (int g = 0; g < GROUPS; ++g)
         load_tile(queries + g * QUERY_BYTES + panel * 64 * ROW, q, barrier, x, at.row + 64 * g, at.head, at.batch);
     }
@@ -40,6 +41,8 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
   }
   __syncthreads();
   await_earlier_kernels();
+  find_lengths<64 * GROUPS, 128 * GROUPS>(p, at);
+  tiles = (at.last - at.first + KEYS - 1) / KEYS;
   if (is_loader)
     for (int step = 0; step < STAGES && step <= tiles; ++step) load(step);
 
@@ -71,7 +74,7 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
   start_scores(0);
   await_products<0>(), pin(scores);
   if (lane() == 0) arrive(empty(0));
-  softmax.weigh(scores, p, 0);
+  softmax.weigh(scores, p, at.first);
   narrow(scores, weights);
 
   // The groups take the tensor cores in turn, so that some multiply while others exponentiate.
@@ -89,7 +92,7 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
     }
     __syncwarp();
     await_products<1>(), pin(scores);
-    softmax.weigh(scores, p, step * KEYS);
+    softmax.weigh(scores, p, at.first + step * KEYS);
     pin(scores);
     await_products<0>(), pin(sums);
     if (lane() == 0) arrive(empty(step));

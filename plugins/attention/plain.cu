@@ -16,7 +16,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
 #pragma unroll
   for (int i = 0; i < PART; ++i) query[i] = 4 * i + quarter < D ? widen(q[4 * i + quarter]) : 0;
 
-  for (int first = 0; first < at.keys; first += KEYS) {
+  for (int first = at.first; first < at.last; first += KEYS) {
     __syncthreads();
     for (int i = threadIdx.x; i < KEYS * 4 * PART; i += 128) {
       const int n = i / (4 * PART), x = i % (4 * PART);
@@ -32,7 +32,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
       score += __shfl_xor_sync(WHOLE_WARP, score, 1);
       score = (score + __shfl_xor_sync(WHOLE_WARP, score, 2)) * p.scale;
       if (MASK != NO_MASK) score = biased(score, widen(bias[(first + n) * p.bias.column]));
-      if (CAUSAL && first + n > row) score = -infinity();
+      score = masked(p, p.padding.of(at.batch, at.head), score, row, first + n);
       const float top = fmaxf(peak, score), base = top == -infinity() ? 0 : top;
       const float fade = expf(peak - base), weight = expf(score - base);
       peak = top, total = total * fade + weight;

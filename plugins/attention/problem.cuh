@@ -1,9 +1,14 @@
-// What all three kernels are told. A block takes ROWS queries of one head.
+// What all three kernels are told, and which keys a block of ROWS queries of one head has to visit.
+//
+// A score is scale * q.k, with the bias added or put in its place (MASK). With BANDED, a query sees
+// only the keys whose index less its own is from `low` to `high`. With PADDED, row 0 of `padding` is
+// added to the scores inside that band, and row 1 replaces those outside it.
 #pragma once
 #include "common.cuh"
 
 enum { NO_MASK, ADD, REPLACE };
 constexpr float LOG2_E = 1.44269504f;
+constexpr float SWALLOWS = -5e8f;  // As in attention.py.
 
 template <class E>
 struct Strided {
@@ -16,21 +21,68 @@ struct Strided {
 struct Problem {
   Strided<T> q, k, v;
   Strided<BIAS> bias;
+  Strided<float> padding;
   T* out;
-  int batches, heads, heads_per_key, queries, keys;
+  int batches, heads, heads_per_key, queries, keys, low, high;
   float scale;
 };
 
-struct Place { int batch, head, key_head, row, keys; };
+struct Place {
+  int batch, head, key_head, row;
+  int begin, end;   // The keys that are not padding.
+  int first, last;  // The keys to visit, `last` excluded. There is at least one.
+  bool is_literal;  // Whether every key is visited, with `padding` applied as it is.
+};
+
+__device__ inline void narrow_to_band(const Problem& p, Place& at, int rows) {
+  const int last_row = min(at.row + rows, p.queries) - 1;
+  at.first = BANDED ? max(at.begin, at.row + p.low) : at.begin;
+  at.last = BANDED ? min(at.end, last_row + p.high + 1) : at.end;
+  at.first = min(at.first, p.keys - 1) & ~7;  // Which keeps loads of the bias aligned.
+  at.last = max(at.last, at.first + 1);
+}
 
 template <int ROWS>
 __device__ Place place_of_block(const Problem& p) {
   const int tiles = (p.queries + ROWS - 1) / ROWS, all_heads = p.batches * p.heads, block = blockIdx.x;
   // Causal tiles differ in cost, so the longest start first.
-  const int tile = CAUSAL ? tiles - 1 - block / all_heads : block % tiles;
-  const int which = CAUSAL ? block % all_heads : block / tiles, head = which % p.heads;
-  const int keys = CAUSAL ? min(p.keys, (tile + 1) * ROWS) : p.keys;
-  return {which / p.heads, head, head / p.heads_per_key, tile * ROWS, keys};
+  const int tile = BANDED ? tiles - 1 - block / all_heads : block % tiles;
+  const int which = BANDED ? block % all_heads : block / tiles, head = which % p.heads;
+  Place at{which / p.heads, head, head / p.heads_per_key, tile * ROWS, 0, p.keys, 0, p.keys, PADDED};
+  if (!PADDED) narrow_to_band(p, at, ROWS);
+  return at;
+}
+
+// Turns `padding` into lengths, if it is 0 on one run of keys and swallows all other scores, and
+// each of the block's queries sees a key of that run. The whole block calls it.
+template <int ROWS, int THREADS>
+__device__ void find_lengths(const Problem& p, Place& at) {
+#if __CUDA_ARCH__ >= 800
+  if constexpr (PADDED) {
+    __shared__ int3 of_warp[THREADS / 32];
+    const float* padding = p.padding.of(at.batch, at.head);
+    int begin = p.keys, end = 0, zeros = 0;
+    bool is_odd = false;
+#pragma unroll 4
+    for (int key = threadIdx.x; key < p.keys; key += THREADS) {
+      const float inside = padding[key * p.padding.column];
+      const float outside = BANDED ? padding[p.padding.row + key * p.padding.column] : SWALLOWS;
+      if (inside == 0) begin = min(begin, key), end = key + 1, ++zeros;
+      is_odd |= !((inside == 0 || inside <= SWALLOWS) && outside <= SWALLOWS);
+    }
+    begin = __reduce_min_sync(WHOLE_WARP, begin), end = __reduce_max_sync(WHOLE_WARP, end);
+    zeros = __reduce_add_sync(WHOLE_WARP, zeros);
+    if (lane() == 0) of_warp[threadIdx.x / 32] = {begin, end, zeros};
+    is_odd = __syncthreads_or(is_odd);
+    zeros = 0;
+    for (const int3 warp : of_warp) begin = min(begin, warp.x), end = max(end, warp.y), zeros += warp.z;
+    const int last_row = min(at.row + ROWS, p.queries) - 1;
+    const bool all_see = !BANDED || (at.row + p.high >= begin && last_row + p.low < end);
+    if (is_odd || !zeros || zeros != end - begin || !all_see) return;
+    at.begin = begin, at.end = end, at.is_literal = false;
+    narrow_to_band(p, at, ROWS);
+  }
+#endif
 }
 
 __device__ inline float biased(float score, float bias) {
@@ -39,6 +91,14 @@ __device__ inline float biased(float score, float bias) {
   BIAS sum;  // A narrow graph's mask swallows its scores, which shows in a fully masked row.
   store(sum, score + bias);
   return widen(sum);
+}
+
+// A score with the band and the padding applied, for a key below `p.keys`.
+__device__ inline float masked(const Problem& p, const float* padding, float score, int row, int key) {
+  const bool is_inside = !BANDED || (key - row >= p.low && key - row <= p.high);
+  if (!PADDED) return is_inside ? score : -infinity();
+  const float given = padding[(is_inside ? 0 : p.padding.row) + key * p.padding.column];
+  return is_inside ? score + given : given;
 }
 
 __device__ inline float normaliser(float sum) { return ZERO_EMPTY_ROWS && sum == 0 ? 0 : 1 / sum; }

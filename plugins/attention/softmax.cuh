@@ -8,12 +8,16 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
+// Scores that may meet a mask's constant are scaled first. Others are scaled in the exponent.
+constexpr bool PRESCALED = MASK != NO_MASK || PADDED;
+
 struct Softmax {
+  const Place& at;
   int first_row;  // Of the warp.
   const BIAS* bias[2];
   float peak[2], sum[2], fade[2];
 
-  __device__ Softmax(const Problem& p, const Place& at) : first_row(at.row + threadIdx.x / 32 * 16) {
+  __device__ Softmax(const Problem& p, const Place& at) : at(at), first_row(at.row + threadIdx.x / 32 * 16) {
     for (int r = 0; r < 2; ++r) {
       const long long within = BIAS_HAS_ROWS ? min(row(r), p.queries - 1) : 0;
       bias[r] = p.bias.of(at.batch, at.head) + within * p.bias.row;
@@ -27,21 +31,36 @@ struct Softmax {
   template <int N>
   __device__ void weigh(float (&s)[N], const Problem& p, int first) {
     const int own = first + lane() % 4 * 2, end = first + 2 * N;
-    if constexpr (MASK != NO_MASK) {
-      const bool is_inside = end <= p.keys && p.bias.column == 1;
+    if constexpr (PRESCALED) {
 #pragma unroll
       for (int i = 0; i < N; ++i) s[i] *= p.scale;
-      if (is_inside) add_bias(s, [&](int key) { return own + key; });
-      else add_bias(s, [&](int key) { return min(own + key, p.keys - 1) * p.bias.column; });
     }
-    if (end > p.keys || (CAUSAL && end - 1 > first_row)) {
+    if constexpr (MASK != NO_MASK) add_bias(s, p, own);
+    if (PADDED && at.is_literal) {
+      const float* padding = p.padding.of(at.batch, at.head);
 #pragma unroll
       for (int i = 0; i < N; ++i) {
-        const int seen = CAUSAL ? min(p.keys, row(i / 2 % 2) + 1) : p.keys;
-        if (i / 4 * 8 + i % 2 >= seen - own) s[i] = -infinity();
+        const int key = own + i / 4 * 8 + i % 2;
+        const float score = masked(p, padding, s[i], row(i / 2 % 2), min(key, p.keys - 1));
+        s[i] = key < p.keys ? score : -infinity();
+      }
+    } else {
+      if (end > at.end || (BANDED && end - 1 > first_row + p.high)) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const int seen = BANDED ? min(at.end, row(i / 2 % 2) + p.high + 1) : at.end;
+          if (i / 4 * 8 + i % 2 >= seen - own) s[i] = -infinity();
+        }
+      }
+      if ((PADDED && first < at.begin) || (WINDOWED && first < first_row + 15 + p.low)) {
+#pragma unroll
+        for (int i = 0; i < N; ++i) {
+          const int hidden = WINDOWED ? max(at.begin, row(i / 2 % 2) + p.low) : at.begin;
+          if (i / 4 * 8 + i % 2 < hidden - own) s[i] = -infinity();
+        }
       }
     }
-    const float factor = MASK == NO_MASK ? p.scale * LOG2_E : LOG2_E;
+    const float factor = PRESCALED ? LOG2_E : p.scale * LOG2_E;
     float base[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -51,7 +70,7 @@ struct Softmax {
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
       top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
-      base[r] = MASK != NO_MASK && top == -infinity() ? 0 : top;
+      base[r] = (PRESCALED || BANDED) && top == -infinity() ? 0 : top;
       fade[r] = power_of_two((peak[r] - base[r]) * factor);
       peak[r] = top, sum[r] *= fade[r];
     }
@@ -59,16 +78,28 @@ struct Softmax {
     for (int i = 0; i < N; ++i) {
       const float top = base[i / 2 % 2];
       // A mask's values may be near the largest float, so they are subtracted before scaling.
-      s[i] = power_of_two(MASK == NO_MASK ? fmaf(s[i], factor, -top * factor) : (s[i] - top) * factor);
+      s[i] = power_of_two(PRESCALED ? (s[i] - top) * factor : fmaf(s[i], factor, -top * factor));
       sum[i / 2 % 2] += s[i];
     }
   }
 
-  template <int N, class Index>
-  __device__ void add_bias(float (&s)[N], Index index) const {
+  // A lane's keys come in pairs from `own` on, which one load fetches where rows have an even length.
+  template <int N>
+  __device__ void add_bias(float (&s)[N], const Problem& p, int own) const {
+    if (p.bias.column == 1 && p.keys % 2 == 0) {
 #pragma unroll
-    for (int i = 0; i < N; ++i)
-      s[i] = biased(s[i], widen(bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0][index(i / 4 * 8 + i % 2)]));
+      for (int i = 0; i < N; i += 2) {
+        const BIAS* row = bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0];
+        const auto two = *reinterpret_cast<const Pack<BIAS, 2>*>(row + min(own + i / 4 * 8, p.keys - 2));
+        s[i] = biased(s[i], widen(two.at[0])), s[i + 1] = biased(s[i + 1], widen(two.at[1]));
+      }
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i) {
+        const int key = min(own + i / 4 * 8 + i % 2, p.keys - 1);
+        s[i] = biased(s[i], widen(bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0][key * p.bias.column]));
+      }
+    }
   }
 
   // Brings the earlier keys' weighted values to the scale of the latest weights.

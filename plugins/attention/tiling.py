@@ -38,7 +38,7 @@ def _tiles(
     if q[3] > 64:
         is_large = keys >= 512 and used > 0.6
     else:
-        is_large = keys >= 2048 and used > 0.88 and not names["CAUSAL"]
+        is_large = keys >= 2048 and used > 0.88 and not names["BANDED"]
     return [large, small] if is_large else [small, large]
 
 
@@ -47,7 +47,7 @@ def _hopper(groups: int, keys: int, blocks: int, **names: Any) -> Program:
     columns = 64 if -(-size // 32) % 2 == 0 else 32
     row = 2 * -(-size // columns) * columns
     fixed = 1024 + groups * 64 * row
-    stages = min(max((_SHARED // blocks - fixed - 1100) // (2 * keys * row), 2), 4)
+    stages = min(max((_SHARED // blocks - fixed - 1300) // (2 * keys * row), 2), 4)
     return Program.of(
         "attention/hopper.cu",
         oldest=90,

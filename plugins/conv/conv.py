@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from trtbuild.plugins import headers
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.conv import tiling
@@ -101,9 +102,9 @@ class Conv(Windowed):
         found = [tiling.stem(self, filters.shape, x.dtype, self.channels_first)] if is_stem else []
         if device.architecture == 90 and tiling.suits_hopper(self, filters.shape):
             found += tiling.hopper(device, pixels, filters.shape, self.residual != "none")
-        return (
-            found if self.channels_first else found + tiling.cutlass(device, pixels, filters.shape)
-        )
+        if self.channels_first or (found and not headers.has_cutlass()):
+            return found
+        return found + tiling.cutlass(device, pixels, filters.shape)
 
     def tuning_key(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
         """Sizes within a fifth of each other share their choice."""

@@ -118,6 +118,10 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
             rows.append((count(len(nodes), "node"), reason))
             rows += [("", f"  {node}") for node in nodes if everything]
         lines += ["Kept in FP32", table(rows, "  ")]
+    if manifest.fp32_share is not None:
+        lines.append(f"Multiply-adds in FP32: {manifest.fp32_share:.1%}")
+        if manifest.fp32_cause and manifest.fp32_share >= 0.0005:
+            lines.append(printable(f"  first cause: {manifest.fp32_cause}"))
     return "\n".join(lines)
 
 
@@ -125,6 +129,8 @@ def _coverage(family: str, coverage: Coverage, everything: bool) -> list[str]:
     heading = f"{PLACES.get(family, family)}: {coverage.fused} of {coverage.found} fused"
     if coverage.layout_changes is not None:
         heading += f", with {count(coverage.layout_changes, 'layout change')}"
+    if verdicts := coverage.by_tensorrt:
+        heading += f"; TensorRT fused {sum(verdicts.values())} of the other {len(verdicts)}"
     rows = []
     for reason, nodes in coverage.by_reason().items():
         is_listed = everything or len(nodes) == 1

@@ -51,6 +51,9 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self._numbers = itertools.count()
         self._warned: set[str] = set()
         self._place: Any = None
+        self.attention: dict[str, bool] = {}
+        """For each Softmax or Attention node in a plan so far, whether TensorRT fused it."""
+        self._candidates: dict[str, str] = {}
         with contextlib.ExitStack() as stack:
             try:
                 self.folder = Path(
@@ -117,7 +120,11 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self, model: ir.Model, profiles: Sequence[Ranges], settings: BuilderSettings
     ) -> tuple[Path, dict[str, str]]:
         """A plan in `self.folder`, and the types of its inputs and outputs."""
+        from trtbuild.model.structure import all_nodes, describe, parsed_name
+
         plan = self.folder / f"{next(self._numbers)}.plan"
+        nodes = [n for n in all_nodes(model.graph) if n.op_type in ("Softmax", "Attention")]
+        self._candidates = {describe(node): parsed_name(node) for node in nodes}
         dtypes = self._call(
             "build",
             model=self._stage(model),
@@ -125,6 +132,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             profiles=records.encode(profiles),
             settings=records.encode(settings),
             traced=self._traced,
+            described=bool(nodes),
         )
         return plan, dtypes
 
@@ -134,7 +142,10 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self._place = self._place or WeightFile(self._weights, "weights")
         path = self.folder / "model.onnx"
         try:
-            proto = skeleton(model, self._place)
+            # TensorRT-RTX 1.6 reads no float64 from external data.
+            proto = skeleton(
+                model, lambda v, t: None if t.dtype.name == "DOUBLE" else self._place(v, t)
+            )
             for node in proto.graph.node:
                 # Or TensorRT refuses those that it has no fused kernel for, as in FP32.
                 given = [attribute.name for attribute in node.attribute]
@@ -159,6 +170,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                     return result
                 case {"error": [message, details, hint]}:
                     raise MachineError(message, *details, hint=hint)
+                case {"attention": fused}:
+                    self.attention |= {n: name in fused for n, name in self._candidates.items()}
                 case {"progress": [phase, done, total]}:
                     self._progress(phase, done, total)
                 case {"log": [level, text]} if text not in self._warned:

@@ -14,9 +14,13 @@ class Log:
     def __init__(self, trt: Any, emit: Callable[[int, str], None]) -> None:
         """`emit` gets everything but errors, with a level from `logging`."""
         errors = self._errors = deque[str]()
+        listings = self.listings = deque[str](maxlen=1)
+        """The last list of a plan's layers that the builder logged."""
         severity = trt.ILogger.Severity
 
         def log(_: object, level: Any, message: str) -> None:
+            if message.startswith("Layers:"):
+                listings.append(message)
             if any(noise in message for noise in _NOISE):
                 return
             if level in (severity.ERROR, severity.INTERNAL_ERROR):

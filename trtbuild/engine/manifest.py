@@ -20,6 +20,7 @@ FORMAT = 1
 FUSIONS = ("nms", "topk", "fpn", "attention", "conv")
 PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt", bundle.SUFFIX)
+_VERDICTS: dict[bool | None, str] = {True: "fused by TensorRT; ", False: "NOT fused by TensorRT; "}
 
 Precision = Literal["fp32", "fp16", "bf16"]
 
@@ -62,11 +63,14 @@ class Coverage:
     left: dict[str, str]
     """The reason for each of the others."""
     layout_changes: int | None = None
+    by_tensorrt: dict[str, bool] | None = None
+    """For each of those others, whether the plan's layers show that TensorRT fused it."""
 
     def by_reason(self) -> dict[str, list[str]]:
         groups: dict[str, list[str]] = {}
         for node, reason in self.left.items():
-            groups.setdefault(reason, []).append(node)
+            verdict = _VERDICTS.get((self.by_tensorrt or {}).get(node), "")
+            groups.setdefault(verdict + reason, []).append(node)
         return groups
 
 
@@ -132,6 +136,9 @@ class Manifest:
     """The elements in the max shapes before the first rebuild at run time."""
     distributions: dict[str, list[list[int]]] | None = None
     """For each axis that varied, the sizes collected and their counts."""
+    fp32_share: float | None = None
+    """In an FP16 or BF16 engine, the share of the multiply-adds at opt that are in FP32."""
+    fp32_cause: str | None = None
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

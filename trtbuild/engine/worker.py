@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from trtbuild import plugins, records
+from trtbuild.engine import layers
 from trtbuild.engine.backends import Backend
 from trtbuild.engine.libraries import load_libraries
 from trtbuild.engine.log import Log
@@ -69,16 +70,20 @@ class Worker:
         return last.node(), last.node_name(), first.desc() if is_parsers_own else cause
 
     def build(
-        self, model: str, plan: str, profiles: Any, settings: Any, traced: bool = False
+        self, model: str, plan: str, profiles: Any, settings: Any, traced: bool, described: bool
     ) -> dict[str, str]:
-        """Write the plan, and return the types of its inputs and outputs."""
+        """Write the plan, and return the types of its inputs and outputs.
+
+        With `described`, also send the nodes that are in TensorRT's fused attention.
+        """
         options: BuilderSettings = records.decode(BuilderSettings, settings)
         network, parser = self._new_parser()
         if not parser.parse_from_file(model):
             raise MachineError(f"{self._backend} cannot parse the model", self._log.cause())
         config = self._configure(options)
-        if traced:
+        if traced or described:
             config.profiling_verbosity = self._trt.ProfilingVerbosity.DETAILED
+        if traced:
             network.mark_unfused_tensors_as_debug_tensors()
         if options.version_compatible:  # Some of ONNX's operators are plugins of TensorRT's own.
             config.plugins_to_serialize = parser.get_used_vc_plugin_libraries()
@@ -95,11 +100,24 @@ class Worker:
                 hint="-v shows its whole log; another --precision or --backend may succeed",
             )
         Path(plan).write_bytes(memoryview(built))
+        if described and (found := self._layers(built)):
+            self.send(attention=layers.in_fused_attention(found))
         if cache is not None and options.timing_cache:
             self._store_timing_cache(config, cache, Path(options.timing_cache))
         tensors = [network.get_input(index) for index in range(network.num_inputs)]
         tensors += [network.get_output(index) for index in range(network.num_outputs)]
         return {t.name: numpy_name(t.dtype) for t in tensors}
+
+    def _layers(self, plan: Any) -> list[tuple[str, str]]:
+        """TensorRT-RTX may have no GPU on which to inspect a plan, but it logs the same."""
+        if self._backend.is_rtx:
+            return layers.from_log(self._log.listings.pop() if self._log.listings else "")
+        runtime = self._trt.Runtime(self._log.logger)
+        runtime.engine_host_code_allowed = True  # It is the plan that was just built.
+        if (engine := runtime.deserialize_cuda_engine(plan)) is None:
+            return []
+        form = self._trt.LayerInformationFormat.JSON
+        return layers.from_inspector(engine.create_engine_inspector().get_engine_information(form))
 
     def _configure(self, options: BuilderSettings) -> Any:
         trt, config = self._trt, self._builder.create_builder_config()

@@ -30,7 +30,8 @@ _FOLDED = 1 << 16
 class Sizes:
     """For a model whose types have been inferred."""
 
-    def __init__(self, model: ir.Model) -> None:
+    def __init__(self, model: ir.Model, within: Mapping[str, Range] | None = None) -> None:
+        """With a profile as `within`, the expressions are simpler, and hold only inside it."""
         self.dims: dict[ir.Value, Dims] = {}
         self.contents: dict[ir.Value, Array] = {}
         """Arrays of objects where they hold expressions."""
@@ -38,6 +39,7 @@ class Sizes:
         self.limits: dict[Expr, tuple[Size, Size | None]] = {}
         """What is proved of the symbols that depend on the data."""
         self._opsets = model.opset_imports
+        self._simplified = self.bounds(within).simplified if within else lambda number: number
         shape_inputs = analyse(model.graph).shape_inputs
         named: dict[object, Expr] = {}
         for value in model.graph.inputs:
@@ -122,7 +124,8 @@ class Sizes:
             is_trusted = not (x and x.node.domain)  # Declared sizes are often the traced ones.
             dims = [dim if isinstance(dim, int) and is_trusted else None for dim in value.shape]
         self.dims[value] = tuple(
-            self._symbol(value, axis) if dim is None else dim for axis, dim in enumerate(dims)
+            self._symbol(value, axis) if dim is None else self._simplified(dim)
+            for axis, dim in enumerate(dims)
         )
         for axis in (axis for axis, dim in enumerate(dims) if dim is None):
             if x and (limits := data_limits(x, axis)):
@@ -181,6 +184,7 @@ class Sizes:
         if largest <= MAX_SHAPE_TENSOR and len(shapes) == 1 and shapes[0] is not None:
             value = node.outputs[0]
             if value.dtype in TYPES and (array := output_contents(x, shapes[0])) is not None:
+                array = np.array([*map(self._simplified, array.flat)], object).reshape(array.shape)
                 is_constant = not any(isinstance(element, Expr) for element in array.flat)
                 assert value.dtype is not None
                 self.contents[value] = array.astype(value.dtype.numpy()) if is_constant else array

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import make_node
-from trtbuild.model.structure import name_of
+from trtbuild.model.structure import name_of, stand_for
 from trtbuild.plugins.spec import Operator
 
 
@@ -20,9 +20,13 @@ class Emitter:
     The helpers use only operators that are spelt alike in opset 11 and all later ones.
     """
 
-    def __init__(self, editor: Editor, anchor: ir.Node) -> None:
-        self.editor, self._anchor = editor, anchor
+    def __init__(self, editor: Editor, anchor: ir.Node, originals: Sequence[ir.Value] = ()) -> None:
+        self.editor, self._anchor, self._originals = editor, anchor, originals
         self._stem = anchor.name or name_of(anchor.outputs[0])
+
+    def standing_for(self, originals: Iterable[ir.Value]) -> Emitter:
+        """Return an emitter whose results have the collected magnitudes of those tensors."""
+        return Emitter(self.editor, self._anchor, list(originals))
 
     def value(self, given: Any) -> ir.Value:
         return given if isinstance(given, ir.Value) else self.editor.constant(given)
@@ -32,6 +36,8 @@ class Emitter:
         stem = f"{self._stem}/{op_type}"
         node = self.editor.node(op_type, values, stem, outputs=count, **attributes)
         self._anchor.prepend(node)
+        for result in node.outputs if self._originals else ():
+            stand_for(result, self._originals)
         return node.outputs
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
@@ -27,6 +27,11 @@ def stand_for(value: ir.Value, originals: Iterable[ir.Value]) -> None:
     value.meta[_COLLECTED_AS] = [name for old in originals for name in collected_as(old)]
 
 
+def is_named(values: Iterable[ir.Value], names: Collection[str]) -> bool:
+    """Whether any of them is, or stands for, one of those tensors."""
+    return any(name in names for value in values for name in collected_as(value))
+
+
 def op(node: ir.Node | None) -> str:
     """The operator's name, with its domain unless it is ONNX's own."""
     if node is None:
@@ -36,6 +41,11 @@ def op(node: ir.Node | None) -> str:
 
 def describe(node: ir.Node) -> str:
     return f"{node.name or next((v.name for v in node.outputs if v.name), '?')} ({op(node)})"
+
+
+def label(node: ir.Node) -> str:
+    """Its name in a manifest."""
+    return node.name or name_of(node.outputs[0])
 
 
 def parsed_name(node: ir.Node) -> str:

@@ -97,6 +97,9 @@ def assemble(
         if options.append_nms:
             whole.metadata_props[APPENDED_NMS] = json.dumps(options.appended_nms())
         save_model(whole, Path(options.save_onnx))
+    if (blocks := prepared.coverage.get("attention")) and blocks.left:
+        verdicts = {node: fused for node, fused in builder.attention.items() if node in blocks.left}
+        prepared.coverage["attention"] = replace(blocks, by_tensorrt=verdicts or None)
     fusions, statistics = count_fusions(whole.graph), shaping.collection.statistics
     spread = distributions(statistics.counts()) if statistics else {}
     manifest = Manifest(
@@ -122,6 +125,8 @@ def assemble(
         buffers=built.buffers or None,
         kernels=kernel_uses(graph, shaping.profiles, collected) or None,
         coverage=prepared.coverage or None,
+        fp32_share=prepared.fp32_share,
+        fp32_cause=prepared.fp32_cause,
     )
     return manifest, built.files, recipe
 

@@ -22,6 +22,8 @@ from trtbuild.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
+_MOST_IN_FP32 = 0.05
+
 
 def build(
     model: PathLike,
@@ -58,6 +60,12 @@ def build(
                 for file, target in zip(files, drafts, strict=True):
                     shutil.move(file, target)
         copy_engine(draft.path, output, manifest)
+    if (manifest.fp32_share or 0) > _MOST_IN_FP32:
+        log.warning(
+            "%.0f%% of the model's multiply-adds stay in FP32; the first cause is: %s",
+            100 * (manifest.fp32_share or 0),
+            manifest.fp32_cause,
+        )
     if conflict:
         log.warning("%s", conflict)
     return manifest

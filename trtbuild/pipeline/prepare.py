@@ -3,28 +3,41 @@
 from __future__ import annotations
 
 import logging
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtbuild.engine.manifest import Coverage, Precision
+from trtbuild.engine.manifest import FUSIONS, Coverage, Precision
 from trtbuild.errors import InputError, did_you_mean
-from trtbuild.graph.attention.fusion import fuse_attention
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.graph.attention.blocks import is_attention
+from trtbuild.graph.attention.fusion import rewrite_attention
 from trtbuild.graph.fusions.choice import Choice, fuse
+from trtbuild.graph.fusions.gelu import may_be_gelu, rewrite_gelus
+from trtbuild.graph.fusions.patches import is_patch_embedding, rewrite_patches
 from trtbuild.graph.fusions.yolo import append_nms
 from trtbuild.graph.layout.folding import fold_affine
 from trtbuild.graph.layout.fusion import fuse_convolutions
-from trtbuild.graph.normalise import raise_opset
+from trtbuild.graph.normalise import prune, raise_opset
 from trtbuild.graph.precision.rewrite import narrow_model
+from trtbuild.graph.precision.share import fp32_share
 from trtbuild.graph.simplify import simplify
+from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import name_of, op
 from trtbuild.pipeline.cut_ranges import learn_types
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.recipe import Recipe
 from trtbuild.pipeline.shaping import Shaping
+from trtbuild.plugins import headers
+from trtbuild.plugins.conv import tiling
+from trtbuild.plugins.conv.conv import Conv
 from trtbuild.progress import Progress
+from trtbuild.shapes.ranges import Shape
 
 log = logging.getLogger(__name__)
+
+Named = dict[str, list[str]]
 
 _NARROW: dict[Precision, ir.DataType] = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _BF16_OPSET = 22
@@ -36,6 +49,8 @@ class Prepared:
     model: ir.Model
     kept_in_fp32: dict[str, list[str]] = field(default_factory=dict)
     coverage: dict[str, Coverage] = field(default_factory=dict)
+    fp32_share: float | None = None
+    fp32_cause: str | None = None
 
 
 def prepare(
@@ -47,14 +62,7 @@ def prepare(
     choice: Choice,
 ) -> Prepared:
     """Takes a normalised model over."""
-    names = {
-        name for node in model.graph for name in (node.name, *map(name_of, node.outputs)) if name
-    }
-    for name in set(options.keep_fp32) - names:
-        raise InputError(
-            f"--keep-fp32: the model has no node or tensor '{name}'",
-            hint=did_you_mean(name, names) or "give a node's name, or that of its result",
-        )
+    named, spared = _resolved(model, options, recipe)
     if options.precision == "bf16":
         model = raise_opset(model, _BF16_OPSET)
     if appended := options.appended_nms():
@@ -63,32 +71,81 @@ def prepare(
     progress("Fusing", 0, None)
     model = fuse(model, shaping.profile, choice)
     is_wanted = choice.wants("attention", lambda: False, better=False)
-    fused, left = fuse_attention(model, shaping.profile, is_wanted)
+    is_narrow = options.precision != "fp32"
+    if any(
+        ((is_wanted or is_narrow) and is_attention(node))
+        or (is_narrow and (is_patch_embedding(node) or may_be_gelu(node)))
+        for node in model.graph
+    ):
+        model = raise_opset(model, 11)  # The first whose Slice takes inputs, and Equal floats.
+    fused, left = rewrite_attention(
+        model, shaping.profile, fuses=is_wanted, respells=is_narrow, spared=spared
+    )
     if fused or left:
         coverage["attention"] = Coverage(fused + len(left), fused, left)
     if choice.is_bundle:
         learn_types(model, shaping.profile)
     wants_conv = choice.wants("conv", lambda: False, better=False)
     wants_conv &= options.precision == "fp16" or choice.is_exact
+    if is_narrow:
+        rewrite_patches(model, spared)
+        rewrite_gelus(model, spared)
+        prune(model)
+        infer_types(model)
     wants_conv &= any(op(node) == "Conv" for node in model.graph)
     dtype = _NARROW.get(options.precision, ir.DataType.FLOAT)
     if wants_conv:
         model = raise_opset(model, 11)  # The first whose Slice takes inputs.
         simplify(model, shaping.profile)
-    if wants_conv or options.precision != "fp32":  # Before rounding, so that it rounds once.
-        fold_affine(model, {*options.keep_fp32, *recipe.repaired})
-    kept = {} if options.precision == "fp32" else _narrow(model, shaping, options, recipe, progress)
-    convs = fuse_convolutions(model, dtype if wants_conv else None)
+    if wants_conv or is_narrow:  # Before rounding, so that it rounds once.
+        fold_affine(model, spared)
+    prepared = Prepared(model, coverage=coverage)
+    if is_narrow:
+        progress(f"Converting to {options.precision.upper()}", 0, None)
+        kept = prepared.kept_in_fp32 = _narrow(model, shaping, options, recipe, named)
+        prepared.fp32_share, prepared.fp32_cause = fp32_share(model, shaping.profile, kept)
+    convs = fuse_convolutions(model, dtype if wants_conv else None, _runs_here(options))
     if convs.fused or convs.left:
         found = convs.fused + len(convs.left)
         coverage["conv"] = Coverage(found, convs.fused, convs.left, convs.layout_changes)
-    return Prepared(model, kept, coverage)
+    return prepared
+
+
+def _resolved(model: ir.Model, options: BuildOptions, recipe: Recipe) -> tuple[Named, set[str]]:
+    """Return by reason the nodes that are named for FP32, each with its tensors, which can be
+    followed through rewrites. Return also the names that no rewrite may merge away.
+    """
+    made = {name_of(v): [name_of(v)] for node in model.graph for v in node.outputs if v.name}
+    made |= {node.name: [*map(name_of, node.outputs)] for node in model.graph if node.name}
+    for name in set(options.keep_fp32) - made.keys():
+        raise InputError(
+            f"--keep-fp32: the model has no node or tensor '{name}'",
+            hint=did_you_mean(name, made) or "give a node's name, or that of its result",
+        )
+    named = {"asked for": options.keep_fp32, "found by --verify": recipe.repaired}
+    for reason, nodes in (recipe.kept_in_fp32 or {}).items():
+        named[reason] = [*nodes, *named.get(reason, ())]
+    whole = {
+        reason: [other for name in names for other in (name, *made.get(name, ()))]
+        for reason, names in named.items()
+    }
+    return whole, {*whole["asked for"], *whole["found by --verify"]}
+
+
+def _runs_here(options: BuildOptions) -> Callable[[Conv, Shape], bool]:
+    """Under `--plugins all` without CUTLASS, only the convolutions that need none of it."""
+    if options.families() != frozenset(FUSIONS) or headers.has_cutlass():
+        return lambda conv, filters: True
+    gpu = find_gpu(options.device)
+    is_hopper = gpu is not None and gpu.capability == (9, 0) and not options.targets
+    return lambda conv, filters: (
+        tiling.is_stem(conv, filters) or (is_hopper and tiling.suits_hopper(conv, filters))
+    )
 
 
 def _narrow(
-    model: ir.Model, shaping: Shaping, options: BuildOptions, recipe: Recipe, progress: Progress
+    model: ir.Model, shaping: Shaping, options: BuildOptions, recipe: Recipe, named: Named
 ) -> dict[str, list[str]]:
-    progress(f"Converting to {options.precision.upper()}", 0, None)
     statistics = shaping.collection.statistics
     is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
     if options.precision == "fp16" and not is_known:
@@ -97,9 +154,6 @@ def _narrow(
             "overflow; build with --data, or with --ranges from `trtbuild collect`"
         )
     magnitudes = statistics.magnitudes if statistics else None
-    named = {"asked for": options.keep_fp32, "found by --verify": recipe.repaired}
-    for reason, nodes in (recipe.kept_in_fp32 or {}).items():
-        named[reason] = [*nodes, *named.get(reason, ())]
     is_replayed = recipe.kept_in_fp32 is not None
     return narrow_model(
         model, _NARROW[options.precision], magnitudes, named, only_named=is_replayed

@@ -8,7 +8,6 @@ from __future__ import annotations
 import ctypes
 import json
 import math
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -16,11 +15,11 @@ from typing import Any
 
 import numpy as np
 
+from trtbuild.engine.layers import onnx_nodes
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins.dtypes import numpy_name
 from trtbuild.shapes.feeds import Array
 
-_NODE = re.compile(r"\[ONNX Layer: ([^\x1e\x1f]*)\]")
 _PACKED = ("INT4", "FP4")
 _unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
     ("PyCapsule_GetPointer", ctypes.pythonapi)
@@ -47,7 +46,7 @@ def read_layers(information: str) -> dict[str, list[Layer]]:
     """
     writers: dict[str, list[Layer]] = {}
     for entry in json.loads(information)["Layers"]:
-        nodes = tuple(_NODE.findall(entry.get("Metadata", "")))
+        nodes = onnx_nodes(entry.get("Metadata", ""))
         sources = [writers[t["Name"]][-1] for t in entry["Inputs"] if t["Name"] in writers]
         layer = Layer(entry["Name"], nodes or (sources[0].nodes if sources else ()))
         for tensor in entry["Outputs"]:

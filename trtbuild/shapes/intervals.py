@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.shapes.symbolic import SYMBOLS, Expr, Number, Size, apply, symbols
+from trtbuild.shapes.symbolic import SYMBOLS, Expr, Number, Size, apply, product, symbols
 
 Interval = tuple[Any, Any]
 """The least and greatest value: numbers, or arrays with an element for each cell of a grid."""
@@ -32,10 +32,45 @@ class Bounds:
         """`known` gives a symbol's bounds, which may be sizes themselves."""
         self._known = known
         self._intervals: dict[Expr, Interval] = {}
+        self._simplified: dict[Expr, Any] = {}
 
     def __call__(self, size: Size) -> tuple[int, int]:
         low, high = self._interval(size)
         return int(low), int(high)
+
+    def at_most(self, a: Size, b: Size) -> bool:
+        """Whether `a <= b` is proved."""
+        return self(b - a)[0] >= 0
+
+    def simplified(self, number: Number) -> Any:
+        """Return an expression that equals `number` within the bounds, less the choices that they
+        decide. Where `h` is at least 1, `h - max(h - 1, 0)` is 1.
+        """
+        if not isinstance(number, Expr) or number.op in SYMBOLS:
+            return number
+        if number not in self._simplified:
+            self._simplified[number] = (
+                sum(product(map(self.simplified, term)) for term in number.args)
+                if number.op == "sum"
+                else self._decided(number.op, [*map(self.simplified, number.args)])
+            )
+        return self._simplified[number]
+
+    def _decided(self, op: str, args: list[Any]) -> Any:
+        match op, args:
+            case "min" | "max", [a, b] if self.at_most(a, b) or self.at_most(b, a):
+                return a if self.at_most(a, b) == (op == "min") else b
+            case "less", [a, b] if self.at_most(a + 1, b) or self.at_most(b, a):
+                return int(self.at_most(a + 1, b))
+            case "equal", [a, b] if a == b or self.at_most(a + 1, b) or self.at_most(b + 1, a):
+                return int(a == b)
+            case "broadcast", [a, b]:  # A size above 1 decides, or the two do not broadcast.
+                return a if self(a)[0] > 1 else b if self(b)[0] > 1 else broadcast(a, b)
+            case "where", [condition, a, b]:
+                return where(condition, a, b)
+            case "floordiv", [a, b] if b != 0:
+                return a // b
+        return apply(op, *args)
 
     def _interval(self, expr: Number) -> Interval:
         if not isinstance(expr, Expr):

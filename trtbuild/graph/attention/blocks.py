@@ -6,13 +6,21 @@ import itertools
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect, inputs_of, source
+from trtbuild.graph.attention.masks import Logits, MaskReader, Term
+from trtbuild.graph.fusions.matching import (
+    VIEWS,
+    MismatchError,
+    expect,
+    inputs_of,
+    is_private,
+    scaling,
+    source,
+    users,
+)
 from trtbuild.graph.shape_rules import RESHAPES, Dims
 from trtbuild.graph.sizes import Sizes
-from trtbuild.model.dependence import reads_contents
 from trtbuild.model.structure import constant, describe, input_at, op
 from trtbuild.shapes.symbolic import Size, product
 
@@ -33,43 +41,19 @@ class Operand:
 
 
 @dataclass
-class Term:
-    """Something added to the scores, or a condition under which `fill` replaces them."""
-
-    value: ir.Value
-    scores: Dims
-    factor: float = 1.0
-    fill: float | None = None
-    fills_if: bool = True
-
-
-@dataclass
 class Block:
     operands: list[Operand]
     result: Operand
-    scale: float
-    terms: list[Term] = field(default_factory=list)
+    scores: Term
+    """The product of the queries and the keys, with its scale."""
+    logits: Logits
     causal: bool = False
     zero_empty_rows: bool = False
     inner: list[ir.Value] = field(default_factory=list)
 
-
-def users(value: ir.Value) -> list[ir.Node]:
-    return [user for user in value.consumers() if reads_contents(user)]
-
-
-def is_private(value: ir.Value) -> bool:
-    return len(users(value)) == 1 and not value.is_graph_output()
-
-
-def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
-    """What the node multiplies by a positive constant, and that constant."""
-    if node and op(node) in ("Mul", "Div"):
-        for x, by in (inputs_of(node), inputs_of(node)[::-1])[: 1 + (op(node) == "Mul")]:
-            array = constant(by)
-            if array is not None and array.size == 1 and 0 < float(array.item()) < np.inf:
-                return x, float(array.item()) ** (1 if op(node) == "Mul" else -1)
-    return None
+    @property
+    def biases(self) -> list[Term]:
+        return [term for term in self.logits.terms if term is not self.scores]
 
 
 def _back(value: ir.Value, reach: int = _REACH) -> list[ir.Value] | None:
@@ -105,17 +89,23 @@ def _dims(value: ir.Value, sizes: Sizes) -> Dims:
     return sizes.dims[value]
 
 
-def read_block(node: ir.Node, sizes: Sizes) -> Block:
+def is_over_last_axis(softmax: ir.Node, sizes: Sizes) -> bool:
+    opset = softmax.graph.opset_imports.get("", 13) if softmax.graph else 13
+    axis = softmax.attributes.get_int("axis", -1 if opset >= 13 else 1)
+    dims = sizes.dims.get(inputs_of(softmax)[0])
+    return dims is not None and axis in (-1, len(dims) - 1)
+
+
+def read_block(node: ir.Node, reader: MaskReader) -> Block:
+    sizes = reader.sizes
     if op(node) == "Attention":
-        return _from_node(node, sizes)
+        return _from_node(node, reader)
     before, after = _back(inputs_of(node)[0]) or [], _onward(node.outputs[0]) or []
     first, second = before[-1].producer(), after[-1].producer()
     assert first and second
     expect(op(first) == op(second) == "MatMul", "it multiplies with Einsum")
     scores = _dims(before[-1], sizes)
-    opset = node.graph.opset_imports.get("", 13) if node.graph else 13
-    axis = node.attributes.get_int("axis", -1 if opset >= 13 else 1)
-    expect(axis in (-1, len(_dims(before[0], sizes)) - 1), "its Softmax is not over the keys")
+    expect(is_over_last_axis(node, sizes), "its Softmax is not over the keys")
     for given, made in itertools.pairwise([*before[::-1], *after[:-1]]):
         old, new = sizes.dims[given], _dims(made, sizes)
         if op(made.producer()) in RESHAPES:
@@ -136,13 +126,29 @@ def read_block(node: ir.Node, sizes: Sizes) -> Block:
         is_keys = len(operands) == 1
         dims = (*own, b, a) if is_keys else (*own, a, b)
         operands.append(Operand(value, "columns" if is_keys else "rows", dims))
-    block = Block(operands, Operand(after[-1], "rows", operands[0].dims), 1.0)
-    _read_scores(block, before[::-1], sizes)
+    logits = reader.read(before[0], sizes.dims[before[0]], before[:-1])
+    block = Block(
+        operands,
+        Operand(after[-1], "rows", (*operands[0].dims[:3], operands[2].dims[3])),
+        _scores(logits, before),
+        logits,
+    )
     _read_probabilities(block, after[:-1])
-    for term in block.terms:
-        expect(len(term.scores) > 2 or len(scores) == 2, "its scores are reshaped")
+    is_flat = len(scores) > 2 and any(len(dims) == 2 for _, dims in logits.operands(block.scores))
+    expect(not is_flat, "its scores are reshaped")
     block.inner = [*before[::-1], *after[:-1]]
     return block
+
+
+def own_dims(block: Block, sizes: Sizes, value: ir.Value | None = None) -> Dims:
+    """The dims of the block's result, or of a view of it, in terms of those of its queries.
+
+    The mask's dims are broadcast into the result's, though they cannot make it larger.
+    """
+    result, q = (sizes.dims.get(x.value, ()) for x in (block.result, block.operands[0]))
+    pairs = list(zip(result[::-1], q[::-1], strict=False))[1:]
+    same: dict[Size, Size] = {theirs: ours for theirs, ours in pairs if not isinstance(theirs, int)}
+    return tuple(same.get(dim, dim) for dim in sizes.dims[value or block.result.value])
 
 
 def _split_lead(q: ir.Value, lead: Dims, sizes: Sizes) -> tuple[Size, Size]:
@@ -159,25 +165,16 @@ def _split_lead(q: ir.Value, lead: Dims, sizes: Sizes) -> tuple[Size, Size]:
     return folded, 1
 
 
-def _read_scores(block: Block, path: list[ir.Value], sizes: Sizes) -> None:
-    for given, made in itertools.pairwise(path):
-        node = made.producer()
-        assert node is not None
-        expect(is_private(given), "its scores are used elsewhere too")
-        others = [value for value in inputs_of(node) if value is not given]
-        if found := scaling(node):
-            block.scale *= found[1]
-            for term in block.terms:
-                term.factor *= found[1]
-        elif others and (op(node) == "Add" or (op(node) == "Sub" and node.inputs[0] is given)):
-            block.terms.append(Term(others[0], sizes.dims[given], -1 if op(node) == "Sub" else 1))
-        elif op(node) == "Where" and (fill := _scalar(others[-1])) is not None and fill < 0:
-            block.terms.append(Term(others[0], sizes.dims[given], 1, fill, node.inputs[2] is given))
-        elif op(node) in ("Mul", "Div"):
-            raise MismatchError("its scale is not one positive constant")
-        else:
-            expect(op(node) in RESHAPES | {"Cast"}, f"its scores go through {describe(node)}")
-    expect(is_private(path[-1]), "its scores are used elsewhere too")
+def _scores(logits: Logits, path: list[ir.Value]) -> Term:
+    """`path` leads from the Softmax's input back to the product."""
+    expect(all(map(is_private, path)), "its scores are used elsewhere too")
+    for value, _ in logits.operands():
+        if value in path[:-1] and (node := value.producer()):
+            expect(op(node) not in ("Mul", "Div"), "its scale is not one positive constant")
+            raise MismatchError(f"its scores go through {describe(node)}")
+    found = [term for term in logits.terms if term.value is path[-1]]
+    expect(len(found) == 1 and found[0].factor > 0, "its scale is not one positive constant")
+    return found[0]
 
 
 def _scalar(value: ir.Value | None) -> float | None:
@@ -185,13 +182,21 @@ def _scalar(value: ir.Value | None) -> float | None:
     return float(array.item()) if array is not None and array.size == 1 else None
 
 
+def guard_after(probabilities: ir.Value) -> ir.Node | None:
+    """The Where that turns their NaNs into 0, as PyTorch exports for rows that are hidden whole."""
+    for node in users(probabilities):
+        if op(node) == "Where" and node.inputs[2] is probabilities and _scalar(node.inputs[1]) == 0:
+            test = inputs_of(node)[0].producer()
+            if test and op(test) == "IsNaN" and test.inputs[0] is probabilities:
+                return node
+    return None
+
+
 def _read_probabilities(block: Block, path: list[ir.Value]) -> None:
     for given, made in zip(path, [*path[1:], None], strict=True):
         node, readers = made and made.producer(), 1
         if node and op(node) == "Where":
-            test = inputs_of(node)[0].producer()
-            is_guard = test and op(test) == "IsNaN" and test.inputs[0] is node.inputs[2] is given
-            expect(is_guard and _scalar(node.inputs[1]) == 0, "its probabilities are masked again")
+            expect(node is guard_after(given), "its probabilities are masked again")
             expect(is_private(inputs_of(node)[0]), "its probabilities are used elsewhere too")
             block.zero_empty_rows, readers = True, 2
         elif node:
@@ -202,8 +207,8 @@ def _read_probabilities(block: Block, path: list[ir.Value]) -> None:
         expect(is_own, "its probabilities are used elsewhere too")
 
 
-def _from_node(node: ir.Node, sizes: Sizes) -> Block:
-    attributes = node.attributes
+def _from_node(node: ir.Node, reader: MaskReader) -> Block:
+    attributes, sizes = node.attributes, reader.sizes
     is_used = [bool(value.uses() or value.is_graph_output()) for value in node.outputs]
     expect(not any(is_used[3:]), "its probabilities are used elsewhere too")
     expect(not any(node.inputs[4:]) and not any(is_used[1:]), "it has a cache of keys and values")
@@ -222,13 +227,16 @@ def _from_node(node: ir.Node, sizes: Sizes) -> Block:
     q, k, _ = operands
     if not isinstance(size := q.dims[3], int):
         raise MismatchError("its head size is not fixed")
-    result = Operand(node.outputs[0], q.form, q.dims)
-    block = Block(operands, result, attributes.get_float("scale", size**-0.5), zero_empty_rows=True)
-    block.causal = bool(attributes.get_int("is_causal", 0))
-    expect(block.scale > 0, "its scale is not one positive constant")
+    dims, logits = (*q.dims[:3], k.dims[2]), Logits()
+    scores = Term(node.outputs[0], dims, attributes.get_float("scale", size**-0.5))
+    expect(scores.factor > 0, "its scale is not one positive constant")
     if mask := input_at(node, 3):
-        keys = _dims(mask, sizes)[-1]
-        expect(keys == k.dims[2] or not isinstance(keys, int), "its mask is shorter than its keys")
-        fill = -np.inf if mask.dtype == ir.DataType.BOOL else None
-        block.terms.append(Term(mask, (*q.dims[:3], k.dims[2]), 1, fill, fills_if=False))
-    return block
+        keys, opset = _dims(mask, sizes)[-1], node.graph.opset_imports[""] if node.graph else 23
+        may_differ = opset < 24 and not isinstance(keys, int)  # From 24 on, a short one is padded.
+        expect(keys == k.dims[2] or may_differ, "its mask may be shorter than its keys")
+        is_boolean = mask.dtype == ir.DataType.BOOL
+        logits = reader.hidden_unless(mask, dims) if is_boolean else reader.read(mask, dims)
+    logits = Logits((scores, *logits.terms), logits.steps)
+    causal = bool(attributes.get_int("is_causal", 0))
+    result = Operand(node.outputs[0], q.form, q.dims)
+    return Block(operands, result, scores, logits, causal, zero_empty_rows=True)

@@ -1,25 +1,33 @@
-"""Replace each block, from its projections to the reshape after it."""
+"""Give each block to our operator, or spell it for TensorRT."""
 
 from __future__ import annotations
 
+import contextlib
+import logging
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import onnx_ir as ir
 
 from trtbuild.graph.attention.blocks import (
     Block,
-    Operand,
-    Term,
     is_attention,
-    is_private,
+    is_over_last_axis,
+    own_dims,
     read_block,
-    users,
 )
-from trtbuild.graph.attention.masks import emit_mask, find_causal
-from trtbuild.graph.attention.operands import Source, find_sources, merge_projections
+from trtbuild.graph.attention.kernel_masks import KernelMask
+from trtbuild.graph.attention.masks import MaskReader
+from trtbuild.graph.attention.offsets import Shared
+from trtbuild.graph.attention.operands import (
+    Source,
+    find_sources,
+    merge_projections,
+    without_repeats,
+)
+from trtbuild.graph.attention.stock import respell_block, respell_mask
 from trtbuild.graph.attention.views import View
-from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect
+from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect, is_private, users
 from trtbuild.graph.fusions.reshaping import Reshaper
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.simplify import simplify
@@ -31,41 +39,56 @@ from trtbuild.model.structure import all_nodes, describe, op, stand_for
 from trtbuild.plugins.attention.attention import LARGEST_HEAD, TYPES, Attention
 from trtbuild.shapes.intervals import Bounds
 from trtbuild.shapes.ranges import Range
-from trtbuild.shapes.symbolic import Size
 
-_NOT_ASKED = "left to TensorRT's own attention; --plugins attention or --tune chooses ours"
+log = logging.getLogger(__name__)
+
+_NOT_ASKED = "--plugins attention or --tune chooses ours"
 
 
-def fuse_attention(
-    model: ir.Model, profile: Mapping[str, Range], is_wanted: bool
+def rewrite_attention(
+    model: ir.Model,
+    profile: Mapping[str, Range],
+    *,
+    fuses: bool,
+    respells: bool,
+    spared: Collection[str] = (),
 ) -> tuple[int, dict[str, str]]:
-    """How many blocks are fused, and why each of the others is not."""
+    """Return how many blocks our operator takes, and why it takes none of the others.
+
+    With `respells`, those others are made ready for FP16 or BF16. No tensor of `spared` is merged
+    with another.
+    """
     found = [node for node in all_nodes(model.graph) if is_attention(node)]
-    if not found or not is_wanted:
+    if not found or not (fuses or respells):
         return 0, dict.fromkeys(map(describe, found), _NOT_ASKED)
-    sizes, blocks, left = simplify(model, profile), {}, {}
-    for node in filter(is_attention, all_nodes(model.graph)):
+    simplify(model, profile)
+    sizes, left, fused = Sizes(model, profile), {}, 0
+    reader = MaskReader(model.graph, sizes, sizes.bounds(profile))
+    editor, shared = Editor(model.graph), Shared(Reshaper(model.graph, sizes), reader.conditions)
+    for node in [node for node in all_nodes(model.graph) if is_attention(node)]:
+        block, why = None, _NOT_ASKED
         try:
             expect(node.graph is model.graph, "it is inside a subgraph")
-            blocks[node] = read_block(node, sizes)
+            block = read_block(node, reader)
+            if fuses:
+                _check(block, reader.bounds)
+                _replace(block, reader, editor, shared, spared)
+                fused += 1
+                continue
         except MismatchError as error:
-            left[describe(node)] = str(error)
-    find_causal(model, list(blocks.values()), profile)
-    editor, reshaper, fused = Editor(model.graph), Reshaper(model.graph, sizes), 0
-    readers: dict[ir.Value, list[Operand | Term]] = {}
-    for block in blocks.values():
-        for given in list[Operand | Term]([*block.operands, *block.terms]):
-            readers.setdefault(given.value, []).append(given)
-    for node in blocks:  # In order, so the values that a block reads are already the new ones.
-        try:
-            _check(blocks[node], sizes.bounds(profile))
-            old, new = _replace(blocks[node], editor, sizes, reshaper)
-        except MismatchError as error:
-            left[describe(node)] = str(error)
+            why = str(error) if fuses else why
+        left[describe(node)] = why
+        if not respells or node.graph is not model.graph:
             continue
-        fused += 1
-        for reader in readers.get(old, ()):
-            reader.value = new
+        with contextlib.suppress(MismatchError):
+            if block and block.inner:
+                respell_block(node, block, editor, shared, spared)
+                continue
+        try:
+            if op(node) == "Attention" or is_over_last_axis(node, sizes):
+                respell_mask(node, reader, editor, shared)
+        except MismatchError as error:
+            log.info("the mask of %s keeps its spelling: %s", describe(node), error)
     prune(model)
     model.graph.sort()
     infer_types(model)
@@ -80,29 +103,37 @@ def _check(block: Block, bounds: Bounds) -> None:
     size = bounds(q[3])[1]
     expect(size <= LARGEST_HEAD, f"its head size is {size}, and our kernel takes {LARGEST_HEAD}")
     expect(bounds(q[3]) == bounds(v[3]), "its values have another head size than its queries")
-    is_broadcast = not bounds(q[0]) == bounds(k[0]) == bounds(v[0])
+    is_broadcast = bounds(q[0]) != bounds(k[0]) and bounds(k[0]) != (1, 1)
+    is_broadcast |= bounds(k[0]) != bounds(v[0])
     is_broadcast |= bounds(k[1]) != bounds(v[1]) or bounds(k[1])[1] > bounds(q[1])[1]
     expect(not is_broadcast, "its q, k and v are broadcast against each other")
 
 
 def _replace(
-    block: Block, editor: Editor, sizes: Sizes, reshaper: Reshaper
-) -> tuple[ir.Value, ir.Value]:
-    anchor = block.result.value.producer()
+    block: Block,
+    reader: MaskReader,
+    editor: Editor,
+    shared: Shared,
+    spared: Collection[str],
+) -> None:
+    anchor, sizes, reshaper = block.result.value.producer(), reader.sizes, shared.reshaper
     assert anchor is not None
-    emit, sources = Emitter(editor, anchor), find_sources(block.operands, sizes)
-    scale = block.scale * math.prod(source.scale for source in sources)
+    emit = shared.emit = Emitter(editor, anchor)
+    q, k, v = sources = find_sources(block.operands, sizes)
+    if q.third is None:
+        sources = [q, *without_repeats(k, v, sizes)]
+    scale = block.scores.factor * math.prod(source.scale for source in sources)
     after, order = _destination(block, sizes)
     skipped = [*block.inner, *after, *(value for source in sources for value in source.skipped)]
-    if sources[0].third is not None:
-        sources = sources[:1]
-    elif merged := merge_projections(sources, emit):
+    if q.third is not None:
+        sources = [q]
+    elif merged := merge_projections(sources, emit, spared):
         sources, skipped = [merged], skipped + merged.skipped
     reshaper.begin(anchor, skipped)
     inputs = [_as_laid_out(source, emit, reshaper) for source in sources]
-    mask, masks = emit_mask(block, emit, reshaper)
+    attributes, masks = KernelMask(block, reader, shared).emit()
     layout = ",".join(source.layout.replace("d", "") + "d" for source in sources)
-    operator = Attention(scale, layout, mask, block.causal, block.zero_empty_rows)
+    operator = Attention(scale, layout, zero_empty_rows=block.zero_empty_rows, **attributes)
     (result,) = emit.operator(operator, *inputs, *masks)
     stand_for(result, after[:1])
 
@@ -114,10 +145,9 @@ def _replace(
         result = emit("Transpose", split, perm=["bshd".index(letter) for letter in order])
         dims = [block.result.dims["bhsd".index(letter)] for letter in order]
     result = reshaper.reshape(emit, result, dims, wanted)
-    reshaper.release(emit, skipped)
-    sizes.dims[result] = tuple(wanted)
+    result.type, sizes.dims[result] = after[-1].type, tuple(wanted)
+    reshaper.release(editor, skipped)
     editor.replace(after[-1], result)
-    return after[-1], result
 
 
 def _as_laid_out(source: Source, emit: Emitter, reshaper: Reshaper) -> ir.Value:
@@ -125,7 +155,7 @@ def _as_laid_out(source: Source, emit: Emitter, reshaper: Reshaper) -> ir.Value:
     if source.layout.endswith("d"):
         return value
     order = sorted(range(len(source.layout)), key=lambda axis: source.layout[axis] == "d")
-    return emit("Transpose", value, perm=order)
+    return emit.standing_for([value])("Transpose", value, perm=order)
 
 
 def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
@@ -135,13 +165,7 @@ def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
         if user.inputs[0] is not chain[-1] or user.graph is not chain[0].graph:
             break
         chain.append(user.outputs[0])
-    # The mask's dims are broadcast into the result's, though they cannot make it larger.
-    own = zip(
-        sizes.dims.get(chain[0], ())[::-1], sizes.dims[block.operands[0].value][::-1], strict=False
-    )
-    same: dict[Size, Size] = {theirs: ours for theirs, ours in own if not isinstance(theirs, int)}
-    for value in filter(sizes.dims.__contains__, chain):
-        sizes.dims[value] = tuple(same.get(dim, dim) for dim in sizes.dims[value])
+    sizes.dims |= {value: own_dims(block, sizes, value) for value in chain if value in sizes.dims}
     for end in range(len(chain), 1, -1):
         try:
             expect(chain[end - 1] in sizes.dims, "its shapes are not known")

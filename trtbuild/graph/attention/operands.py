@@ -2,20 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
+from typing import Literal
 
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.attention.blocks import Operand, is_private, scaling
+from trtbuild.graph.attention.blocks import Operand
 from trtbuild.graph.attention.views import PICKS, View
-from trtbuild.graph.fusions.matching import VIEWS, MismatchError, expect, inputs_of
+from trtbuild.graph.fusions.matching import (
+    VIEWS,
+    MismatchError,
+    expect,
+    inputs_of,
+    is_private,
+    scaling,
+)
+from trtbuild.graph.fusions.projections import projection
 from trtbuild.graph.shape_rules import Dims
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.emit import Emitter
-from trtbuild.model.structure import constant, input_at, op, stand_for
-from trtbuild.shapes.feeds import Array
+from trtbuild.model.structure import is_named, op, stand_for
+from trtbuild.shapes.symbolic import exact_quotient, product
 
 
 @dataclass
@@ -64,44 +73,58 @@ def _through(chain: list[ir.Value], operand: Operand, sizes: Sizes) -> Source:
     return Source(chain[0], layout, tuple(named[a] for a in layout), view.third, scale, chain[1:])
 
 
-def _projection(value: ir.Value) -> tuple[ir.Value, Array, Array, list[ir.Value]] | None:
-    """The input, weights and bias of `value = x @ weights + bias`, and the values on the way."""
-    made, bias, node = [value], None, value.producer()
-    if node and op(node) == "Add":
-        product, added = sorted(inputs_of(node), key=lambda given: constant(given) is not None)
-        made, bias, node = [value, product], constant(added), product.producer()
-        if bias is None or bias.ndim != 1 or op(node) != "MatMul":
-            return None
-    weights = constant(input_at(node, 1)) if node and op(node) in ("MatMul", "Gemm") else None
-    if node is None or weights is None or weights.ndim != 2 or not all(map(is_private, made)):
+def without_repeats(k: Source, v: Source, sizes: Sizes) -> list[Source]:
+    """The keys and the values from before their heads were repeated for a group of queries."""
+    found = [_before_repeat(source, sizes, source is k) for source in (k, v)]
+    heads = {source and source.dims[source.layout.index("h")] for source in found}
+    return [source for source in found if source] if len(heads) == 1 and all(found) else [k, v]
+
+
+def _before_repeat(source: Source, sizes: Sizes, may_scale: bool) -> Source | None:
+    node = source.value.producer()
+    if not node or op(node) != "Expand" or source.layout not in ("bhsd", "bshd"):
         return None
-    if op(node) == "Gemm":
-        given = {name: attribute.value for name, attribute in node.attributes.items()}
-        weights, bias = weights.T if given.get("transB") else weights, constant(input_at(node, 2))
-        is_plain = not given.get("transA") and given.get("alpha", 1) == given.get("beta", 1) == 1
-        if not is_plain or (input_at(node, 2) and (bias is None or bias.ndim != 1)):
-            return None
-    bias = np.zeros(1, weights.dtype) if bias is None else bias
-    return inputs_of(node)[0], weights, np.broadcast_to(bias, weights.shape[1:]), made
+    given, at = inputs_of(node)[0], source.layout.index("h")
+    old, new = sizes.dims.get(given, ()), sizes.dims[source.value]
+    grown = [axis for axis, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]]
+    if len(old) != len(new) or len(grown) != 1 or old[grown[0]] != 1:
+        return None
+    heads = exact_quotient(source.dims[at], new[grown[0]])
+    if not isinstance(heads, int) or product(new[grown[0] + 1 :]) != product(source.dims[at + 1 :]):
+        return None
+    named = dict(zip(source.layout, source.dims, strict=True)) | {"h": heads}
+    form: Literal["rows", "joined"] = "rows" if source.layout == "bhsd" else "joined"
+    operand = Operand(given, form, tuple(named[letter] for letter in "bhsd"))
+    found = _earliest(operand, sizes, may_scale, may_pick=False)
+    found.scale *= source.scale
+    found.skipped += [source.value, *source.skipped]
+    return found
 
 
-def merge_projections(sources: Sequence[Source], emit: Emitter) -> Source | None:
-    """One product for all three, where they share an input."""
-    first, found = sources[0], [p for x in sources if (p := _projection(x.value))]
+def is_biased(source: Source) -> bool:
+    found = projection(source.value)
+    return found is not None and bool(found.bias.any())
+
+
+def merge_projections(
+    sources: Sequence[Source], emit: Emitter, spared: Collection[str]
+) -> Source | None:
+    """One product for all three, where they share an input and the user has named none of them."""
+    first, found = sources[0], [p for x in sources if (p := projection(x.value))]
+    skipped = [value for p in found for value in p.values]
     if (
         len(found) != 3
         or len({(x.layout, x.dims) for x in sources}) != 1
-        or len({(x, weights.shape) for x, weights, _, _ in found}) != 1
+        or len({(p.input, p.weights.shape) for p in found}) != 1
         or not first.layout.endswith("hd")
-        or first.dims[-2] * first.dims[-1] != found[0][1].shape[1]
-        or not all(is_private(value) for x in sources for value in x.skipped)
+        or first.dims[-2] * first.dims[-1] != found[0].weights.shape[1]
+        or not all(is_private(value) for x in sources for value in (x.value, *x.skipped))
+        or is_named(skipped, spared)
     ):
         return None
-    weights, bias = (np.concatenate([p[part] for p in found], -1) for part in (1, 2))
-    skipped = [value for p in found for value in p[3]]
-    merged = emit("MatMul", found[0][0], weights)
+    merged = emit("MatMul", found[0].input, np.concatenate([p.weights for p in found], -1))
     stand_for(merged, skipped)
-    if bias.any():
+    if (bias := np.concatenate([p.bias for p in found])).any():
         merged = emit("Add", merged, bias)
         stand_for(merged, skipped)
     merged.type = first.value.type

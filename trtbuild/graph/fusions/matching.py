@@ -10,8 +10,9 @@ import onnx_ir as ir
 from trtbuild.cpu.executor import Executor
 from trtbuild.errors import InputError
 from trtbuild.graph.shape_rules import RESHAPES
+from trtbuild.model.dependence import reads_contents
 from trtbuild.model.edit import extract
-from trtbuild.model.structure import all_nodes, ancestors, name_of, op
+from trtbuild.model.structure import all_nodes, ancestors, constant, name_of, op
 from trtbuild.shapes.feeds import Array
 
 VIEWS = RESHAPES | {"Transpose"}
@@ -61,6 +62,24 @@ def only_user(value: ir.Value) -> ir.Node | None:
     users = [use.node for use in value.uses()]
     is_private = len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph
     return users[0] if is_private else None
+
+
+def users(value: ir.Value) -> list[ir.Node]:
+    return [user for user in value.consumers() if reads_contents(user)]
+
+
+def is_private(value: ir.Value) -> bool:
+    return len(users(value)) == 1 and not value.is_graph_output()
+
+
+def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
+    """What the node multiplies by a positive constant, and that constant."""
+    if node and op(node) in ("Mul", "Div"):
+        for x, by in (inputs_of(node), inputs_of(node)[::-1])[: 1 + (op(node) == "Mul")]:
+            array = constant(by)
+            if array is not None and array.size == 1 and 0 < float(array.item()) < np.inf:
+                return x, float(array.item()) ** (1 if op(node) == "Mul" else -1)
+    return None
 
 
 def region(

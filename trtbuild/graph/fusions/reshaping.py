@@ -8,6 +8,7 @@ import onnx_ir as ir
 
 from trtbuild.graph.fusions.matching import expect
 from trtbuild.graph.sizes import Sizes
+from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import op
 from trtbuild.shapes.symbolic import Size
@@ -15,7 +16,7 @@ from trtbuild.shapes.symbolic import Size
 
 class Reshaper:
     def __init__(self, graph: ir.Graph, sizes: Sizes) -> None:
-        self.dims = sizes.dims
+        self.sizes, self.dims = sizes, sizes.dims
         self._positions = {node: position for position, node in enumerate(graph)}
         self._holders: dict[Size, list[tuple[ir.Value, int]]] = {}
         self._doomed: set[ir.Value] = set()
@@ -57,14 +58,14 @@ class Reshaper:
     ) -> ir.Value:
         if tuple(own) == tuple(dims):
             return value
-        return emit("Reshape", value, self.shape(emit, dims, unknown=1))
+        return emit.standing_for([value])("Reshape", value, self.shape(emit, dims, unknown=1))
 
-    def release(self, emit: Emitter, values: Iterable[ir.Value]) -> None:
+    def release(self, editor: Editor, values: Iterable[ir.Value]) -> None:
         """Where it can, read their shapes elsewhere, so that nothing keeps them alive."""
         for value in values:
             for node in value.consumers():
-                if op(node) == "Shape" and node.graph is emit.editor.graph and value in self.dims:
+                if op(node) == "Shape" and node in self._positions and value in self.dims:
                     span = node.attributes.get_int("start", 0), node.attributes.get_int("end")
-                    dims = self.dims[value][slice(*span)]
+                    dims, self._end = self.dims[value][slice(*span)], self._positions[node]
                     if dims and not self._lacking(dims):
-                        emit.editor.replace(node.outputs[0], self.shape(emit, dims))
+                        editor.replace(node.outputs[0], self.shape(Emitter(editor, node), dims))

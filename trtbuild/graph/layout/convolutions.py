@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.fusions.matching import MismatchError, expect, inputs_of, only_user
+from trtbuild.graph.fusions.projections import is_plain_gemm
 from trtbuild.graph.layout.twins import Twins, window_of
 from trtbuild.graph.shape_rules import Operands
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, input_at, op
 from trtbuild.plugins.conv.conv import Conv
 from trtbuild.plugins.conv.tiling import is_stem
+from trtbuild.shapes.ranges import Shape
+
+CanRun = Callable[[Conv, Shape], bool]
+"""Whether there is a kernel for a convolution with filters of that shape."""
 
 _LONG = 1024
 _PLAIN = {"Relu": "relu", "LeakyRelu": "leaky_relu", "Sigmoid": "sigmoid"}
@@ -48,7 +54,9 @@ def _residual(value: ir.Value, twins: Twins) -> tuple[ir.Value, ir.Node] | None:
     )
 
 
-def fuse_convolution(x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataType) -> list[ir.Node]:
+def fuse_convolution(
+    x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataType, can_run: CanRun
+) -> list[ir.Node]:
     """Returns the nodes that it takes the place of."""
     node, (image, *_) = x.node, inputs_of(x.node)
     weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
@@ -59,6 +67,12 @@ def fuse_convolution(x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataTyp
         raise MismatchError("its weights are not constant")
     operator = Conv(*window_of(x, list(weights.shape[2:])))
     extra, filters = -len(weights) % 8, weights.transpose(0, 2, 3, 1)
+    unused = -filters.shape[3] % 8 if image in twins.padded else 0
+    padded = len(weights) + extra, *filters.shape[1:3], filters.shape[3] + unused
+    expect(
+        dtype == ir.DataType.FLOAT or can_run(operator, padded),
+        "it needs CUTLASS here: pip install 'trtbuild[cutlass]'",
+    )
 
     nodes, added = [node], list[ir.Value]()
     for place in ("before", "activation", "after"):
@@ -79,7 +93,6 @@ def fuse_convolution(x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataTyp
         operator = replace(operator, channels_first=True)
     else:
         given = twins.padded.get(image) or twins.of(emit, image)
-    unused = -filters.shape[3] % 8 if image in twins.padded else 0
     filters = np.ascontiguousarray(np.pad(filters, [(0, extra), (0, 0), (0, 0), (0, unused)]))
     bias = np.pad(np.zeros(len(weights), weights.dtype) if bias is None else bias, (0, extra))
     (result,) = emit.operator(operator, given, filters, bias, *added)
@@ -94,8 +107,7 @@ def fuse_convolution(x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataTyp
 def fuse_long_product(x: Operands, emit: Emitter) -> None:
     """A Gemm with long sums, where tensor cores round most, as an FP32 convolution of one pixel."""
     weights, bias = constant(x.node.inputs[1]), constant(input_at(x.node, 2))
-    is_plain = not x.attribute("transA") and x.attribute("alpha", 1) == x.attribute("beta", 1) == 1
-    if weights is None or bias is None or weights.dtype != np.float32 or not is_plain:
+    if weights is None or bias is None or weights.dtype != np.float32 or not is_plain_gemm(x.node):
         return
     weights = weights if x.attribute("transB") else np.ascontiguousarray(weights.T)
     if weights.shape[1] >= _LONG and bias.shape == weights.shape[:1]:

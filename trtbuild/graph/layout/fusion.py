@@ -9,7 +9,7 @@ import onnx_ir as ir
 
 from trtbuild.graph.fusions.matching import MismatchError, expect
 from trtbuild.graph.layout.carrying import carry
-from trtbuild.graph.layout.convolutions import fuse_convolution, fuse_long_product
+from trtbuild.graph.layout.convolutions import CanRun, fuse_convolution, fuse_long_product
 from trtbuild.graph.layout.twins import TO_FIRST, Twins
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.sizes import Sizes
@@ -28,7 +28,7 @@ class Outcome:
     layout_changes: int | None = None
 
 
-def fuse_convolutions(model: ir.Model, dtype: ir.DataType | None) -> Outcome:
+def fuse_convolutions(model: ir.Model, dtype: ir.DataType | None, can_run: CanRun) -> Outcome:
     """Those of that type, in a graph that is already narrowed. With None, they are only counted."""
     found = [node for node in all_nodes(model.graph) if op(node) == "Conv"]
     if not found or dtype is None:
@@ -45,7 +45,7 @@ def fuse_convolutions(model: ir.Model, dtype: ir.DataType | None) -> Outcome:
             try:
                 expect(x and node.outputs[0] in sizes.dims, "its shapes are not known")
                 assert x is not None
-                taken.update(fuse_convolution(x, emit, twins, dtype))
+                taken.update(fuse_convolution(x, emit, twins, dtype, can_run))
                 outcome.fused += 1
             except MismatchError as error:
                 outcome.left[describe(node)] = str(error)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 import onnx
@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from trtbuild.errors import InputError
 from trtbuild.graph.precision import structure
-from trtbuild.graph.precision.structure import HEAVY, MOVES, follow, is_float
+from trtbuild.graph.precision.marks import is_hiding
+from trtbuild.graph.precision.structure import HEAVY, MOVES, downcasting_users, follow, is_float
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import collected_as, constant, name_of, op, subgraphs
 from trtbuild.plugins.spec import Operator
@@ -33,20 +34,23 @@ def keep_in_fp32(
     `named` has further nodes, by reason, each by its own name or that of a tensor that it makes.
     """
     graph = model.graph
-    rules = {
+    scalings = set(structure.rms_scalings(graph))
+    rules: dict[str, Iterable[ir.Node]] = {
         "quantised": structure.quantised(graph),
-        "variance chain": structure.variance_chains(graph),
+        "variance chain": (n for n in structure.variance_chains(graph) if n not in scalings),
         "index or coordinate arithmetic": structure.index_arithmetic(graph),
         "box decoding": structure.decoded_boxes(graph),
     }
-    if narrow == ir.DataType.FLOAT16:  # BF16 has the range of FP32.
+    if narrow == ir.DataType.FLOAT16:
         rules |= {
-            "constant outside FP16's range, such as a mask": _extreme_constants(graph),
+            "constant outside FP16's range, such as a mask": _extreme_constants(graph, scalings),
             "collected magnitude outside FP16's range": _extreme_tensors(graph, magnitudes or {}),
             "sum that grows with its axis": _until_bounded(graph, _ACCUMULATING),
             "may overflow, and no magnitude was collected": _unmeasured(graph, magnitudes or {}),
         }
-    rules = {} if only_named else rules
+    else:
+        rules["constant outside BF16's range, such as a mask"] = _overflowing_bf16(graph)
+    rules = {"attention mask": structure.masks(graph)} | ({} if only_named else rules)
     for reason, names in named.items():
         rules[reason] = _named(graph, set(names))
     rules["has no narrow form"] = (n for n in graph if narrow_operands(n, model, narrow) is None)
@@ -120,14 +124,25 @@ def _carries_on(node: ir.Node) -> bool:
     return op(node) not in _BOUNDING | HEAVY
 
 
-def _extreme_constants(graph: ir.Graph) -> Iterator[ir.Node]:
+def _constant_sizes(node: ir.Node) -> list[float]:
+    arrays = [constant(v) for v in node.inputs if v and is_float(v) and not is_hiding(v)]
+    if op(node) == "ConstantOfShape" and is_float(node.outputs[0]):
+        fill = node.attributes.get_tensor("value")
+        arrays.append(None if fill is None else fill.numpy())
+    return [_magnitude(array) for array in arrays if array is not None]
+
+
+def _overflowing_bf16(graph: ir.Graph) -> Iterator[ir.Node]:
+    """FP32's largest numbers round to infinity, though BF16 has the same exponents."""
+    light = (node for node in graph if op(node) not in HEAVY | {"Clip", "Min"})
+    huge = (n for n in light if max(_constant_sizes(n), default=0) > ir.DataType.BFLOAT16.max)
+    yield from follow(huge, _carries_on)
+
+
+def _extreme_constants(graph: ir.Graph, scalings: Collection[ir.Node]) -> Iterator[ir.Node]:
     huge = []
     for node in graph:
-        arrays = [constant(value) for value in node.inputs if is_float(value)]
-        if op(node) == "ConstantOfShape" and is_float(node.outputs[0]):
-            fill = node.attributes.get_tensor("value")
-            arrays.append(None if fill is None else fill.numpy())
-        sizes = [_magnitude(array) for array in arrays if array is not None]
+        sizes = _constant_sizes(node)
         if any(size > LARGEST for size in sizes) and op(node) not in ("Clip", "Min"):
             huge.append(node)
         elif any(size > LARGEST for size in sizes):
@@ -138,17 +153,18 @@ def _extreme_constants(graph: ir.Graph) -> Iterator[ir.Node]:
             )  # A tiny bias is harmless.
         elif not all(map(fits_fp16, sizes)):
             yield node  # An epsilon, which matters to whatever divides by the result.
-            yield from follow([node], lambda user: op(user) in MOVES | {"Sqrt", "Reciprocal"})
+            reached = follow([node], lambda user: op(user) in MOVES | {"Sqrt", "Reciprocal"})
+            yield from reached.difference(scalings)
     yield from follow(huge, _carries_on)
 
 
 def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:
-    for node in graph:
-        for value in (*node.inputs, *node.outputs):
-            if value is None or not is_float(value) or value.is_initializer():
-                continue
-            if not all(fits_fp16(magnitudes.get(name, 0.0)) for name in collected_as(value)):
-                yield node
+    for value in filter(is_float, (*graph.inputs, *(v for node in graph for v in node.outputs))):
+        sizes = [magnitudes.get(name, 0.0) for name in collected_as(value)]
+        if op(value.producer()) == "Softmax":  # A row that is hidden whole is NaN in any type.
+            sizes = [min(size, 1.0) for size in sizes]
+        if not all(map(fits_fp16, sizes)):
+            yield from filter(None, [value.producer(), *downcasting_users(value)])
 
 
 def _until_bounded(graph: ir.Graph, kinds: set[str]) -> Iterator[ir.Node]:

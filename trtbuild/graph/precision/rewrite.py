@@ -4,13 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.normalise import prune
+from trtbuild.graph.precision.marks import FP16_FILL, is_hiding
 from trtbuild.graph.precision.policy import keep_in_fp32, narrow_operands
 from trtbuild.graph.precision.structure import MOVES, is_float
 from trtbuild.model.edit import Editor
-from trtbuild.model.structure import all_nodes, constant, name_of, op
+from trtbuild.model.structure import all_nodes, constant, label, name_of, op
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -54,7 +56,7 @@ def narrow_model(
     report: dict[str, list[str]] = {}
     for node in graph:
         if node in reasons:
-            report.setdefault(reasons[node], []).append(node.name or name_of(node.outputs[0]))
+            report.setdefault(reasons[node], []).append(label(node))
     return report
 
 
@@ -87,6 +89,8 @@ class _Converter:
             return value
         if value not in self._twins:
             if (array := constant(value)) is not None:
+                if is_hiding(value) and dtype == ir.DataType.FLOAT16:
+                    array = np.where(np.isinf(array), array, np.maximum(array, FP16_FILL))
                 tensor = ir.Tensor(array.astype(dtype.numpy()), dtype)
                 self._twins[value] = self._editor.constant(
                     tensor, f"{value.name}/{dtype.short_name()}"

@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterable, Iterator
 import numpy as np
 import onnx_ir as ir
 
+from trtbuild.graph.precision.marks import is_hiding, is_pinned
 from trtbuild.model.dependence import reads_contents, shape_operands
-from trtbuild.model.operators import operator_of
+from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.structure import ancestors, constant, input_at, op
 
 HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
@@ -25,6 +26,9 @@ MOVES = {
 _ARITHMETIC = {"Add", "Sub", "Mul", "Div", "Neg", "Min", "Max", "Clip", "Where", "Sqrt", "Pow"}
 _SUMS = {"ReduceMean", "ReduceSum", "GlobalAveragePool"}
 _NORMS = {"ReduceL2", "ReduceSumSquare", "LpNormalization", "MeanVarianceNormalization"}
+_RMS_NORMS = [
+    ["ReduceMean", "Add", "Sqrt", *end] for end in (["Div"], ["Div", "Mul"], ["Reciprocal", "Mul"])
+]
 _ROUNDING = {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Range"}
 _POSITION_OPERANDS = {"GridSample": (1,), "RoiAlign": (1,), "NonMaxSuppression": (0, 1)}
 
@@ -38,16 +42,39 @@ def _producers(values: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -
     return {node for node in nodes if node is not None and through(node)}
 
 
+def downcasting_users(value: ir.Value) -> list[ir.Node]:
+    """The users that would lose something by being downcast along with the value.
+
+    Our operators read some inputs in FP32 whatever their own type, and a mask may saturate.
+    """
+
+    def may_downcast(node: ir.Node, index: int) -> bool:
+        operator = operator_of(node) if is_ours(node) else None
+        return operator is None or index in operator.narrow_inputs(len(node.inputs))
+
+    uses = () if is_hiding(value) else value.uses()
+    return list(dict.fromkeys(use.node for use in uses if may_downcast(*use)))
+
+
 def follow(start: Iterable[ir.Node], onward: Callable[[ir.Node], bool]) -> set[ir.Node]:
     """`start`, and the users of their float results, going on past those that `onward` accepts."""
     found = set(start)
     pending = list(found)
     while pending:
         for value in filter(is_float, pending.pop().outputs):
-            fresh = [user for user in value.consumers() if user not in found]
+            fresh = [user for user in downcasting_users(value) if user not in found]
             found.update(fresh)
             pending += filter(onward, fresh)
     return found
+
+
+def masks(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The nodes that work an attention mask out, from the floats that it is made of."""
+    pinned = [node for node in graph if is_pinned(node.outputs[0])]
+    yield from pinned
+    yield from _producers(
+        (v for node in pinned for v in node.inputs if v and is_float(v)), _is_light
+    )
 
 
 def variance_chains(graph: ir.Graph) -> Iterator[ir.Node]:
@@ -67,6 +94,25 @@ def variance_chains(graph: ir.Graph) -> Iterator[ir.Node]:
             if centring is not None and op(centring) == "Sub":
                 yield centring
                 yield from (mean for mean in centring.predecessors() if op(mean) in _SUMS)
+
+
+def rms_scalings(graph: ir.Graph) -> Iterator[ir.Node]:
+    """The last node of each RMS norm whose epsilon keeps the factor within FP16's range.
+
+    In FP32 it would make TensorRT write an FP32 copy of the whole input.
+    """
+    for node in graph:
+        x = node.inputs[0] if _is_square(node) else None
+        chain = [node]
+        while x and len(users := chain[-1].successors()) == 1 and len(chain) < 6:
+            chain.append(users[0])
+            kinds = [op(link) for link in chain[1:]]
+            if kinds in _RMS_NORMS and x in chain[-1].inputs:
+                epsilons = [array for v in chain[2].inputs if (array := constant(v)) is not None]
+                is_ordered = kinds[-1] == "Mul" or chain[-1].inputs[0] is x
+                is_reciprocal = kinds[3:] != ["Div", "Mul"] or constant(chain[4].inputs[0]) == 1
+                if epsilons and epsilons[0].min() >= 1e-8 and is_ordered and np.all(is_reciprocal):
+                    yield chain[-1]
 
 
 def _is_square(node: ir.Node) -> bool:
@@ -116,19 +162,29 @@ def _feeds_only(node: ir.Node, kinds: set[str]) -> bool:
 
 def decoded_boxes(graph: ir.Graph) -> Iterator[ir.Node]:
     """A grid of positions added after the last heavy node, as in a YOLO head."""
-    tail = _producers(graph.outputs, _is_light)
-    grids = [n for n in tail if op(n) in ("Add", "Sub") and any(map(_is_grid, n.inputs))]
+    tail, counted, learnt = _producers(graph.outputs, _is_light), set[ir.Value](), set[ir.Value]()
+    for node in graph:
+        # Positions that are looked up in a table, as a decoder's are, give no grid.
+        given = node.inputs[:1] if op(node).startswith("Gather") else node.inputs
+        if op(node) == "Range":
+            counted.update(node.outputs)
+        elif op(node) in HEAVY | {"Sin", "Cos"}:
+            learnt.update(node.outputs)
+        elif reads_contents(node):
+            counted.update(() if counted.isdisjoint(given) else node.outputs)
+            learnt.update(() if learnt.isdisjoint(node.inputs) else node.outputs)
+
+    def is_grid(value: ir.Value | None) -> bool:
+        return is_float(value) and ((value in counted and value not in learnt) or _is_table(value))
+
+    grids = [n for n in tail if op(n) in ("Add", "Sub") and any(map(is_grid, n.inputs))]
     yield from follow(grids, _is_light) & tail
 
 
-def _is_grid(value: ir.Value | None) -> bool:
-    if value is None or not is_float(value):
+def _is_table(value: ir.Value | None) -> bool:
+    """Whether it is a constant of many different whole or half numbers."""
+    if (array := constant(value)) is None:
         return False
-    array = constant(value)
-    if array is None:
-        plain = ancestors([value], lambda node: _is_light(node) and op(node) != "Range")
-        makers = {op(source.producer()) for source in plain}
-        return "Range" in makers and not makers & (HEAVY | {"Sin", "Cos"})
     with np.errstate(all="ignore"):
         return bool(np.all(array * 2 == np.round(array * 2))) and len(np.unique(array)) >= 8
 

@@ -1,0 +1,175 @@
+"""Ten ordinary models with seeded weights, exported as a user would export them."""
+
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import nn
+
+Feed = dict[str, np.ndarray]
+
+
+class Hidden(nn.Module):
+    """A transformers model, from its inputs in order to its last hidden state."""
+
+    def __init__(self, model: nn.Module, *names: str):
+        super().__init__()
+        self.model, self.names = model, names
+
+    def forward(self, *inputs):
+        return self.model(**dict(zip(self.names, inputs, strict=True))).last_hidden_state
+
+
+class Crnn(nn.Module):
+    """A text recogniser: a 32x320 line becomes 80 steps of two bidirectional LSTM layers."""
+
+    def __init__(self):
+        super().__init__()
+        stages = ((3, 32, (2, 2)), (32, 64, (2, 2)), (64, 128, (2, 1)), (128, 128, (4, 1)))
+        self.features = nn.Sequential(
+            *(
+                nn.Sequential(nn.Conv2d(given, made, 3, padding=1), nn.ReLU(), nn.MaxPool2d(pool))
+                for given, made, pool in stages
+            )
+        )
+        self.lstm = nn.LSTM(128, 128, 2, bidirectional=True)
+        self.classes = nn.Linear(256, 96)
+
+    def forward(self, x):
+        return self.classes(self.lstm(self.features(x).squeeze(2).permute(2, 0, 1))[0])
+
+
+def padded_tokens(batch: int, length: int, *, left: bool = False, words: int = 30000) -> Feed:
+    """The first sequence is whole, and the others are from half to all of its length."""
+    random = np.random.default_rng([batch, length])
+    lengths = np.r_[length, random.integers((length + 1) // 2, length + 1, batch - 1)]
+    mask = (np.arange(length) < lengths[:, None]).astype(np.int64)
+    mask = mask[:, ::-1].copy() if left else mask
+    return {"input_ids": random.integers(1, words, mask.shape) * mask, "attention_mask": mask}
+
+
+def _noise(*shape: int) -> Feed:
+    return {"x": np.random.default_rng(shape).standard_normal(shape, np.float32)}
+
+
+def text_model(kind: str, attention: str | None = None, **settings) -> nn.Module:
+    import transformers
+
+    config = transformers.AutoConfig.for_model(kind, use_cache=False, **settings)
+    auto = transformers.AutoModelForTextEncoding if kind == "t5" else transformers.AutoModel
+    model = auto.from_config(config, attn_implementation=attention)
+    return Hidden(model, "input_ids", "attention_mask")
+
+
+def _qwen3() -> nn.Module:
+    sizes = {"hidden_size": 1024, "intermediate_size": 3072, "vocab_size": 32000}
+    heads = {"num_attention_heads": 16, "num_key_value_heads": 8, "head_dim": 128}
+    return text_model("qwen3", num_hidden_layers=4, **sizes, **heads)
+
+
+def _vit() -> nn.Module:
+    from transformers import ViTConfig, ViTModel
+
+    return Hidden(ViTModel(ViTConfig(), add_pooling_layer=False), "pixel_values")
+
+
+def _whisper() -> nn.Module:
+    from transformers import WhisperConfig, WhisperModel
+
+    return Hidden(WhisperModel(WhisperConfig()).encoder, "input_features")
+
+
+def _timm(name: str) -> nn.Module:
+    """Its BatchNorms get one batch's statistics, which keeps the activations in range."""
+    import timm
+
+    model = timm.create_model(name)
+    for label, layer in model.named_modules():
+        if isinstance(layer, nn.BatchNorm2d):
+            layer.momentum = 1.0
+            layer.weight.data.fill_(0.25 if label.endswith("bn3") else 0.5)
+            layer.bias.data.uniform_(0, 1)
+        elif isinstance(getattr(layer, "gamma", None), nn.Parameter):
+            layer.gamma.data.fill_(0.25)  # ConvNeXt starts with its blocks scaled to nothing.
+    with torch.no_grad():
+        model(torch.randn(4, 3, 128, 128))
+    return model
+
+
+def with_biases(module: nn.Module) -> nn.Module:
+    """Biases start at 0, and exporters would drop those. Trained ones are not 0."""
+    for name, parameter in module.named_parameters():
+        if name.endswith("bias") and not parameter.any():
+            parameter.data.normal_(0, 0.02)
+    return module
+
+
+@dataclass(frozen=True)
+class Architecture:
+    make: Callable[[], nn.Module]
+    sample: Callable[..., Feed]
+    timed: tuple[int, ...]
+    """The sizes that `sample` is given. The profile reaches from `small` to `timed`."""
+    small: tuple[int, ...]
+    dynamo: bool = False
+
+    def module(self) -> nn.Module:
+        torch.manual_seed(0)
+        return with_biases(self.make()).eval()
+
+    def samples(self) -> list[Feed]:
+        return [self.sample(*self.timed), self.sample(*self.small)]
+
+
+def export(module: nn.Module, samples: list[Feed], path: Path, *, dynamo: bool, **options) -> None:
+    """From the first sample, with each axis dynamic that differs in the second."""
+    axes = {
+        name: {
+            axis: "batch" if axis == 0 else f"axis{axis}"
+            for axis, size in enumerate(array.shape)
+            if size != samples[1][name].shape[axis]
+        }
+        for name, array in samples[0].items()
+    }
+    if dynamo:
+        shapes = tuple(axes.values())
+        options["dynamic_shapes"] = (shapes,) if isinstance(module, Hidden) else shapes
+    else:
+        options = {"dynamic_axes": axes, "opset_version": 17} | options
+    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+        torch.onnx.export(
+            module.eval(),
+            tuple(map(torch.from_numpy, samples[0].values())),
+            path,
+            dynamo=dynamo,
+            input_names=list(axes),
+            output_names=["y"],
+            external_data=False,
+            verbose=False,
+            **options,
+        )
+
+
+def _text(make: Callable[[], nn.Module], batch: int, length: int, dynamo: bool) -> Architecture:
+    return Architecture(make, padded_tokens, (batch, length), (2, 16), dynamo)
+
+
+def _image(make: Callable[[], nn.Module], *shape: int, dynamo: bool = False) -> Architecture:
+    return Architecture(make, _noise, shape, (1, *shape[1:]), dynamo)
+
+
+ARCHITECTURES = {
+    "bert": _text(lambda: text_model("bert"), 8, 128, False),
+    "gpt2": _text(lambda: text_model("gpt2", n_layer=6), 8, 128, True),
+    "qwen3": _text(_qwen3, 4, 512, True),
+    "t5": _text(lambda: text_model("t5"), 8, 128, False),
+    "vit": _image(_vit, 8, 3, 224, 224),
+    "whisper": _image(_whisper, 4, 80, 3000, dynamo=True),
+    "resnet50": _image(lambda: _timm("resnet50"), 8, 3, 224, 224),
+    "mobilenetv3": _image(lambda: _timm("mobilenetv3_large_100"), 8, 3, 224, 224),
+    "convnext": _image(lambda: _timm("convnext_tiny"), 8, 3, 224, 224, dynamo=True),
+    "crnn": _image(Crnn, 8, 3, 32, 320),
+}

@@ -1,0 +1,208 @@
+"""Whole models in FP16 beside their peers, each under a CUDA graph with its inputs on the device.
+
+python -m benchmarks.models [NAME...] [--ways WAY,...] [--kernels] [--other-exporter] [--json FILE]
+
+Each way of running each model is prepared in a process of its own, side by side. Once all are
+ready they take turns: the answer is checked against PyTorch's in FP32, and then it is timed.
+"""
+
+import argparse
+import collections
+import json
+import logging
+import multiprocessing
+import os
+import re
+import statistics
+import tempfile
+import time
+import traceback
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import trtbuild
+from benchmarks import plain
+from benchmarks.architectures import ARCHITECTURES, export
+from benchmarks.timing import bare, median, torch_stream
+from tests.models import relative_error
+from trtbuild.gpu.driver import Graph, Stream
+
+PLUGINS = {"plan": "auto", "attention": "attention", "bundle": "all"}
+WAYS = ("torch", "compile", "plain", *PLUGINS)
+TRANSFORMERS = ("bert", "gpt2", "qwen3", "t5", "vit", "whisper")
+TOLERANCE = 2e-2
+ROUNDS = 3
+
+
+def export_once(name: str, folder: Path, other_exporter: bool) -> None:
+    """Write the model, and its answer in FP32 without TF32."""
+    architecture = ARCHITECTURES[name]
+    module, samples = architecture.module(), architecture.samples()
+    export(module, samples, folder / f"{name}.onnx", dynamo=architecture.dynamo != other_exporter)
+    torch.backends.cudnn.allow_tf32 = False
+    with torch.no_grad():
+        answer = module.cuda()(*(torch.from_numpy(x).cuda() for x in samples[0].values()))
+    np.save(folder / f"{name}.npy", answer.cpu().numpy())
+
+
+def in_pytorch(name: str, is_compiled: bool):
+    architecture = ARCHITECTURES[name]
+    module = architecture.module().cuda().half()
+    inputs = [torch.from_numpy(x).cuda() for x in architecture.samples()[0].values()]
+    inputs = [x.half() if x.is_floating_point() else x for x in inputs]
+    if inputs[0].ndim == 4:
+        module = module.to(memory_format=torch.channels_last)
+        inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
+    torch.backends.cudnn.benchmark = True
+    module, graph = torch.compile(module) if is_compiled else module, torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        for _ in range(3):
+            module(*inputs)
+        with torch.cuda.graph(graph):
+            answer = module(*inputs)
+    return graph.replay, lambda held=(module, inputs): answer.float().cpu().numpy()
+
+
+def in_trtbuild(name: str, way: str, folder: Path, stream: Stream):
+    samples = ARCHITECTURES[name].samples()
+    engine = folder / f"{name}-{way}{'.engine' if way == 'plan' else '.trtb'}"
+    trtbuild.build(
+        folder / f"{name}.onnx",
+        engine,
+        data=[samples[0], *samples],  # So that opt is the shape that is timed, as for `plain`.
+        precision="fp16",
+        plugins=PLUGINS[way],
+    )
+    session, capture = trtbuild.load(engine, stream=stream.handle), Stream(blocking=False)
+    enqueue = bare(session, samples[0])
+    graph = Graph(capture, lambda: enqueue(capture))
+    return lambda: graph.launch(stream), lambda: session.run(samples[0])["y"]
+
+
+def kernels_of(replay) -> list[tuple[float, int, str]]:
+    """Microseconds, launches and name, the longest first."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        replay()
+        torch.cuda.synchronize()
+    times = collections.defaultdict(list)
+    for event in profile.events():
+        if event.device_time:
+            times[re.sub(r"_0x\w+|(_pointwise){2,}", "", event.name)].append(event.device_time)
+    return sorted(((sum(each), len(each), name) for name, each in times.items()), reverse=True)
+
+
+def serve(name: str, way: str, folder: Path, exported, cores, pipe) -> None:
+    """Get ready, say so, and then answer each request of the main process."""
+    try:
+        if way not in ("torch", "compile"):
+            exported.wait()
+        with cores:
+            stream = torch_stream()
+            if way in PLUGINS:
+                replay, answer = in_trtbuild(name, way, folder, stream)
+            elif way == "plain":
+                samples = ARCHITECTURES[name].samples()
+                replay, answer = plain.prepare(folder / f"{name}.onnx", samples)
+            else:
+                replay, answer = in_pytorch(name, way == "compile")
+            replay()
+        exported.wait()
+        error = relative_error(answer(), np.load(folder / f"{name}.npy"))
+        pipe.send(
+            {"error": error} if error <= TOLERANCE else {"fault": f"its error is {error:.3g}"}
+        )
+        while request := pipe.recv():
+            pipe.send(kernels_of(replay) if request == "kernels" else median(stream, replay, 50))
+    except Exception:
+        pipe.send({"fault": traceback.format_exc()[-600:]})
+
+
+def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict:
+    context = multiprocessing.get_context("fork")  # Nothing has touched the GPU yet.
+    cores, pipes = context.Semaphore(2 * len(os.sched_getaffinity(0))), {}
+    exported = {name: context.Event() for name in names}
+
+    def exporter(name: str) -> None:
+        try:
+            export_once(name, folder, options.other_exporter)
+        finally:
+            exported[name].set()
+
+    for name in names:
+        context.Process(target=exporter, args=(name,)).start()
+        for way in (w for w in options.ways if w != "attention" or name in TRANSFORMERS):
+            pipes[name, way], theirs = context.Pipe()
+            arguments = name, way, folder, exported[name], cores, theirs
+            context.Process(target=serve, args=arguments).start()
+            theirs.close()
+    start, results = time.monotonic(), {}
+    for key, pipe in pipes.items():
+        try:
+            is_late = not pipe.poll(max(start + options.patience - time.monotonic(), 0))
+            results[key] = {"fault": "it was not ready in time"} if is_late else pipe.recv()
+        except EOFError:
+            results[key] = {"fault": "its process died"}
+    ready = {key: pipe for key, pipe in pipes.items() if "fault" not in results[key]}
+    print(f"ready after {time.monotonic() - start:.0f} s", flush=True)
+    for request in ["times"] * ROUNDS + ["kernels"] * options.kernels:
+        for key, pipe in ready.items():
+            if request == "times" or key[1] not in ("torch", "compile"):
+                pipe.send(request)
+                results[key].setdefault(request, []).append(pipe.recv())
+    for child in multiprocessing.active_children():
+        child.kill()
+    return results
+
+
+def report(results: dict, names: list[str], ways: list[str]) -> None:
+    times = {key: statistics.median(r["times"]) for key, r in results.items() if "times" in r}
+    for (name, way), result in results.items():
+        if "fault" in result:
+            print(f"{name}, {way}: {result['fault']}")
+        for total, count, kernel in result.get("kernels", [[]])[0]:
+            print(f"{name:12}{way:10}{total:8.1f} {count:4} x {kernel[:110]}")
+    print(f"µs on {torch.cuda.get_device_name()}, with the relative error in thousandths")
+    print(f"{'':12}", *(f"{way:>14}" for way in ways), sep="")
+    for name in names:
+        cells = (
+            f"{times[key]:,.0f} ({results[key]['error'] * 1e3:.1f})" if key in times else ""
+            for key in ((name, way) for way in ways)
+        )
+        print(f"{name:12}", *(f"{cell:>14}" for cell in cells), sep="")
+    for ours, theirs in (("plan", "plain"), ("attention", "plan")):
+        both = (name for name in names if (name, ours) in times and (name, theirs) in times)
+        if ratios := {name: times[name, ours] / times[name, theirs] for name in both}:
+            print(f"{ours} over {theirs}:", ", ".join(f"{n} {r:.3f}" for n, r in ratios.items()))
+        four = [ratios.get(name) for name in ("bert", "gpt2", "qwen3", "vit")]
+        if all(four):
+            print(
+                f"  geometric mean of bert, gpt2, qwen3, vit: {statistics.geometric_mean(four):.3f}"
+            )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ARCHITECTURES))
+    parser.add_argument("--ways", default=",".join(WAYS), type=lambda text: text.split(","))
+    parser.add_argument("--kernels", action="store_true", help="list each engine's kernels by time")
+    parser.add_argument("--other-exporter", action="store_true", help="flip each model's `dynamo`")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds to get ready")
+    parser.add_argument("--json", type=Path, help="also write every result here")
+    options = parser.parse_args()
+    names = options.names or list(ARCHITECTURES)
+    if unknown := {*names} - {*ARCHITECTURES} | {*options.ways} - {*WAYS}:
+        parser.error(f"there is no model or way called {', '.join(unknown)}")
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
+    with tempfile.TemporaryDirectory() as folder:
+        results = measure(names, Path(folder), options)
+    if options.json:
+        options.json.write_text(json.dumps({" ".join(key): r for key, r in results.items()}))
+    report(results, names, options.ways)
+
+
+if __name__ == "__main__":
+    main()
