@@ -4,9 +4,9 @@ import onnx
 import pytest
 
 import trtbuild
-from benchmarks import zoo
+from benchmarks import language, zoo
 from tests.conftest import has_gpu
-from tests.models import noise, relative_error
+from tests.models import heavy_types, noise, relative_error
 
 pytestmark = pytest.mark.full
 
@@ -27,6 +27,22 @@ def test_resnet50():
 def test_vit():
     pixels = zoo.photographs(224, 224) * 2 - 1
     assert builds_in_fp16(zoo.vit(), [pixels[:1], pixels[1:3]])[1].passed
+
+
+@pytest.mark.parametrize("name", language.REPOSITORIES)
+def test_real_language_models_keep_every_token(name):
+    language.prepare(name, Path())
+    for plugins, engine in (("auto", "m.engine"), ("attention", "m.trtb")):
+        manifest = trtbuild.build(
+            "model.onnx",
+            engine,
+            data="samples",
+            precision="fp16",
+            plugins=plugins,
+            save_onnx="m.onnx",
+        )
+        assert (heavy_types("m.onnx"), manifest.fp32_share) == ({"float16"}, 0)
+        assert language.lowest_cosine(Path(engine if has_gpu() else "m.onnx"), Path())[0] >= 0.999
 
 
 @pytest.mark.parametrize(

@@ -109,7 +109,7 @@ def test_the_gelu_epilogue_is_within_its_bound_everywhere():
     x = np.r_[np.linspace(-12, 12, 48001), np.geomspace(12, 1e4, 99), -np.geomspace(12, 100, 99)]
     z = x * np.polyval(gelu.COEFFICIENTS[::-1], np.minimum(x * x, gelu.CAP))
     exact = x * (1 + np.vectorize(math.erf)(x / 2**0.5)) / 2
-    assert np.abs(x / (1 + np.exp(-z)) - exact).max() < 3e-5
+    assert np.abs(x / 2 * (1 + np.tanh(z)) - exact).max() < 3e-5
 
 
 @pytest.mark.parametrize(
@@ -139,7 +139,7 @@ def test_only_a_gelu_becomes_that_epilogue(body, is_rewritten):
         half=0.5,
     )
     built([noise(2, 5, 16), noise(1, 9, 16, scale=100)])
-    assert ("Sigmoid" in kinds()) == is_rewritten
+    assert ("Tanh" in kinds()) == is_rewritten
 
 
 def test_a_patch_embedding_is_a_product_at_any_size():

@@ -90,13 +90,14 @@ def rt_detr(dynamo, path="model.onnx", side=640):
 
     torch.manual_seed(0)
     backbone = RTDetrResNetConfig(
-        depths=[1] * 4, hidden_sizes=[16, 16, 32, 32], layer_type="basic", out_indices=[2, 3, 4]
-    )
+        depths=[1] * 4, hidden_sizes=[16, 24, 32, 48], layer_type="basic", out_indices=[2, 3, 4],
+        embedding_size=16,
+    )  # fmt: skip
     widths = dict.fromkeys(
         ("encoder_hidden_dim", "d_model", "encoder_ffn_dim", "decoder_ffn_dim"), 64
     )
     config = RTDetrConfig(
-        backbone_config=backbone, encoder_in_channels=[16, 32, 32], decoder_in_channels=[64] * 3,
+        backbone_config=backbone, encoder_in_channels=[24, 32, 48], decoder_in_channels=[64] * 3,
         decoder_layers=2, **widths,
     )  # fmt: skip
     feeds = [{"x": noise(batch, 3, side, side)} for batch in (2, 1)]

@@ -40,7 +40,7 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
     publish();
   }
   __syncthreads();
-  await_earlier_kernels();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
   find_lengths<64 * GROUPS, 128 * GROUPS>(p, at);
   tiles = (at.last - at.first + KEYS - 1) / KEYS;
   if (is_loader)
@@ -102,6 +102,8 @@ attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
   await(full(tiles), tiles / STAGES);
   start_sums(tiles);
   await_products<0>(), pin(sums);
+  // Not sooner: the next kernel's blocks would crowd onto the few processors that have room.
+  asm volatile("griddepcontrol.launch_dependents;");
   softmax.finish(sums);
 
   unsigned results[PANELS * COLUMNS / 4];  // They leave through the place where the queries were.

@@ -25,12 +25,15 @@ def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[
 
 def _tiles(
     device: Device, q: Sequence[int], keys: int, names: dict[str, Any]
-) -> list[tuple[int, ...]]:
+) -> Sequence[tuple[int, ...]]:
     """Warpgroups in a block, keys in a tile, and blocks on a processor.
 
     Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
     """
     small, large = ((1, 64, 2), (2, 128, 1)) if q[3] > 64 else ((1, 128, 3), (3, 128, 1))
+    if q[3] <= 64 and (names["PADDED"] or names["BIAS_HAS_ROWS"]):
+        # These need more registers, and smaller tiles skip more of the padding.
+        return [(1, 128, 2), (1, 64, 4)][:: 1 if names["BIAS_HAS_ROWS"] and keys <= 128 else -1]
     blocks = q[0] * q[1] * -(-q[2] // (64 * large[0]))
     used = (
         q[0] * q[1] * q[2] / (-(-blocks // device.processors) * device.processors * 64 * large[0])

@@ -9,8 +9,9 @@ import onnx_ir as ir
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.shape_rules import slices
 from trtbuild.graph.sizes import Sizes
-from trtbuild.model.dependence import RANDOM
+from trtbuild.model.dependence import RANDOM, reads_contents
 from trtbuild.model.edit import Editor
+from trtbuild.model.emit import Emitter
 from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import op, subgraphs
 from trtbuild.shapes.ranges import Range
@@ -53,6 +54,8 @@ def _fold(editor: Editor, sizes: Sizes) -> bool:
             results = [editor.constant(array, f"{node.name}/folded") for array in arrays]
             for result, old in zip(results, node.outputs, strict=True):
                 sizes.dims[result], sizes.contents[result] = sizes.dims[old], sizes.contents[old]
+        elif op(node) == "Shape" and (shape := _shape_before_transpose(node, editor)):
+            results = [shape]
         elif _does_nothing(node, sizes) and node.inputs[0]:
             results = [node.inputs[0]]
         elif (twin := seen.setdefault(_signature(node, sizes), node)) is not node:
@@ -62,6 +65,24 @@ def _fold(editor: Editor, sizes: Sizes) -> bool:
         ir.convenience.replace_all_uses_with(node.outputs, results)
         changed = True
     return changed
+
+
+def _shape_before_transpose(node: ir.Node, editor: Editor) -> ir.Value | None:
+    """For a Transpose that is only measured, which hides that its input has one real user."""
+    moved = node.inputs[0]
+    maker = moved.producer() if moved else None
+    if (
+        not moved
+        or not maker
+        or op(maker) != "Transpose"
+        or any(map(reads_contents, moved.consumers()))
+    ):
+        return None
+    span = slice(node.attributes.get_int("start", 0), node.attributes.get_int("end"))
+    if not (axes := list(maker.attributes.get_ints("perm", ()))[span]):
+        return None
+    emit = Emitter(editor, node)
+    return emit("Gather", emit("Shape", maker.inputs[0]), axes)
 
 
 def _does_nothing(node: ir.Node, sizes: Sizes) -> bool:

@@ -7,7 +7,7 @@ biases, plus an offset. The offset starts at 0, and each step of the mask change
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -234,12 +234,11 @@ def _level(number: float, value: ir.Value) -> float:
     return _LOWEST if number == value.dtype.min else float(number)
 
 
-def _merged(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-    """One step, if the offset is the same wherever any of them hides a score."""
-    hiding = [number for number, step in enumerate(steps) if step.tests]
-    if not 1 < len(steps) <= _MOST_STEPS or any(step.term for step in steps):
-        return steps
-    levels = set()
+def hiding_levels(steps: Sequence[Step]) -> set[float]:
+    """The offsets that a hidden score may get, or none if they are not all known."""
+    hiding, levels = [number for number, step in enumerate(steps) if step.tests], set[float]()
+    if len(steps) > _MOST_STEPS or any(step.term for step in steps):
+        return levels
     for count in range(1, len(hiding) + 1):
         for active in itertools.combinations(hiding, count):
             offset = np.float32(0)
@@ -251,8 +250,15 @@ def _merged(steps: tuple[Step, ...]) -> tuple[Step, ...]:
                     with np.errstate(over="ignore"):
                         offset = level if step.kind == "fill" else offset + level
             levels.add(float(offset))
-    if len(levels) != 1:
-        return steps
-    tests = tuple(dict.fromkeys(test for step in steps for test in step.tests))
-    merged = Step("fill", levels.pop(), tests)
-    return (merged,) if merged.swallows else steps
+    return levels
+
+
+def every_test(steps: Sequence[Step]) -> tuple[Test, ...]:
+    return tuple(dict.fromkeys(test for step in steps for test in step.tests))
+
+
+def _merged(steps: tuple[Step, ...]) -> tuple[Step, ...]:
+    """One step, if the scores are swallowed alike wherever any of them hides one."""
+    if len(steps) > 1 and len(levels := hiding_levels(steps)) == 1 and min(levels) <= SWALLOWS:
+        return (Step("fill", min(levels), every_test(steps)),)
+    return steps

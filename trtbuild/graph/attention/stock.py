@@ -11,7 +11,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.attention.blocks import Block, guard_after, own_dims
-from trtbuild.graph.attention.masks import Logits, MaskReader
+from trtbuild.graph.attention.masks import Logits, MaskReader, every_test, hiding_levels
 from trtbuild.graph.attention.offsets import Offsets, Place, Shared
 from trtbuild.graph.attention.operands import Source, find_sources, is_biased, merge_projections
 from trtbuild.graph.fusions.matching import expect, inputs_of, is_private
@@ -101,8 +101,9 @@ def respell_mask(node: ir.Node, reader: MaskReader, editor: Editor, shared: Shar
 
 
 def _masked(logits: Logits, softmax: ir.Node, place: Place, shared: Shared) -> ir.Value:
-    """A mask with one level becomes one Where. Any other is worked out in FP32, once for all
-    blocks, and each row's largest offset is taken off, which Softmax does not notice.
+    """A mask with one level becomes one Where, and minus infinity beside it a second. Any other is
+    worked out in FP32, once for all blocks, and each row's largest offset is taken off, which
+    Softmax does not notice.
     """
     step, offsets = logits.replacement, Offsets(shared, place)
     emit = shared.emit.standing_for(term.value for term in logits.terms)
@@ -114,6 +115,11 @@ def _masked(logits: Logits, softmax: ir.Node, place: Place, shared: Shared) -> i
     if not logits.steps:
         return total
     offset = offsets.offset(logits.steps)
+    finite = hiding_levels(logits.steps) - {-np.inf}
+    if len(finite) == 1 and (level := finite.pop()) <= SWALLOWS:
+        fill = hiding(emit.value(np.float32(_representable(level))))
+        total = emit("Where", offsets.holds(every_test(logits.steps)), total, fill)
+        return emit("Where", shared("Less", offset, _LOWEST), np.float32(-np.inf), total)
     total = emit("Where", _spares(offset, shared), total, np.float32(0))
     return emit("Add", total, _below_peak(offset, _peak(offset, softmax, shared), shared))
 

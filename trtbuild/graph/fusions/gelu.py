@@ -18,8 +18,8 @@ from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, is_named, op
 
-COEFFICIENTS = np.array([1.5950158, 7.401129e-2, -7.030336e-4], np.float32)
-"""GELU is x * sigmoid(x * p(u)), for a minimax polynomial p in u = min(x², CAP)."""
+COEFFICIENTS = np.array([0.7975079, 3.7005646e-2, -3.515168e-4], np.float32)
+"""GELU is x / 2 * (1 + tanh(x * p(u))), for a minimax polynomial p in u = min(x², CAP)."""
 CAP = np.float32(36)
 _ROOT_HALF = math.sqrt(0.5)
 
@@ -53,7 +53,8 @@ def rewrite_gelus(model: ir.Model, spared: Collection[str]) -> None:
         u = emit("Min", emit("Mul", h, h), CAP)
         slope = emit("Add", emit("Mul", u, COEFFICIENTS[2]), COEFFICIENTS[1])
         slope = emit("Add", emit("Mul", slope, u), COEFFICIENTS[0])
-        y = after("Mul", h, emit("Sigmoid", emit("Mul", slope, h)))
+        gate = emit("Add", emit("Tanh", emit("Mul", slope, h)), np.float32(1))
+        y = after("Mul", before("Mul", h, np.float32(0.5)), gate)
         lead = emit.slice(emit("Shape", layer.input), 0, 0, -1)
         editor.replace(made[-1], after("Reshape", y, emit("Concat", lead, [width], axis=0)))
 
