@@ -2,8 +2,9 @@
 
 python -m benchmarks.models [NAME...] [--ways WAY,...] [--kernels] [--other-exporter] [--json FILE]
 
-Each way of running each model is prepared in a process of its own, side by side. Once all are
-ready they take turns: the answer is checked against PyTorch's in FP32, and then it is timed.
+The plan is the default build. The bundle has `--plugins attention` for a transformer, and `all` for
+the others. Each way of running each model is prepared in a process of its own, side by side.
+Once all are ready they take turns: the answer is checked against PyTorch's in FP32, and then timed.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import multiprocessing
 import os
 import re
 import statistics
+import sys
 import tempfile
 import time
 import traceback
@@ -29,8 +31,8 @@ from benchmarks.timing import bare, median, torch_stream
 from tests.models import relative_error
 from trtbuild.gpu.driver import Graph, Stream
 
-PLUGINS = {"plan": "auto", "attention": "attention", "bundle": "all"}
-WAYS = ("torch", "compile", "plain", *PLUGINS)
+PYTORCH, OURS = ("torch", "compile"), ("plan", "bundle")
+WAYS = (*PYTORCH, "plain", *OURS)
 TRANSFORMERS = ("bert", "gpt2", "qwen3", "t5", "vit", "whisper")
 TOLERANCE = 2e-2
 ROUNDS = 3
@@ -73,7 +75,7 @@ def in_trtbuild(name: str, way: str, folder: Path, stream: Stream):
         engine,
         data=[samples[0], *samples],  # So that opt is the shape that is timed, as for `plain`.
         precision="fp16",
-        plugins=PLUGINS[way],
+        plugins="auto" if way == "plan" else "attention" if name in TRANSFORMERS else "all",
     )
     session, capture = trtbuild.load(engine, stream=stream.handle), Stream(blocking=False)
     enqueue = bare(session, samples[0])
@@ -96,11 +98,11 @@ def kernels_of(replay) -> list[tuple[float, int, str]]:
 def serve(name: str, way: str, folder: Path, exported, cores, pipe) -> None:
     """Get ready, say so, and then answer each request of the main process."""
     try:
-        if way not in ("torch", "compile"):
+        if way not in PYTORCH:
             exported.wait()
         with cores:
             stream = torch_stream()
-            if way in PLUGINS:
+            if way in OURS:
                 replay, answer = in_trtbuild(name, way, folder, stream)
             elif way == "plain":
                 samples = ARCHITECTURES[name].samples()
@@ -121,7 +123,7 @@ def serve(name: str, way: str, folder: Path, exported, cores, pipe) -> None:
 
 def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict:
     context = multiprocessing.get_context("fork")  # Nothing has touched the GPU yet.
-    cores, pipes = context.Semaphore(2 * len(os.sched_getaffinity(0))), {}
+    cores, pipes, workers = context.Semaphore(2 * len(os.sched_getaffinity(0))), {}, {}
     exported = {name: context.Event() for name in names}
 
     def exporter(name: str) -> None:
@@ -132,10 +134,11 @@ def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict
 
     for name in names:
         context.Process(target=exporter, args=(name,)).start()
-        for way in (w for w in options.ways if w != "attention" or name in TRANSFORMERS):
+        for way in options.ways:
             pipes[name, way], theirs = context.Pipe()
             arguments = name, way, folder, exported[name], cores, theirs
-            context.Process(target=serve, args=arguments).start()
+            workers[name, way] = context.Process(target=serve, args=arguments)
+            workers[name, way].start()
             theirs.close()
     start, results = time.monotonic(), {}
     for key, pipe in pipes.items():
@@ -146,11 +149,23 @@ def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict
             results[key] = {"fault": "its process died"}
     ready = {key: pipe for key, pipe in pipes.items() if "fault" not in results[key]}
     print(f"ready after {time.monotonic() - start:.0f} s", flush=True)
-    for request in ["times"] * ROUNDS + ["kernels"] * options.kernels:
+    for key in pipes.keys() - ready.keys():
+        workers[key].kill()
+    for _ in range(ROUNDS):
         for key, pipe in ready.items():
-            if request == "times" or key[1] not in ("torch", "compile"):
-                pipe.send(request)
-                results[key].setdefault(request, []).append(pipe.recv())
+            pipe.send("time")
+            results[key].setdefault("times", []).append(pipe.recv())
+    report(results, names, options.ways)
+    engines = {k: pipe for k, pipe in ready.items() if options.kernels and k[1] not in PYTORCH}
+    for pipe in engines.values():  # The profiler takes seconds to start, so all start it at once.
+        pipe.send("kernels")
+    for pipe in engines.values():
+        pipe.recv()
+    for (name, way), pipe in engines.items():
+        pipe.send("kernels")
+        results[name, way]["kernels"] = pipe.recv()
+        for total, count, kernel in results[name, way]["kernels"]:
+            print(f"{name:12}{way:10}{total:8.1f} {count:4} x {kernel[:110]}")
     for child in multiprocessing.active_children():
         child.kill()
     return results
@@ -161,8 +176,6 @@ def report(results: dict, names: list[str], ways: list[str]) -> None:
     for (name, way), result in results.items():
         if "fault" in result:
             print(f"{name}, {way}: {result['fault']}")
-        for total, count, kernel in result.get("kernels", [[]])[0]:
-            print(f"{name:12}{way:10}{total:8.1f} {count:4} x {kernel[:110]}")
     print(f"µs on {torch.cuda.get_device_name()}, with the relative error in thousandths")
     print(f"{'':12}", *(f"{way:>14}" for way in ways), sep="")
     for name in names:
@@ -171,7 +184,7 @@ def report(results: dict, names: list[str], ways: list[str]) -> None:
             for key in ((name, way) for way in ways)
         )
         print(f"{name:12}", *(f"{cell:>14}" for cell in cells), sep="")
-    for ours, theirs in (("plan", "plain"), ("attention", "plan")):
+    for ours, theirs in (("plan", "plain"), ("bundle", "plan")):
         both = (name for name in names if (name, ours) in times and (name, theirs) in times)
         if ratios := {name: times[name, ours] / times[name, theirs] for name in both}:
             print(f"{ours} over {theirs}:", ", ".join(f"{n} {r:.3f}" for n, r in ratios.items()))
@@ -194,6 +207,7 @@ def main() -> None:
     names = options.names or list(ARCHITECTURES)
     if unknown := {*names} - {*ARCHITECTURES} | {*options.ways} - {*WAYS}:
         parser.error(f"there is no model or way called {', '.join(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
     logging.disable(logging.WARNING)
     torch.set_num_threads(1)
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", "1")
@@ -201,7 +215,6 @@ def main() -> None:
         results = measure(names, Path(folder), options)
     if options.json:
         options.json.write_text(json.dumps({" ".join(key): r for key, r in results.items()}))
-    report(results, names, options.ways)
 
 
 if __name__ == "__main__":

@@ -75,6 +75,18 @@ def test_a_detector_that_adds_positions_to_queries_and_keys(dynamo):
     assert (manifest.coverage["attention"].fused, manifest.coverage["attention"].left) == (6, {})
 
 
+@pytest.mark.parametrize("dynamo", [False, pytest.param(True, marks=pytest.mark.full)])
+def test_no_tensor_of_rt_detr_overflows_where_it_picks_its_outermost_anchors(dynamo):
+    """With no magnitudes its scores underflow and tie, so it picks the first anchors."""
+    feeds = transformer_models.rt_detr(dynamo)
+    shapes = {"x": feeds[1]["x"].shape}
+    trtbuild.build(
+        "model.onnx", "m.engine", opt_shapes=shapes, precision="fp16", save_onnx="m.onnx"
+    )
+    magnitudes = trtbuild.collect("m.onnx", feeds[1]).statistics.magnitudes
+    assert [name for name, size in magnitudes.items() if size == np.inf] == []
+
+
 def test_inspect_says_which_blocks_tensorrt_fused(cli):
     path = models.save(
         """(float[B,2,S,32] q, float[B,2,32,S] k) => (float[B,2,S,32] y, float[B,2,S,S] shown) {

@@ -3,16 +3,21 @@
 from types import SimpleNamespace
 
 import numpy as np
+import pytest
 
 from tests.operators import tensors
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Stream
-from trtbuild.plugins import adapter
+from trtbuild.plugins import adapter, headers
 from trtbuild.plugins.launch import Kernel, current_device
 
 
 def poisoned(size):
     return DeviceArray.upload(np.full(size, 0xFE, np.uint8))
+
+
+def can_compile(program):
+    return not program.headers or headers.has_cutlass()
 
 
 class Staged:
@@ -21,6 +26,8 @@ class Staged:
     def __init__(self, operator, arrays, program=None):
         self.operator = operator
         self.inputs, self.outputs = tensors(operator, arrays)
+        if not can_compile(program or variants(operator, arrays)[0]):
+            pytest.skip("needs the cutlass extra")
         self.kernel = Kernel(operator, self.inputs, self.outputs, program)
         self.given = [DeviceArray.upload(array) for array in arrays[: len(self.inputs)]]
         self.made = [poisoned(tensor.nbytes) for tensor in self.outputs]

@@ -2,14 +2,14 @@
 
 import sys
 
-from tests.gpu.kernels import directly, variants
+from tests.gpu.kernels import can_compile, directly, variants
 from tests.operators import EXAMPLES, assert_same
 
 if __name__ == "__main__":
     sources = set()
     for operator, arrays in EXAMPLES.values():
         if operator.family in sys.argv[1:] or not sys.argv[1:]:
-            for program in dict.fromkeys(variants(operator, arrays)):
+            for program in filter(can_compile, dict.fromkeys(variants(operator, arrays))):
                 if program.source not in sources or not program.headers:  # CUTLASS compiles slowly.
                     assert_same(directly(operator, arrays, program), operator.reference(*arrays))
                     sources.add(program.source)

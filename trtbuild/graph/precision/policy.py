@@ -19,7 +19,7 @@ from trtbuild.shapes.statistics import LARGEST, fits_fp16
 
 _GROWING = {"Exp", "Pow", "Sinh", "Cosh", "Reciprocal", "ReduceProd", "ReduceLogSumExp"}
 _ACCUMULATING = {"ReduceSum", "ReduceL1", "CumSum"}
-_BOUNDING = {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div", "Cast"}
+_BOUNDING = {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div"}
 
 
 def keep_in_fp32(
@@ -155,6 +155,9 @@ def _extreme_constants(graph: ir.Graph, scalings: Collection[ir.Node]) -> Iterat
             yield node  # An epsilon, which matters to whatever divides by the result.
             reached = follow([node], lambda user: op(user) in MOVES | {"Sqrt", "Reciprocal"})
             yield from reached.difference(scalings)
+            # What it guards may be as large as its reciprocal, on inputs that were not collected.
+            if op(node) in ("Clip", "Max"):
+                huge += [user for user in reached if op(user) in ("Div", "Reciprocal")]
     yield from follow(huge, _carries_on)
 
 

@@ -139,6 +139,8 @@ def index_arithmetic(graph: ir.Graph) -> Iterator[ir.Node]:
         if (operator := operator_of(node)) and op(node) not in MOVES:
             narrow = operator.narrow_inputs(len(node.inputs))
             sinks += [value for index, value in enumerate(node.inputs) if index not in narrow]
+        if op(node) in _POSITION_OPERANDS:  # It takes its positions in the type of its pixels.
+            yield node
         if op(node) in _ROUNDING or (op(node) == "Cast" and _is_index(node.outputs[0])):
             sinks += node.inputs
             yield node
