@@ -54,7 +54,7 @@ def in_pytorch(name: str, is_compiled: bool):
     module = architecture.module().cuda().half()
     inputs = [torch.from_numpy(x).cuda() for x in architecture.samples()[0].values()]
     inputs = [x.half() if x.is_floating_point() else x for x in inputs]
-    if inputs[0].ndim == 4:
+    if name not in TRANSFORMERS:
         module = module.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
     torch.backends.cudnn.benchmark = True

@@ -49,7 +49,7 @@ __device__ Place place_of_block(const Problem& p) {
   const int tile = BANDED ? tiles - 1 - block / all_heads : block % tiles;
   const int which = BANDED ? block % all_heads : block / tiles, head = which % p.heads;
   Place at{which / p.heads, head, head / p.heads_per_key, tile * ROWS, 0, p.keys, 0, p.keys, PADDED};
-  if (!PADDED) narrow_to_band(p, at, ROWS);
+  if (BANDED && !PADDED) narrow_to_band(p, at, ROWS);
   return at;
 }
 

@@ -30,7 +30,7 @@ _CARRIERS = MOVES | {
     "ScatterND", "ScatterElements",
 }  # fmt: skip
 _LOWEST = float(np.finfo(np.float32).min)
-_MOST_STEPS = 8
+_MOST_STEPS = 4
 _DEPTH = 64
 
 
@@ -234,9 +234,10 @@ def _level(number: float, value: ir.Value) -> float:
     return _LOWEST if number == value.dtype.min else float(number)
 
 
-def hiding_levels(steps: Sequence[Step]) -> set[float]:
-    """The offsets that a hidden score may get, or none if they are not all known."""
-    hiding, levels = [number for number, step in enumerate(steps) if step.tests], set[float]()
+def hiding_levels(steps: Sequence[Step]) -> dict[tuple[int, ...], float]:
+    """The offset for each set of steps that hide a score. Empty if they are not all known."""
+    hiding = [number for number, step in enumerate(steps) if step.tests]
+    levels: dict[tuple[int, ...], float] = {}
     if len(steps) > _MOST_STEPS or any(step.term for step in steps):
         return levels
     for count in range(1, len(hiding) + 1):
@@ -249,7 +250,7 @@ def hiding_levels(steps: Sequence[Step]) -> set[float]:
                 elif number in active:
                     with np.errstate(over="ignore"):
                         offset = level if step.kind == "fill" else offset + level
-            levels.add(float(offset))
+            levels[active] = float(offset)
     return levels
 
 
@@ -259,6 +260,7 @@ def every_test(steps: Sequence[Step]) -> tuple[Test, ...]:
 
 def _merged(steps: tuple[Step, ...]) -> tuple[Step, ...]:
     """One step, if the scores are swallowed alike wherever any of them hides one."""
-    if len(steps) > 1 and len(levels := hiding_levels(steps)) == 1 and min(levels) <= SWALLOWS:
+    levels = set(hiding_levels(steps).values())
+    if len(steps) > 1 and len(levels) == 1 and min(levels) <= SWALLOWS:
         return (Step("fill", min(levels), every_test(steps)),)
     return steps

@@ -114,14 +114,20 @@ def _masked(logits: Logits, softmax: ir.Node, place: Place, shared: Shared) -> i
         return emit("Where", offsets.holds(step.tests), total, fill)
     if not logits.steps:
         return total
-    offset = offsets.offset(logits.steps)
-    finite = hiding_levels(logits.steps) - {-np.inf}
+    levels = hiding_levels(logits.steps)
+    finite = set(levels.values()) - {-np.inf}
     if len(finite) == 1 and (level := finite.pop()) <= SWALLOWS:
         fill = hiding(emit.value(np.float32(_representable(level))))
         total = emit("Where", offsets.holds(every_test(logits.steps)), total, fill)
-        return emit("Where", shared("Less", offset, _LOWEST), np.float32(-np.inf), total)
-    total = emit("Where", _spares(offset, shared), total, np.float32(0))
-    return emit("Add", total, _below_peak(offset, _peak(offset, softmax, shared), shared))
+        held = {n: offsets.holds(s.tests) for n, s in enumerate(logits.steps) if s.tests}
+        for active in (active for active, level in levels.items() if level == -np.inf):
+            differs = (holds if n in active else shared("Not", holds) for n, holds in held.items())
+            is_other = functools.reduce(functools.partial(shared, "Or"), differs)
+            total = emit("Where", is_other, total, np.float32(-np.inf))
+        return total
+    peak = _peak(offset := offsets.offset(logits.steps), softmax, shared)
+    total = emit("Where", _spares(peak, shared), total, np.float32(0))
+    return emit("Add", total, _below_peak(offset, peak, shared))
 
 
 def _spares(offset: ir.Value, shared: Shared) -> ir.Value:
