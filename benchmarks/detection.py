@@ -1,6 +1,7 @@
 """torchvision's detectors as bundles, from the unchanged export.
 
 python -m benchmarks.detection accuracy maskrcnn|fasterrcnn|ssdlite fp32|fp16 [PLUGINS]
+python -m benchmarks.detection rounding maskrcnn|fasterrcnn|ssdlite
 python -m benchmarks.detection speed
 """
 
@@ -51,6 +52,30 @@ def accuracy(kind: str, precision: str, plugins: str = "auto", *, folder: Path) 
             strict, total = agreement(actual, answer)
             loose, _ = agreement(actual, answer, LOOSE)
             print(f"  {sample.shape[1:]}: of {total}, {strict} strictly and {loose} loosely")
+
+
+def rounding(kind: str, *, folder: Path) -> None:
+    """How many of torchvision's FP32 detections survive FP16: ours, and its own under autocast."""
+    import torch
+
+    groups = {size: [detectors.image(*size, seed) for seed in range(1, 11)] for size in SIZES}
+    bundle = folder / "model.trtb"
+    trtbuild.build(detectors.exported(kind), bundle, data=images(kind), precision="fp16")
+    peer = detectors.module(kind).cuda()
+    torch.backends.cudnn.allow_tf32 = False
+
+    def in_torch(image: np.ndarray, is_narrow: bool) -> dict:
+        with torch.inference_mode(), torch.autocast("cuda", torch.float16, is_narrow):
+            (found,) = peer([torch.from_numpy(image).cuda()])
+        return {name: found[name].cpu().numpy() for name in ("boxes", "labels", "scores")}
+
+    with trtbuild.load(bundle) as session:
+        for size, group in groups.items():
+            answers = [in_torch(image, False) for image in group]
+            for label, run in (("ours", session.run), ("autocast", lambda x: in_torch(x, True))):
+                pairs = zip(map(run, group), answers, strict=True)
+                found, total = np.sum([agreement(*pair, LOOSE) for pair in pairs], 0)
+                print(f"{kind} {size} {label}: {found} of {total}, {found / total:.1%}", flush=True)
 
 
 def trace(session: trtbuild.GpuSession, image, folder: Path) -> str:
@@ -108,4 +133,5 @@ def speed(folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"accuracy": accuracy, "speed": speed}[sys.argv[1]](*sys.argv[2:], folder=Path(scratch))
+        action = {"accuracy": accuracy, "rounding": rounding, "speed": speed}[sys.argv[1]]
+        action(*sys.argv[2:], folder=Path(scratch))

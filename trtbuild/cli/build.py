@@ -76,6 +76,14 @@ builder = common.section("Builder")
     help="auto takes TensorRT if it and a GPU are present.",
 )
 @builder("--device", type=click.IntRange(0), default=0, metavar="N", help="The GPU to build on.")
+@builder(
+    "--builder-timeout",
+    type=click.FloatRange(0),
+    default=3600,
+    show_default=True,
+    metavar="SECONDS",
+    help="Stop TensorRT if one plan takes longer. 0 sets no limit.",
+)
 @builder("--workspace", type=common.Size(), help="Scratch memory for a layer, such as 2GiB.")
 @builder("--optimization-level", type=click.IntRange(0, 5), help="TensorRT's default is 3.")
 @builder("--tf32/--no-tf32", default=True, show_default=True, help="Let FP32 products use TF32.")

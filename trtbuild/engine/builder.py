@@ -12,6 +12,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import threading
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -43,8 +44,12 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         *,
         tf32: bool = True,
         traced: bool = False,
+        timeout: float | None = None,
     ) -> None:
-        """With `traced`, its plans can show the tensors between their kernels."""
+        """With `traced`, its plans can show the tensors between their kernels. It is killed when
+        one request has taken `timeout` seconds.
+        """
+        self._timeout = timeout
         self.backend = backend
         self._traced = traced
         self._progress = progress
@@ -162,10 +167,27 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
 
     def _call(self, method: str, **arguments: Any) -> Any:
+        expired = threading.Event()
+        timer = threading.Timer(self._timeout or 0, lambda: (expired.set(), self._process.kill()))
+        if self._timeout:
+            timer.start()
+        try:
+            return self._exchange(method, arguments)
+        except MachineError:
+            if not expired.is_set():
+                raise
+            raise MachineError(
+                f"the {self.backend} builder did not finish in {self._timeout:g} s",
+                hint="give it longer with --builder-timeout; if it hangs, try another --precision",
+            ) from None
+        finally:
+            timer.cancel()
+
+    def _exchange(self, method: str, arguments: dict[str, Any]) -> Any:
         self._send(method, **arguments)
         assert self._process.stdout is not None
         for line in self._process.stdout:
-            match json.loads(line):
+            match json.loads(line) if line.endswith("\n") else None:  # It may die in mid-line.
                 case {"result": result}:
                     return result
                 case {"error": [message, details, hint]}:

@@ -42,7 +42,12 @@ class Workshop:
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         graph = folder / "graph" / Path(options.save_onnx).name if options.save_onnx else None
         with Builder(
-            backend, self.progress, options.device, tf32=options.tf32, traced=recipe.traced
+            backend,
+            self.progress,
+            options.device,
+            tf32=options.tf32,
+            traced=recipe.traced,
+            timeout=options.builder_timeout,
         ) as builder:
             # Imported here, so that TensorRT and ONNX load side by side.
             from trtbuild.pipeline.assemble import assemble

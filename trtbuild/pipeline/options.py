@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -62,6 +63,8 @@ class BuildOptions(BuilderSettings, ImageOptions):
     score_threshold: float = 0.25
     iou_threshold: float = 0.45
     max_detections: int = 100
+    builder_timeout: float = 3600
+    """Seconds that TensorRT may take over one plan. 0 sets no limit."""
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -80,6 +83,10 @@ class BuildOptions(BuilderSettings, ImageOptions):
             )
 
         ImageOptions.__post_init__(self)
+        if not 0 <= self.builder_timeout <= threading.TIMEOUT_MAX:
+            raise InputError(
+                "--builder-timeout is out of range", hint="give seconds, or 0 for none"
+            )
         self._check_shaping()
         if self.families() is not None and self.tune:
             raise InputError("--tune and --plugins both choose operators", hint="leave one out")

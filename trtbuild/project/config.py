@@ -90,7 +90,9 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     ),
     **dict.fromkeys(("device", "optimization-level", "max-detections"), _of(int)),
     **dict.fromkeys(("pad-to-multiple", "images-per-sample"), _of(int)),
-    **dict.fromkeys(("score-threshold", "iou-threshold", "tolerance"), _of(float, int)),
+    **dict.fromkeys(
+        ("score-threshold", "iou-threshold", "tolerance", "builder-timeout"), _of(float, int)
+    ),
     **dict.fromkeys(("profiles", "batch", "resize"), _of(int, str)),
     **dict.fromkeys(("mean", "std"), _numbers),
     "headroom": _of(str, float, int),
