@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from trtbuild import interrupts
 from trtbuild.errors import InputError, MachineError, TrtbuildError
 
 PathLike = str | os.PathLike[str]
@@ -97,7 +98,7 @@ def replacing(*paths: Path) -> Iterator[list[Path]]:
         for draft in drafts:
             with draft.open("r+b") as file:
                 os.fsync(file.fileno())
-        with steady(paths[0], writing=True):
+        with steady(paths[0], writing=True), interrupts.held():
             for draft, path in zip(drafts, paths, strict=True):
                 draft.replace(path)
     except OSError as error:
@@ -113,13 +114,23 @@ def write_bytes(path: Path, data: bytes | memoryview) -> None:
         draft.write_bytes(data)
 
 
+def _is_whole(sealed: bytes) -> bool:
+    return hashlib.sha256(sealed[_SEAL:]).digest() == sealed[:_SEAL]
+
+
+def is_sealed(path: Path) -> bool:
+    with suppress(OSError):
+        return _is_whole(path.read_bytes())
+    return False
+
+
 def read_sealed(path: Path) -> bytes:
     """What `write_sealed` stored, or nothing if it is missing or damaged."""
     try:
         data = path.read_bytes()
     except OSError:
         return b""  # If the folder is unusable, saving will say so.
-    if hashlib.sha256(data[_SEAL:]).digest() != data[:_SEAL]:
+    if not _is_whole(data):
         log.warning("%s is damaged, so it is made again", path)
         return b""
     return data[_SEAL:]

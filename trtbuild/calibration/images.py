@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image, ImageOps
 
 from trtbuild import limits
+from trtbuild.calibration.finding import picture_formats
 from trtbuild.calibration.image_options import ImageOptions
 from trtbuild.errors import InputError
 from trtbuild.shapes.feeds import Array, is_float
@@ -96,16 +97,24 @@ def open_picture(path: str, mode: str) -> Image.Image:
     try:
         with (
             warnings.catch_warnings(action="ignore"),
-            Image.open(path, formats=("JPEG", "PNG", "WEBP", "BMP")) as opened,
+            Image.open(path, formats=sorted(set(picture_formats().values()))) as opened,
         ):
             _check_size(*opened.size, path)
             picture = ImageOps.exif_transpose(opened)
+            if getattr(opened, "is_animated", False) and opened.format != "MPO":
+                log.warning("only the first frame of %s is read", path)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         raise InputError(
             f"{path} is not a readable picture", str(error), hint="remove it, or save it again"
         ) from error
-    if picture.mode.startswith("I"):  # 16 bits, which `convert` would clip.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode.startswith(("I", "F")):  # `convert` would clip these.
+        pixels = np.asarray(picture)
+        if picture.mode == "F" or pixels.min() < 0 or pixels.max() >> 16:
+            raise InputError(
+                f"{path} holds floats or 32-bit integers, which do not say what white is",
+                hint="scale it as the model needs, and save it with numpy.save",
+            )
+        picture = Image.fromarray((pixels >> 8).astype(np.uint8))
     if picture.has_transparency_data and mode != "RGBA":
         white = Image.new("RGBA", picture.size, "white")
         picture = Image.alpha_composite(white, picture.convert("RGBA"))

@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
+from trtbuild import interrupts
 from trtbuild.errors import InputError, suggest
 
 _END = object()
@@ -57,6 +58,7 @@ class Loader:
             with contextlib.redirect_stdout(sys.stderr):
                 yield
         except (Exception, SystemExit) as error:
+            interrupts.check()
             frames = traceback.extract_tb(error.__traceback__)
             lines = [f.lineno for f in frames if Path(f.filename).name == self._path.name]
             raise InputError(
@@ -66,3 +68,4 @@ class Loader:
             ) from error
         finally:
             sys.path.remove(folder)
+        interrupts.check()

@@ -29,6 +29,9 @@ log = logging.getLogger(__name__)
 MAGNITUDE_SAMPLES = 64
 CHECKPOINT_SECONDS = 60.0
 
+Finish = Callable[[Collection | None], Collection]
+"""Gives what was seen, joined to an earlier collection if there is one."""
+
 
 def calibrate(
     model: Model,
@@ -41,6 +44,25 @@ def calibrate(
     keep: Callable[[Collection, bool], None] | None = None,
     progress: Progress = silent,
 ) -> Collection:
+    """Return `earlier` with what `observe` finds."""
+
+    def keep_joined(finish: Finish, is_last: bool) -> None:
+        if keep:
+            keep(finish(earlier), is_last)
+
+    settings = magnitude_samples, jobs, shard, keep_joined if keep else None
+    return observe(model, data, *settings, progress)(earlier)
+
+
+def observe(
+    model: Model,
+    data: Data,
+    magnitude_samples: int | None,
+    jobs: int,
+    shard: tuple[int, int],
+    keep: Callable[[Finish, bool], None] | None,
+    progress: Progress,
+) -> Finish:
     """Run each new combination of input shapes, and up to `magnitude_samples` of the repeats.
 
     Every real sample runs if that is None, or if any shape depends on the data. `keep` is given
@@ -49,7 +71,7 @@ def calibrate(
     dependence = analyse(model.ir.graph)
     samples = Samples(data, model.inputs, dependence.shape_inputs, shard=shard)
     progress("Loading the model", 0, None)
-    runs, saved = _Runs(model, jobs, earlier), time.monotonic()
+    runs, saved = _Runs(model, jobs), time.monotonic()
     try:
         with runs.pool, tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
             repeats, started = Spread(Path(folder), magnitude_samples or 1), dict[Point, bool]()
@@ -64,7 +86,7 @@ def calibrate(
                     repeats.offer(sample)
                 progress("Collecting", done, samples.total)
                 if keep and time.monotonic() > saved + CHECKPOINT_SECONDS and runs.tally.has_any():
-                    keep(runs.collection(), False)
+                    keep(runs.collection, False)
                     saved = time.monotonic()
             for done, sample in enumerate(repeats, 1):
                 runs.start(sample, sample.point(dependence.shape_inputs))
@@ -72,16 +94,16 @@ def calibrate(
             runs.settle(0)
     except (KeyboardInterrupt, SystemExit):
         if keep and runs.tally.has_any():
-            keep(runs.collection(), True)
+            keep(runs.collection, True)
         raise
-    return runs.collection()
+    return runs.collection
 
 
 class _Runs:
     """ONNX Runtime lets go of the interpreter as it runs, so threads use several cores."""
 
-    def __init__(self, model: Model, jobs: int, earlier: Collection | None) -> None:
-        self._model, self._jobs, self._earlier = model, jobs, earlier
+    def __init__(self, model: Model, jobs: int) -> None:
+        self._model, self._jobs = model, jobs
         self._probe, self._on_data = Probe(model.ir, jobs), sized_by_data(model.ir.graph)
         self._running: deque[tuple[Point, Future[tuple[Observation, int]]]] = deque()
         self.tally, self.pool = Tally(), ThreadPoolExecutor(jobs)
@@ -123,5 +145,5 @@ class _Runs:
             shapes = point.shapes
         return Observation({n: s for n, s in shapes.items() if n not in self._on_data}, None)
 
-    def collection(self) -> Collection:
-        return self.tally.finish(self._model.digest, self._earlier, self._made_up)
+    def collection(self, earlier: Collection | None) -> Collection:
+        return self.tally.finish(self._model.digest, earlier, self._made_up)

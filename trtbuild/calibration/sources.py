@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
 import logging
+import operator
 import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -14,14 +14,14 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.calibration import shape_logs
-from trtbuild.calibration.arrays import PB_INPUT, read_arrays, read_test_data_set
+from trtbuild.calibration import finding, shape_logs
+from trtbuild.calibration.arrays import read_arrays, read_test_data_set
 from trtbuild.calibration.image_options import ImageOptions, Images
 from trtbuild.calibration.loaders import Loader
 from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
-from trtbuild.shapes.feeds import Array, conform
+from trtbuild.shapes.feeds import Array, Feed, conform
 from trtbuild.shapes.signature import TensorSpec
 
 log = logging.getLogger(__name__)
@@ -30,13 +30,7 @@ Item = PathLike | Images | Mapping[str, Any] | Array
 Data = Item | Iterable[Item]
 """A path or a sample, or any iterable of them."""
 
-_ARRAYS = (".npz", ".npy")
-_PICTURES = (".jpg", ".jpeg", ".png", ".webp", ".bmp")
 LOADER = re.compile(r"(.+\.py)(?::(\w+))?")
-_KINDS = (
-    "give .npz or .npy files, pictures, test_data_set folders, .csv or .jsonl shape logs, "
-    "a folder or glob of those, or file.py[:function]"
-)
 _Pending = Callable[[], Sample]
 
 
@@ -49,6 +43,10 @@ def with_image_options(data: Data, options: ImageOptions) -> Data:
     items = items_of(data)
     wrapped = (Images(x, options) if isinstance(x, str | os.PathLike) else x for x in items)
     return list(wrapped) if isinstance(items, Sequence) else wrapped
+
+
+class _Files(list[str]):
+    """Data files of one kind."""
 
 
 @dataclass(frozen=True)
@@ -71,7 +69,8 @@ class Samples:
         """`shard` (i, n) takes every n-th sample from the i-th on."""
         self._inputs, self._shape_inputs, self._shard = inputs, shape_inputs, shard
         items = items_of(data)
-        self._parts: Iterable[_Part] = itertools.starmap(self._part, enumerate(items))
+        self._parts: Iterable[_Part] = itertools.starmap(self._part, _grouped(items))
+        self._has_warned = False
         self.total: int | None = None
         """How many there are, if that is known before reading them."""
         if isinstance(items, Sequence):
@@ -88,7 +87,7 @@ class Samples:
         if empty and step > 1:
             raise InputError("this shard holds no samples", hint="use fewer shards")
         if empty:
-            raise InputError("the data holds no samples", hint=_KINDS)
+            raise InputError("the data holds no samples", hint=finding.ACCEPTED)
 
     def _later(self, source: str, read: Callable[..., object], *arguments: object) -> _Pending:
         return lambda: Sample(source, conform(read(*arguments), self._inputs, source))
@@ -96,23 +95,30 @@ class Samples:
     def _given(self, source: str, raw: object) -> _Pending:
         return self._later(source, lambda: raw)
 
-    def _part(self, number: int, item: object) -> _Part:
-        options = ImageOptions()
-        if isinstance(item, Images):
-            options, item = item.options, item.path
-        if not isinstance(item, str | os.PathLike):
-            return _Part([self._given(f"sample {number}", item)], 1)
-        text = str(os.fspath(item))
-        if match := LOADER.fullmatch(text):
+    def _read(self, file: str) -> Feed | Array:
+        """`numpy.savez(file, a, b)` numbers its arrays, which then go to the inputs in order."""
+        arrays, names = read_arrays(file), [spec.name for spec in self._inputs]
+        numbered = [f"arr_{number}" for number in range(len(names))]
+        if not isinstance(arrays, dict) or arrays.keys() != set(numbered) or "arr_0" in names:
+            return arrays
+        if names[1:] and not self._has_warned:
+            log.warning("%s does not name its arrays, so they are %s", file, ", ".join(names))
+            self._has_warned = True
+        return {name: arrays[key] for name, key in zip(names, numbered, strict=True)}
+
+    def _part(self, number: int, item: object, options: ImageOptions) -> _Part:
+        if isinstance(item, str | os.PathLike) and (match := LOADER.fullmatch(os.fspath(item))):
             loader = Loader(Path(match[1]), match[2] or "load_data")
             return _Part(
                 (self._given(f"sample {n} of {loader}", x) for n, x in enumerate(loader)), None
             )
-        files = data_files(text)
-        if files[0].lower().endswith(shape_logs.SUFFIXES):
+        if not isinstance(item, _Files):
+            return _Part([self._given(f"sample {number}", item)], 1)
+        files, kind = item, finding.kind_of(item[0])
+        if kind == finding.LOGS:
             logs = (shape_logs.read_log(Path(f), self._inputs, self._shape_inputs) for f in files)
             return _Part((lambda row=row: row for rows in logs for row in rows), None)
-        if files[0].lower().endswith(_PICTURES):
+        if kind == finding.PICTURES:
             from trtbuild.calibration.images import Pictures
 
             pictures = Pictures(self._inputs, options)
@@ -121,49 +127,54 @@ class Samples:
             return _Part(
                 [self._later(group[0], pictures.batch_of, group) for group in groups], len(groups)
             )
-        if files[0].lower().endswith(_ARRAYS):
-            return _Part((self._later(file, read_arrays, file) for file in files), len(files))
+        if kind == finding.ARRAYS:
+            return _Part((self._later(file, self._read, file) for file in files), len(files))
         folders, names = dict.fromkeys(map(os.path.dirname, files)), [s.name for s in self._inputs]
         sets = [self._later(folder, read_test_data_set, Path(folder), names) for folder in folders]
         return _Part(sets, len(sets))
 
 
+def _grouped(items: Iterable[Item]) -> Iterator[tuple[int, object, ImageOptions]]:
+    """Yield each item's number, itself and its options. Paths become lists of their files, and a
+    run of single pictures or tensors, as from a glob that the shell expanded, becomes one list.
+    """
+
+    def resolved() -> Iterator[tuple[object, tuple[int, Any, ImageOptions]]]:
+        for number, item in enumerate(items):
+            given, options = item, ImageOptions()
+            if isinstance(item, Images):
+                given, options = item.path, item.options
+            if not isinstance(given, str | os.PathLike) or LOADER.fullmatch(
+                text := os.fspath(given)
+            ):
+                yield number, (number, given, options)
+                continue
+            found = finding.find(text)
+            for note in found.notes():
+                log.warning("%s", note)
+            kind = finding.kind_of(found.files[0])
+            joins = found.files == [text] and kind in (finding.PICTURES, finding.TEST_SETS)
+            yield (kind, options) if joins else number, (number, _Files(found.files), options)
+
+    for key, group in itertools.groupby(resolved(), operator.itemgetter(0)):
+        number, first, options = next(group)[1]
+        if isinstance(key, tuple):
+            first.extend(file for _, (_, files, _) in group for file in files)
+        yield number, first, options
+
+
+def paths_of(data: Data) -> list[str]:
+    """The paths and globs in it. An iterator is not spent on this."""
+    items = listed if isinstance(listed := items_of(data), list | tuple | set) else ()
+    given = (item.path if isinstance(item, Images) else item for item in items)
+    return [os.fspath(path) for path in given if isinstance(path, str | os.PathLike)]
+
+
 def data_files(text: str) -> list[str]:
     """The files that a path or glob stands for. They are all of one kind."""
-    if match := LOADER.fullmatch(text):
-        return [match[1]]
-    matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
-    if not matches:
-        raise InputError(f"no such data: {text}", hint=_KINDS)
-    files = _walk(matches)
-    kinds = {
-        "arrays": [file for file in files if file.lower().endswith(_ARRAYS)],
-        "test data sets": [file for file in files if PB_INPUT.fullmatch(os.path.basename(file))],
-        "pictures": [file for file in files if file.lower().endswith(_PICTURES)],
-        "shape logs": [file for file in files if file.lower().endswith(shape_logs.SUFFIXES)],
-    }
-    found = [kind for kind in kinds if kinds[kind]]
-    if not found:
-        is_file = os.path.isfile(text)
-        fault = "is not a kind of data that trtbuild reads" if is_file else "holds no samples"
-        raise InputError(f"{text} {fault}", hint=_KINDS)
-    if found[1:]:
-        log.warning(
-            "of %s, the %s are read, and not the %s", text, found[0], " or ".join(found[1:])
-        )
-    return kinds[found[0]]
+    match = LOADER.fullmatch(text)
+    return [match[1]] if match else finding.find(text).files
 
 
 def array_files(paths: Iterable[str]) -> list[str]:
-    return [file for file in _walk(paths) if file.lower().endswith(_ARRAYS)]
-
-
-def _walk(paths: Iterable[str]) -> list[str]:
-    """The files among and under `paths`, hidden ones aside, with 2 sorted before 10."""
-    found = set()
-    for path in paths:
-        found.update([] if os.path.isdir(path) else [path])
-        for folder, folders, names in os.walk(path):
-            folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-            found.update(os.path.join(folder, name) for name in names if not name.startswith("."))
-    return sorted(found, key=lambda path: (re.sub(r"\d+", lambda m: m[0].zfill(20), path), path))
+    return [file for file in finding.walk(paths).files if finding.kind_of(file) == finding.ARRAYS]

@@ -43,7 +43,8 @@ def command(
 
     allowed = share(options.pop("max_regression"), "--max-regression")
     baseline = (path := options.pop("baseline")) and read_benchmark(path)
-    report, samples = common.reporter(f"bench {engine}", options), common.samples(data, options)
+    report = common.reporter(f"bench {engine}", options, engine, path, data=data)
+    samples = common.samples(data, options)
     with reporting(verbose) as progress:
         result = bench(engine, samples if data else None, progress=progress, **options)
         compared = against(baseline, result, allowed) if baseline else []

@@ -58,11 +58,13 @@ def prune(
 ) -> None:
     """Remove what was used least lately. By default, what is unused for 30 days."""
     from trtbuild.cli.summaries import count, mebibytes
+    from trtbuild.cli.terminal import reporting
 
     if everything and (max_size, max_age) != (None, None):
         raise InputError("--all leaves nothing to limit", hint="give it alone")
     days = 30 if max_age is None and max_size is None else max_age
-    removed = _cache(folder).prune(
-        0 if everything else max_size, None if days is None else days * 86400
-    )
+    with reporting():
+        removed = _cache(folder).prune(
+            0 if everything else max_size, None if days is None else days * 86400
+        )
     click.echo(f"removed {count(removed.files, 'file')}, {mebibytes(removed.bytes)}")

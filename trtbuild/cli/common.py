@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -131,14 +131,24 @@ def report_options(command: F) -> F:
     return as_json(click.option("--junit", type=PATH, help="Also write JUnit XML.")(command))
 
 
-def reporter(title: str, options: dict[str, Any]) -> Callable[[Sequence[Outcome]], None]:
-    """Takes --junit and --markdown out of `options`, and refuses hopeless paths at once."""
-    from trtbuild.files import check_writable, write_bytes
+def check_reports(paths: Iterable[Path | None], *inputs: Any, data: Sequence[str] = ()) -> None:
+    from trtbuild import ownership
+    from trtbuild.pipeline.inputs import files_read
+
+    reports = [(path, ownership.REPORT) for path in paths]
+    ownership.check_outputs(reports, files_read(*inputs, data=[data]))
+
+
+def reporter(
+    title: str, options: dict[str, Any], *inputs: Any, data: Sequence[str] = ()
+) -> Callable[[Sequence[Outcome]], None]:
+    """Takes --junit and --markdown out of `options`, and refuses at once to overwrite an input."""
+    from trtbuild.files import write_bytes
     from trtbuild.project import reports
 
     forms = {reports.junit: options.pop("junit"), reports.markdown: options.pop("markdown")}
-    for path in filter(None, forms.values()):
-        check_writable(path)
+    if any(forms.values()):
+        check_reports(forms.values(), *inputs, *options.get("plugin_libraries", ()), data=data)
 
     def write(outcomes: Sequence[Outcome]) -> None:
         for form, path in forms.items():

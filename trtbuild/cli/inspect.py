@@ -39,6 +39,8 @@ def command(
 
     if any(results.values()) and not html:
         raise InputError("--verification and --benchmark are for the page", hint="add --html FILE")
+    if html:
+        common.check_reports([html], file, model, *results.values())
     suffix = file.suffix.lower()
     if suffix == ".onnx":
         record, text = _model(file)

@@ -3,14 +3,11 @@
 from __future__ import annotations
 
 import errno
-import signal
-import sys
-import threading
 from typing import Any
 
 import click
 
-from trtbuild import __version__
+from trtbuild import __version__, interrupts
 from trtbuild.cli import (
     bench,
     build,
@@ -33,12 +30,10 @@ class _Group(click.Group):
         return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
-        if threading.current_thread() is threading.main_thread():
-            # Unwind on SIGTERM too, so that drafts and the builder process are cleared away.
-            signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
         error: TrtbuildError
         try:
-            return super().invoke(ctx)
+            with interrupts.handled():
+                return super().invoke(ctx)
         except KeyboardInterrupt:
             click.echo("interrupted", err=True)
             ctx.exit(130)

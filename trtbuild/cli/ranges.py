@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +20,20 @@ def command() -> None:
 @click.option("-o", "--output", type=common.PATH, required=True, help="It may be one of FILES.")
 def merge(files: tuple[Path, ...], output: Path) -> None:
     """Join range files, in any order."""
+    from trtbuild import ownership
     from trtbuild.cli.summaries import collection_summary
     from trtbuild.cli.terminal import reporting
+    from trtbuild.files import locked
+    from trtbuild.pipeline.inputs import files_read
     from trtbuild.shapes import merging
     from trtbuild.shapes.statistics import Collection
 
-    with reporting():
+    others = [file for file in files if file.resolve() != output.resolve()]
+    ownership.check_outputs([(output, ownership.RANGES)], files_read(*others))
+    is_update = len(others) < len(files)
+    with reporting(), locked(output) if is_update else nullcontext():
         merged = merging.merge([*map(Collection.read, files)])
-    merged.write(output)
+        merged.write(output)
     click.echo(f"{output}: {collection_summary(merged)}")
 
 
@@ -86,7 +93,7 @@ def covers(
     from trtbuild.pipeline import coverage
     from trtbuild.project.reports import Outcome
 
-    report = common.reporter("ranges covers", options)
+    report = common.reporter("ranges covers", options, source, model, data=data)
     with reporting() as progress:
         found = coverage.covers(
             source, common.samples(data, options), model=model, progress=progress

@@ -36,12 +36,16 @@ def command(
     engine: Path, data: tuple[str, ...], output: Path, verbose: bool, **options: Any
 ) -> None:
     """Run an engine on samples, or an ONNX model on the CPU."""
+    from trtbuild import ownership
     from trtbuild.cli.summaries import count
     from trtbuild.cli.terminal import reporting
+    from trtbuild.pipeline.inputs import files_read
     from trtbuild.pipeline.loading import load
-    from trtbuild.pipeline.run import run_to_folder
+    from trtbuild.pipeline.run import check_folder, run_to_folder
 
     samples = common.samples(data, options)
+    check_folder(output, samples)
+    ownership.check_outputs([(options["record"], ownership.RANGES)], files_read(data=[samples]))
     with reporting(verbose) as progress, load(engine, progress=progress, **options) as session:
         done = run_to_folder(session, samples, output, progress)
     click.echo(f"{output}: {count(done, 'result')}")

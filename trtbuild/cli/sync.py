@@ -27,6 +27,7 @@ def command(
 ) -> None:
     """Build the engines in trtbuild.toml that are stale."""
     from trtbuild import records
+    from trtbuild.calibration.sources import paths_of
     from trtbuild.cli.summaries import table
     from trtbuild.cli.terminal import reporting, say
     from trtbuild.project.cache import Cache
@@ -34,7 +35,10 @@ def command(
     from trtbuild.project.reports import Outcome
     from trtbuild.project.sync import sync
 
-    project, report = read_project(config), common.reporter("sync", options)
+    project = read_project(config)
+    files = [f for e in project.entries for f in (e.model, e.output, e.options.ranges)]
+    data = [text for e in project.entries for text in paths_of(e.options.data or ())]
+    report = common.reporter("sync", options, config, *files, data=data)
     cache = None if options["no_cache"] else Cache(options["folder"] or project.cache)
     check = check or as_list
     jobs = min(os.cpu_count() or 1, 4) if check else options["jobs"]

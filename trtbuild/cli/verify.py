@@ -44,7 +44,9 @@ def command(
     from trtbuild.pipeline.verify import verify
     from trtbuild.project.reports import Outcome
 
-    report, samples = common.reporter(f"verify {engine}", options), common.samples(data, options)
+    folders = [*data, *map(str, filter(None, [options["expected"]]))]
+    report = common.reporter(f"verify {engine}", options, engine, options["model"], data=folders)
+    samples = common.samples(data, options)
     with reporting(verbose) as progress:
         result = verify(engine, samples, progress=progress, **options)
     click.echo(records.dumps(result).rstrip() if as_json else f"{engine}: {_summary(result)}")

@@ -168,7 +168,12 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
 
     def _call(self, method: str, **arguments: Any) -> Any:
         expired = threading.Event()
-        timer = threading.Timer(self._timeout or 0, lambda: (expired.set(), self._process.kill()))
+
+        def expire() -> None:
+            expired.set()
+            self._process.kill()
+
+        timer = threading.Timer(self._timeout or 0, expire)
         if self._timeout:
             timer.start()
         try:

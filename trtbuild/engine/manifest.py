@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Literal
 
-from trtbuild import records
+from trtbuild import ownership, records
 from trtbuild.engine import bundle
 from trtbuild.engine.backends import Backend
 from trtbuild.errors import InputError
@@ -199,6 +199,7 @@ def write_engine(engine: Path, manifest: Manifest, contents: Sequence[bytes]) ->
         with replacing(engine) as (draft,), draft.open("wb") as file:
             pack(file, manifest, contents)
         return
+    ownership.check_sidecar(engine)
     with replacing(engine, sidecar(engine)) as drafts:
         drafts[0].write_bytes(contents[0])
         drafts[1].write_bytes(manifest.to_json().encode())

@@ -9,7 +9,7 @@ from typing import Any
 
 from google.protobuf import descriptor_pb2, message, message_factory
 
-_EXTERNAL = b"\x0a\x08location"
+EXTERNAL_KEY = b"\x0a\x08location"
 """How the key that names a tensor's external file is stored."""
 
 
@@ -39,7 +39,7 @@ def outline(path: Path) -> tuple[dict[str, str], list[str]]:
     try:
         data = path.read_bytes() if path.stat().st_size < 2**31 else b""
         (graph,) = _model_class().FromString(data).graph
-        if _EXTERNAL not in data:
+        if EXTERNAL_KEY not in data:
             weights = {tensor.name for tensor in graph.initializer}
             names = [value.name for value in graph.input if value.name not in weights]
             return {"": hashlib.sha256(data).hexdigest()}, names

@@ -10,12 +10,14 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from trtbuild import ownership
 from trtbuild.engine.backends import choose, gpu_conflict
 from trtbuild.engine.manifest import ENGINE_SUFFIXES, Manifest
 from trtbuild.errors import InputError, MachineError, suggest
-from trtbuild.files import PathLike, check_writable, replacing
+from trtbuild.files import PathLike, replacing
 from trtbuild.gpu.devices import find_gpu, survey
 from trtbuild.pipeline.draft import copy_engine, targets, workshop
+from trtbuild.pipeline.inputs import files_read
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.recipe import Recipe
 from trtbuild.progress import Progress, silent
@@ -55,10 +57,7 @@ def build(
             _prepare_convolutions(draft.manifest, options, conflict is None, progress)
         manifest = replace(draft.manifest, sources=sources(model, output, options))
         if draft.graph and options.save_onnx:
-            files = sorted(draft.graph.parent.iterdir(), reverse=True)  # Its external data first.
-            with replacing(*(Path(options.save_onnx).with_name(f.name) for f in files)) as drafts:
-                for file, target in zip(files, drafts, strict=True):
-                    shutil.move(file, target)
+            _keep_graph(draft.graph, Path(options.save_onnx))
         copy_engine(draft.path, output, manifest)
     if (manifest.fp32_share or 0) > _MOST_IN_FP32:
         log.warning(
@@ -124,10 +123,31 @@ def check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
             f"cannot tell what to build from the name {output.name}",
             hint="end it in .engine or .plan for one plan, or in .trtb for a bundle",
         )
-    check_writable(output)
-    if options.save_onnx:
-        check_writable(Path(options.save_onnx))
-        if Path(options.save_onnx).resolve() in (model.resolve(), output.resolve()):
-            raise InputError(
-                f"--save-onnx would overwrite {options.save_onnx}", hint="name another file"
-            )
+    check_files(model, output, options)
+
+
+def check_files(model: Path, output: Path | None, options: BuildOptions) -> None:
+    ownership.check_outputs(
+        [
+            (output, ownership.ENGINE),
+            (options.save_onnx, ownership.MODEL),
+            (options.timing_cache, ownership.TIMING_CACHE),
+        ],
+        files_read(
+            model,
+            options.ranges,
+            *options.plugin_libraries,
+            data=[options.data, options.verify_data],
+        ),
+    )
+
+
+def _keep_graph(graph: Path, target: Path) -> None:
+    """Nobody named the weights beside it, so they replace only the earlier graph's."""
+    files = sorted(graph.parent.iterdir(), reverse=True)  # Its external data first.
+    targets = [target.with_name(file.name) for file in files]
+    for data in targets[:-1]:
+        ownership.require_ours(data, lambda path: path in files_read(target))
+    with replacing(*targets) as drafts:
+        for file, draft in zip(files, drafts, strict=True):
+            shutil.move(file, draft)

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import logging
+from contextlib import nullcontext
 from pathlib import Path
 
-from trtbuild.calibration.run import MAGNITUDE_SAMPLES, calibrate
+from trtbuild import interrupts, ownership
+from trtbuild.calibration.run import MAGNITUDE_SAMPLES, Finish, observe
 from trtbuild.calibration.sources import Data
 from trtbuild.errors import InputError
-from trtbuild.files import PathLike, check_writable, sidecar
+from trtbuild.files import PathLike, locked, sidecar
 from trtbuild.model.load import Model, load_model
+from trtbuild.pipeline.inputs import files_read
 from trtbuild.progress import Progress, silent
 from trtbuild.shapes.statistics import Collection
 
@@ -40,50 +43,50 @@ def collect(
     if jobs < 1 or not 0 <= shard[0] <= shard[1] > 0:
         raise InputError("--jobs or --shard is out of range", hint="give --jobs 4, or --shard 1/4")
     path = None if output is None else Path(output)
-    if path:
-        check_writable(path)
-        if path.resolve() == Path(model).resolve():
-            raise InputError(f"{path} is the model itself", hint="name another output")
+    ownership.check_outputs([(path, ownership.RANGES)], files_read(model, data=[data]))
     loaded = load_model(model)
-    earlier = _earlier(path, loaded) if append and path and path.exists() else None
-    partial = path and path.with_name(f"{path.stem}.partial{path.suffix}")
-    checkpoints = []
+    store = _Store(path, loaded, append) if path else None
+    settings = magnitude_samples, jobs, (shard[0] % shard[1], shard[1])
+    finish = observe(loaded, data, *settings, store.keep if store else None, progress)
+    return store.write(finish) if store else finish(None)
 
-    def keep(seen: Collection, is_last: bool) -> None:
+
+class _Store:
+    """The range file, and the checkpoints on the way to it."""
+
+    def __init__(self, path: Path, model: Model, append: bool) -> None:
+        self._path, self._model, self._append = path, model, append
+        self._partial: Path | None = None
+        if (earlier := self._earlier()) and earlier.statistics is None:
+            log.warning("%s has no statistics, so opt will come from the new samples alone", path)
+
+    def _earlier(self) -> Collection | None:
+        if not self._append or not self._path.exists():
+            return None
+        earlier = Collection.read(self._path)
+        if earlier.statistics and earlier.statistics.model_digest != self._model.digest:
+            raise InputError(
+                f"{self._path} was collected on another model than {self._model.path}",
+                hint="collect without --append, or into another file",
+            )
+        return earlier
+
+    def keep(self, finish: Finish, is_last: bool) -> None:
         """An interrupted run does not replace a whole file that it would not have added to."""
-        assert path and partial
-        target = path if is_last and (append or not path.exists()) else partial
-        seen.write(target)
-        checkpoints.append(target)
+        if is_last and (self._append or not self._path.exists()):
+            self.write(finish)
+        else:
+            self._partial = self._partial or ownership.unused_name(self._path, "partial")
+            finish(self._earlier()).write(self._partial)
         if is_last:
-            log.warning("what was collected so far is in %s", target)
+            log.warning("what was collected so far is in %s", self._partial or self._path)
 
-    try:
-        collection = calibrate(
-            loaded,
-            data,
-            earlier=earlier,
-            magnitude_samples=magnitude_samples,
-            jobs=jobs,
-            shard=(shard[0] % shard[1], shard[1]),
-            keep=keep if path else None,
-            progress=progress,
-        )
-        if path:
-            collection.write(path)
-            checkpoints.append(path)
-    finally:
-        if partial and partial in checkpoints and checkpoints[-1] == path:
-            partial.unlink(missing_ok=True)
-            sidecar(partial).unlink(missing_ok=True)
-    return collection
-
-
-def _earlier(path: Path, model: Model) -> Collection:
-    earlier = Collection.read(path)
-    hint = "collect without --append, or into another file"
-    if earlier.statistics is None:
-        log.warning("%s has no statistics, so opt will come from the new samples alone", path)
-    elif earlier.statistics.model_digest != model.digest:
-        raise InputError(f"{path} was collected on another model than {model.path}", hint=hint)
-    return earlier
+    def write(self, finish: Finish) -> Collection:
+        """The file is read again, as others may have appended to it meanwhile."""
+        with locked(self._path) if self._append else nullcontext(), interrupts.held():
+            collection = finish(self._earlier())
+            collection.write(self._path)
+            for checkpoint in (self._partial, sidecar(self._partial)) if self._partial else ():
+                checkpoint.unlink(missing_ok=True)
+            self._partial = None
+        return collection

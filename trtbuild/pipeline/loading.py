@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 from pathlib import Path
 
+from trtbuild import ownership
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
@@ -33,6 +34,10 @@ def load(
         max_growth: How many times the elements of its first max shapes it may grow to take.
     """
     path = Path(path)
+    if record is not None:
+        from trtbuild.pipeline.inputs import files_read
+
+        ownership.check_outputs([(record, ownership.RANGES)], files_read(path, *plugin_libraries))
     if is_onnx(path):
         from trtbuild.runtime.cpu_session import CpuSession
 

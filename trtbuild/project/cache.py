@@ -13,6 +13,7 @@ from pathlib import Path
 from trtbuild.engine.manifest import Manifest, read_engine, write_engine
 from trtbuild.errors import TrtbuildError
 from trtbuild.files import cache_folder, locked
+from trtbuild.ownership import is_cached
 
 log = logging.getLogger(__name__)
 
@@ -62,10 +63,10 @@ class Cache:
         except TrtbuildError as error:
             log.warning("the engine is not cached: %s", error.message)
 
-    def _files(self, kind: str) -> Iterator[tuple[Path, os.stat_result]]:
+    def _files(self, kind: str, *, ours: bool = True) -> Iterator[tuple[Path, os.stat_result]]:
         for path in (self.folder / kind).glob("*"):
             with contextlib.suppress(FileNotFoundError):
-                if path.suffix != ".lock" and path.is_file():
+                if path.suffix != ".lock" and path.is_file() and is_cached(path) == ours:
                     yield path, path.stat()
 
     def usage(self) -> dict[str, Usage]:
@@ -77,6 +78,8 @@ class Cache:
         files = sorted(
             (f for kind in KINDS for f in self._files(kind)), key=lambda f: f[1].st_mtime
         )
+        if others := [path for kind in KINDS for path, _ in self._files(kind, ours=False)]:
+            log.warning("left %d that trtbuild did not write, such as %s", len(others), others[0])
         left, removed = sum(stat.st_size for _, stat in files), []
         for path, stat in files:
             age = time.time() - stat.st_mtime

@@ -9,8 +9,10 @@ from pathlib import Path
 
 from trtbuild import records
 from trtbuild.engine.manifest import PLACES, Manifest
-from trtbuild.errors import InputError, printable
+from trtbuild.errors import printable
 from trtbuild.files import write_bytes
+from trtbuild.ownership import REPORT, check_outputs
+from trtbuild.pipeline.inputs import files_read
 from trtbuild.project.histogram import histogram
 from trtbuild.shapes.distributions import by_axis, distributions
 from trtbuild.shapes.ranges import CORNERS, Point, Ranges, format_shape
@@ -26,8 +28,7 @@ def write_page(
     verification: Path | None = None,
     benchmark: Path | None = None,
 ) -> None:
-    if path.resolve() == source.resolve():
-        raise InputError(f"the page would replace {source}", hint="name another file")
+    check_outputs([(path, REPORT)], files_read(source, verification, benchmark))
     if isinstance(record, Manifest):
         size = sum(segment.size for segment in record.segments) / 2**20
         targets = ", ".join(record.targets) or "sm80 and later"

@@ -14,8 +14,9 @@ from typing import Literal
 
 from trtbuild.engine.manifest import read_engine, write_engine
 from trtbuild.errors import MachineError, TrtbuildError
-from trtbuild.files import os_error
-from trtbuild.pipeline.build import build, sources
+from trtbuild.files import os_error, sidecar
+from trtbuild.ownership import draft_of
+from trtbuild.pipeline.build import build, check_files, sources
 from trtbuild.progress import Progress
 from trtbuild.project.cache import ABANDONED_SECONDS, Cache
 from trtbuild.project.config import Entry
@@ -91,6 +92,7 @@ def _update(
     entry: Entry, found: Assessment, cache: Cache | None, force: bool, progress: Progress
 ) -> Status:
     options, wanted = entry.options, found.wanted
+    check_files(entry.model, entry.output, options)
     _sweep(entry.output)
     with cache.claim(wanted.key) if cache else contextlib.nullcontext():
         kept = cache.get(wanted.key) if cache and not force and not options.save_onnx else None
@@ -113,6 +115,6 @@ def _update(
 def _sweep(output: Path) -> None:
     for draft in output.parent.glob(".*.part"):
         with contextlib.suppress(OSError):
-            is_own = draft.name.startswith(f".{output.name[:48]}")
+            is_own = draft_of(draft) in (output.name[:48], sidecar(output).name[:48])
             if is_own and time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
                 draft.unlink()

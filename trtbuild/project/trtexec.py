@@ -13,10 +13,9 @@ from typing import Any
 from trtbuild.engine.bundle import is_bundle
 from trtbuild.engine.manifest import Manifest
 from trtbuild.errors import InputError, TrtbuildError, did_you_mean
-from trtbuild.files import check_writable
 from trtbuild.gpu.devices import find_gpu, survey
 from trtbuild.pipeline.bench import Benchmark, bench
-from trtbuild.pipeline.build import build, sources
+from trtbuild.pipeline.build import build, check_files, sources
 from trtbuild.pipeline.draft import copy_engine
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.progress import Progress
@@ -109,10 +108,7 @@ def parse(arguments: Sequence[str]) -> Request:
 def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark | None]:
     """The engine may have any name, so it is built under another."""
     options, output = request.options, request.output
-    if output:
-        check_writable(output)
-        if output.resolve() == request.model.resolve():
-            raise InputError(f"{output} is the model itself", hint="change --saveEngine")
+    check_files(request.model, output, options)
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
         engine = Path(folder, "model.trtb" if output and is_bundle(output) else "model.engine")
         try:

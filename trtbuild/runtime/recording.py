@@ -9,8 +9,9 @@ import weakref
 from collections import Counter
 from pathlib import Path
 
+from trtbuild import ownership
 from trtbuild.errors import TrtbuildError
-from trtbuild.files import check_writable, locked
+from trtbuild.files import locked
 from trtbuild.shapes.merging import merge, of_inputs
 from trtbuild.shapes.ranges import Point
 from trtbuild.shapes.statistics import Collection
@@ -23,7 +24,7 @@ class Recorder:
     """Saves from a thread of its own, when it is closed, and when the program ends."""
 
     def __init__(self, path: Path, model_digest: str) -> None:
-        check_writable(path)
+        ownership.check_outputs([(path, ownership.RANGES)])
         if path.exists():
             Collection.read(path).check_model(model_digest, path)
         self._counts, self._lock, done = Counter[Point](), threading.Lock(), threading.Event()

@@ -7,9 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtbuild import records
+from trtbuild import ownership, records
 from trtbuild.errors import InputError
-from trtbuild.files import read_text, replacing, sidecar
+from trtbuild.files import read_text, replacing, sidecar, steady
 from trtbuild.shapes.pbtxt import format_ranges, read_ranges
 from trtbuild.shapes.ranges import Point, Ranges, Shape
 
@@ -80,16 +80,18 @@ class Collection:
 
     @classmethod
     def read(cls, path: Path) -> Collection:
-        ranges, beside = read_ranges(path), sidecar(path)
-        if not beside.exists():
-            return cls(ranges)
+        with steady(path):
+            ranges, beside = read_ranges(path), sidecar(path)
+            if not beside.exists():
+                return cls(ranges)
+            text = read_text(beside)
         hint = "delete it, or run `trtbuild collect` again"
-        text = read_text(beside)
         return cls(
             ranges, records.loads(Statistics, text, newest=FORMAT, source=str(beside), hint=hint)
         )
 
     def write(self, path: Path) -> None:
+        ownership.check_outputs([(path, ownership.RANGES)])
         texts = {path: format_ranges(self.ranges)}
         if self.statistics:
             texts[sidecar(path)] = records.dumps(self.statistics)
