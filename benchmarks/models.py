@@ -75,6 +75,7 @@ def in_trtbuild(name: str, way: str, folder: Path, stream: Stream):
         engine,
         data=[samples[0], *samples],  # So that opt is the shape that is timed, as for `plain`.
         precision="fp16",
+        no_check=True,
         plugins="auto" if way == "plan" else "attention" if name in TRANSFORMERS else "all",
     )
     session, capture = trtbuild.load(engine, stream=stream.handle), Stream(blocking=False)

@@ -53,8 +53,7 @@ class Found:
 
     def notes(self) -> list[str]:
         return [
-            f"skipped {len(paths):,} file{'s, such as' if paths[1:] else ','} "
-            f"{min(paths)}: {why}"
+            f"skipped {len(paths):,} file{'s, such as' if paths[1:] else ','} {min(paths)}: {why}"
             for why, paths in self.skipped.items()
         ]
 

@@ -11,6 +11,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 
+from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.probe import Observation, Probe
 from trtbuild.calibration.sample import Sample
 from trtbuild.calibration.sources import Data, Samples
@@ -43,6 +44,7 @@ def calibrate(
     shard: tuple[int, int] = (0, 1),
     keep: Callable[[Collection, bool], None] | None = None,
     progress: Progress = silent,
+    picks: Picks | None = None,
 ) -> Collection:
     """Return `earlier` with what `observe` finds."""
 
@@ -51,7 +53,7 @@ def calibrate(
             keep(finish(earlier), is_last)
 
     settings = magnitude_samples, jobs, shard, keep_joined if keep else None
-    return observe(model, data, *settings, progress)(earlier)
+    return observe(model, data, *settings, progress, picks)(earlier)
 
 
 def observe(
@@ -62,6 +64,7 @@ def observe(
     shard: tuple[int, int],
     keep: Callable[[Finish, bool], None] | None,
     progress: Progress,
+    picks: Picks | None = None,
 ) -> Finish:
     """Run each new combination of input shapes, and up to `magnitude_samples` of the repeats.
 
@@ -79,6 +82,8 @@ def observe(
             for done, sample in enumerate(samples, 1):
                 point = sample.point(dependence.shape_inputs)
                 runs.tally.counts[point] += sample.count
+                if picks:
+                    picks.offer(sample)
                 if point not in started or (sample.is_real and (runs_all or not started[point])):
                     started[point] = sample.is_real
                     runs.start(sample, point)

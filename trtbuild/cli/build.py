@@ -9,6 +9,7 @@ from trtbuild.cli import common
 
 shapes = common.section("Shapes (one source; a static model needs none)")
 profiles = common.section("Profiles")
+checking = common.section("Checking")
 gpu = common.section("With a GPU")
 graph = common.section("Graph")
 detector = common.section("A raw YOLO-style head")
@@ -52,10 +53,18 @@ builder = common.section("Builder")
 @graph("--keep-fp32", multiple=True, metavar="NODE", help="Keep this node in FP32. Repeatable.")
 @common.plugin_library(graph)
 @graph("--save-onnx", type=common.PATH, help="Also write the rewritten graph.")
+@checking("--no-check", is_flag=True, help="Do not compare with the model on a few of the samples.")
+@checking(
+    "--check-seconds",
+    type=click.FloatRange(0, min_open=True),
+    default=120,
+    show_default=True,
+    help="For each of checking the graph, mending it and running the engine.",
+)
+@checking("--verify-data", multiple=True, metavar="DATA", help="Check on these, not on --data.")
+@checking("--tolerance", type=click.FloatRange(0), help="The relative error allowed.")
 @gpu("--tune", is_flag=True, help="Time our operators against TensorRT's, and keep the faster.")
-@gpu("--verify", is_flag=True, help="Write the engine only once it passes, trying remedies.")
-@gpu("--verify-data", multiple=True, metavar="DATA", help="By default --data, or made-up samples.")
-@gpu("--tolerance", type=click.FloatRange(0), help="The relative error that --verify allows.")
+@gpu("--verify", is_flag=True, help="Write the engine only once every sample and corner passes.")
 @detector("--append-nms", is_flag=True, help="Add NMS, and output padded detections with a count.")
 @detector(
     "--nms-head",

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
+from trtbuild.engine.evidence import checks
 from trtbuild.engine.manifest import PLACES
 from trtbuild.errors import printable
 from trtbuild.shapes.distributions import alike, binned, distributions
@@ -97,12 +98,10 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
             f"Timed on {tuning.gpu}: {tuning.ours:,.0f} µs with our {family}, "
             f"{tuning.tensorrt:,.0f} µs with TensorRT's"
         )
-    if verified := manifest.verified:
-        remedies = f", with {' and '.join(verified.remedies)}" if verified.remedies else ""
-        lines.append(
-            f"Verified on {verified.gpu}{remedies}: {count(verified.cases, 'case')}, "
-            f"worst error {verified.worst_error:.2e}"
-        )
+    if manifest.avoided:
+        rows = [(count(number, "node"), fault) for fault, number in manifest.avoided.items()]
+        lines += ["Rewritten around TensorRT's faults", table(rows, "  ")]
+    lines += map(printable, checks(manifest))
     if manifest.backend.is_rtx and manifest.options.get("tf32") is False:
         lines.append("To run it without trtbuild.load, set NVIDIA_TF32_OVERRIDE=0.")
     if manifest.counts:

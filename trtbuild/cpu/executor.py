@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import time
 from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
@@ -18,7 +19,7 @@ from trtbuild.model.structure import constant, describe, name_of, reads
 from trtbuild.plugins.spec import Operator, Tensor, plan_outputs
 from trtbuild.shapes.feeds import Array, Feed
 
-Part = Callable[[Mapping[str, Array]], Feed]
+Part = Callable[[Mapping[str, Array], float | None], Feed]
 
 
 class Executor:
@@ -35,10 +36,13 @@ class Executor:
         start = functools.partial(OrtSession, literal=literal, jobs=jobs)
         self._parts = [start(model).run] if is_plain else _split(model, start)
 
-    def run(self, feed: Mapping[str, Array]) -> Feed:
+    def run(self, feed: Mapping[str, Array], deadline: float | None = None) -> Feed:
+        """Raise TimeoutError between two nodes once `time.monotonic()` is past `deadline`."""
         known = dict(feed)
         for part in self._parts:
-            known |= part(known)
+            if deadline is not None and time.monotonic() > deadline:
+                raise TimeoutError
+            known |= part(known, deadline)
         return {name: known[name] for name in self._outputs}
 
 
@@ -71,13 +75,13 @@ def _session(model: ir.Model, start: Callable[[ir.Model], OrtSession]) -> Part:
     for value in (*model.graph.inputs, *model.graph.outputs):
         value.shape = None
     session, names = start(model), [*map(name_of, model.graph.inputs)]
-    return lambda known: session.run({name: known[name] for name in names})
+    return lambda known, deadline: session.run({name: known[name] for name in names}, deadline)
 
 
 def _reference(node: ir.Node, operator: Operator) -> Part:
     inputs = [(name_of(value), constant(value)) for value in node.inputs if value is not None]
 
-    def run(known: Mapping[str, Array]) -> Feed:
+    def run(known: Mapping[str, Array], deadline: float | None) -> Feed:
         arrays = [known[name] if array is None else array for name, array in inputs]
         try:
             _check(operator, arrays)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import threading
+import time
 from collections.abc import Mapping
 
 import numpy as np
@@ -76,11 +78,22 @@ class OrtSession:
         self._weights[name_of(value)] = ort.OrtValue.ortvalue_from_numpy(array)
         return "memory", 0
 
-    def run(self, feed: Mapping[str, Array]) -> Feed:
+    def run(self, feed: Mapping[str, Array], deadline: float | None = None) -> Feed:
+        options, timer = None, None
+        if deadline is not None:
+            options = ort.RunOptions()
+            options.log_severity_level = 4
+            timer = threading.Timer(
+                deadline - time.monotonic(), setattr, (options, "terminate", True)
+            )
+            timer.start()
         try:
-            results = self._session.run(self._outputs, self._converted(feed, "float32"))
+            results = self._session.run(self._outputs, self._converted(feed, "float32"), options)
         except Exception as error:
-            raise _failure(error) from error
+            raise TimeoutError() if options and options.terminate else _failure(error) from error
+        finally:
+            if timer:
+                timer.cancel()
         return self._converted(dict(zip(self._outputs, results, strict=True)), "bfloat16")
 
     def _converted(self, arrays: Mapping[str, Array], dtype: str) -> Feed:

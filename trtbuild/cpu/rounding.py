@@ -6,6 +6,8 @@ nodes in FP32, which hides overflow. Here each node computes in FP32 and rounds 
 
 from __future__ import annotations
 
+from collections.abc import Collection
+
 import onnx_ir as ir
 
 from trtbuild.model.edit import Editor
@@ -40,6 +42,18 @@ def round_each_node(graph: ir.Graph) -> None:
         for value in node.outputs:
             if value.dtype in _NARROW:
                 editor.compute_as(value, ir.DataType.FLOAT)
+
+
+def round_float64(graph: ir.Graph, exact: Collection[ir.Node]) -> None:
+    """Round to float32 what the other nodes read in float64, as TensorRT does."""
+    editor, spared = Editor(graph), set(exact)
+    for node in list(all_nodes(node for node in graph if node not in spared)):
+        for index, value in enumerate(node.inputs):
+            if value is not None and value.type == ir.TensorType(ir.DataType.DOUBLE):
+                down = editor.cast(value, ir.DataType.FLOAT)
+                up = editor.cast(down.outputs[0], ir.DataType.DOUBLE)
+                node.prepend([down, up])
+                node.replace_input_with(index, up.outputs[0])
 
 
 def _is_plain(node: ir.Node) -> bool:

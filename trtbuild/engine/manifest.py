@@ -103,6 +103,24 @@ class Verified:
 
 
 @dataclass(frozen=True)
+class Checked:
+    """What the default check ran, and found. Errors are the worst, and relative."""
+
+    samples: int
+    of: int
+    tolerance: float
+    cpu_error: float
+    unchecked: list[str]
+    """What it left out, and why."""
+    dropped: list[str]
+    """Rewrites that changed the answers."""
+    gpu: str | None = None
+    """None if the engine has not been run."""
+    gpu_error: float | None = None
+    remedies: list[str] | None = None
+
+
+@dataclass(frozen=True)
 class Manifest:
     format: int
     backend: Backend
@@ -139,6 +157,9 @@ class Manifest:
     fp32_share: float | None = None
     """In an FP16 or BF16 engine, the share of the multiply-adds at opt that are in FP32."""
     fp32_cause: str | None = None
+    checked: Checked | None = None
+    avoided: dict[str, int] | None = None
+    """How many nodes were rewritten around each fault of the back end."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

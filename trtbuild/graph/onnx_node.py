@@ -71,7 +71,7 @@ class OnnxNode:
 
     def evaluate(self, contents: Sequence[Array | None]) -> list[Array] | None:
         """The outputs, or None if they are random or the reference cannot give them."""
-        if self._schema is None or op(self._node) in RANDOM:
+        if self._schema is None or op(self._node) in RANDOM or _steps_back(self._node, contents):
             return None
         pairs = zip(self._node.inputs, contents, strict=True)
         feed = {name_of(value): array for value, array in pairs if value is not None}
@@ -84,6 +84,14 @@ class OnnxNode:
             ]
         except Exception:  # It is incomplete, and fails in many ways. The contents stay unknown.
             return None
+
+
+def _steps_back(node: ir.Node, contents: Sequence[Array | None]) -> bool:
+    """Whether it is a Slice whose ends the reference would take as Python does, not as ONNX."""
+    starts, ends, _, steps = (*contents[1:], *[None] * 4)[:4]
+    if op(node) != "Slice" or steps is None or starts is None or ends is None:
+        return False
+    return bool(((steps < 0) & ((starts < -1) | (ends >= 2**31 - 1))).any())
 
 
 def _dims(kind: onnx.TypeProto | None) -> Dims | None:

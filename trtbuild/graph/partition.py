@@ -10,6 +10,7 @@ import onnx_ir as ir
 
 from trtbuild.graph.precision.structure import HEAVY
 from trtbuild.graph.sizes import Sizes
+from trtbuild.graph.support import NOT_IN_TENSORRT
 from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import op, reads, subgraphs
@@ -17,10 +18,6 @@ from trtbuild.shapes.symbolic import Expr, exact_quotient, product
 
 Kind = Literal["tensorrt", "kernel", "host"]
 
-_NOT_IN_TENSORRT = {
-    ir.DataType.DOUBLE, ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32,
-    ir.DataType.UINT64, ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128,
-}  # fmt: skip
 _BEAM = 8
 
 
@@ -77,7 +74,7 @@ class Partition:
         if not all(map(self._is_known_on_the_host, shape_operands(node))):
             return "the shape of its result depends on the data"
         for value in (*reads(node), *node.outputs):
-            if value.dtype in _NOT_IN_TENSORRT and value.dtype:
+            if value.dtype in NOT_IN_TENSORRT and value.dtype:
                 return f"TensorRT has no {value.dtype.numpy().name}"
             if not isinstance(value.type, ir.TensorType | None):
                 return f"{value.name} is not a tensor"

@@ -21,6 +21,8 @@ from trtbuild.shapes.symbolic import Size, apply, product
 Dims = tuple[Size, ...]
 Partial = Sequence[Size | None]
 
+TO_THE_END = (2**31 - 1, 2**63 - 1)
+"""As a Slice's end, ONNX Runtime takes these for the start when the step is negative."""
 RESHAPES = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity"}
 ELEMENTWISE = {
     "Add", "Sub", "Mul", "Div", "Pow", "Mod", "Min", "Max", "Sum", "Mean", "And", "Or", "Xor",
@@ -102,7 +104,20 @@ def slices(x: Operands) -> list[tuple[int, Any, Any, Any]] | None:
     if not isinstance(count, int) or (axes := x.axes(3, range(count))) is None:
         return None
     parts = x.numbers(1, "starts"), x.numbers(2, "ends"), x.numbers(4, default=[1] * count)
-    return list(zip(axes, *(part or [None] * count for part in parts), strict=True))
+    cuts = zip(axes, *(part or [None] * count for part in parts), strict=True)
+    return [
+        (axis, start, -(2**63) if end in TO_THE_END and _is_negative(step) else end, step)
+        for axis, start, end, step in cuts
+    ]
+
+
+def _is_negative(step: object) -> bool:
+    return isinstance(step, int) and step < 0
+
+
+def as_slice(size: int, start: int, end: int, step: int) -> slice:
+    """Stepping back from before the first element, ONNX takes that element, and Python none."""
+    return slice(max(start, -size), end, step)
 
 
 def _slice(x: Operands) -> Partial | None:
@@ -113,12 +128,12 @@ def _slice(x: Operands) -> Partial | None:
         size = x.dims[0][axis]
         length: Size | None = None
         if all(isinstance(number, int) for number in (size, start, end, step)):
-            length = len(range(size)[start:end:step])  # type: ignore[arg-type]
+            length = len(range(size)[as_slice(size, start, end, step)])  # type: ignore[arg-type]
         elif isinstance(step, int) and start is not None and end is not None:
             floor, top = (0, size) if step > 0 else (-1, size - 1)
             first, last = (
-                where(less(at, 0), maximum(at + size, floor), minimum(at, top))
-                for at in (start, end)
+                where(less(at, 0), maximum(at + size, least), minimum(at, top))
+                for at, least in ((start, minimum(top, 0) if step < 0 else 0), (end, floor))
             )
             span = last - first if step > 0 else first - last
             if (start, step) != (0, 1):

@@ -9,12 +9,18 @@ from typing import Protocol
 import onnx_ir as ir
 
 from trtbuild.graph.fusions.matching import source
+from trtbuild.model.dependence import made_from_data, reads_contents
 from trtbuild.model.edit import extract
-from trtbuild.model.structure import all_nodes, constant, describe, input_at, op, subgraphs
+from trtbuild.model.structure import all_nodes, constant, describe, input_at, op, reads, subgraphs
 
 MAX_TOPK = 3840
 MAX_NMS_BOXES = 5000
 
+NOT_IN_TENSORRT = {
+    ir.DataType.DOUBLE, ir.DataType.INT16, ir.DataType.UINT16, ir.DataType.UINT32,
+    ir.DataType.UINT64, ir.DataType.STRING, ir.DataType.COMPLEX64, ir.DataType.COMPLEX128,
+}  # fmt: skip
+_UP_TO_FLOAT32 = (ir.DataType.FLOAT, ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _PROBES = {
     "NonZero": "(bool[4] x) => (int64[1,n] y) { y = NonZero(x) }",
     "RoiAlign": """(float[1,8,8,8] x, float[2,4] b, int64[2] i) => (float[2,8,1,1] y) {
@@ -34,6 +40,19 @@ def lacks(parser: Parser, op_type: str) -> bool:
         return bool(parser.unknown_operators([op_type]))
     header = '<ir_version: 8, opset_import: ["": 17]> probe '
     return parser.parse(ir.from_onnx_text(header + _PROBES[op_type])) is not None
+
+
+def float64_nodes(graph: ir.Graph) -> list[ir.Node]:
+    """Those that compute on data in float64, which TensorRT would round to float32 first."""
+
+    def needs_it(node: ir.Node) -> bool:
+        is_rounded = op(node) == "Cast" and node.attributes.get_int("to") in _UP_TO_FLOAT32
+        is_wide = any(value and value.dtype == ir.DataType.DOUBLE for value in node.inputs)
+        return is_wide and reads_contents(node) and not is_rounded
+
+    wide = [node for node in graph if any(map(needs_it, all_nodes([node])))]
+    live = made_from_data(graph) if wide else set()
+    return [node for node in wide if not live.isdisjoint(reads(node))]
 
 
 def topk_count(node: ir.Node) -> int | None:
@@ -79,11 +98,24 @@ def unsupported_nodes(
             break
         index, reason = fault
         if not 0 <= index < len(nodes):
+            if blamed := {node: why for node in nodes if (why := _unnamed_fault(node))}:
+                faults.update(blamed.items())
+                continue
             if not faults:  # Otherwise the cutting may be the cause.
                 faults[None] = _tidy(reason)
             break
         faults[nodes[index]] = _tidy(reason)
     return {node: reason for node, reason in faults.items() if node not in skip}
+
+
+def _unnamed_fault(node: ir.Node) -> str | None:
+    """Of those at which the parser stops without saying where."""
+    for dtype in filter(None, (value.dtype for value in reads(node))):
+        if dtype in NOT_IN_TENSORRT - {ir.DataType.DOUBLE}:
+            return f"TensorRT has no {dtype.name.lower()}"
+    if op(node).startswith("Scatter") and node.attributes.get_string("reduction", "none") != "none":
+        return "this TensorRT cannot scatter with that reduction"
+    return None
 
 
 def _ranks_differ(node: ir.Node) -> bool:

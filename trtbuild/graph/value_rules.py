@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.shape_rules import RESHAPES, Operands, slices
+from trtbuild.graph.shape_rules import RESHAPES, Operands, as_slice, slices
 from trtbuild.model.structure import input_at, op
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import equal, less, maximum, minimum, where
@@ -102,7 +102,7 @@ def output_contents(x: Operands, shape: Shape) -> Array | None:
     elif kind == "Slice" and all(
         isinstance(n, int) for cut in slices(x) or [(0, None, 0, 0)] for n in cut
     ):
-        cuts = {axis: slice(*rest) for axis, *rest in slices(x) or ()}
+        cuts = {axis: as_slice(arrays[0].shape[axis], *rest) for axis, *rest in slices(x) or ()}
         result = arrays[0][tuple(cuts.get(axis, slice(None)) for axis in range(len(shape)))]
     elif kind == "Where" and dtype != ir.DataType.FLOAT:
         result = np.frompyfunc(where, 3, 1)(*arrays)

@@ -56,6 +56,15 @@ def reads_contents(node: ir.Node) -> bool:
     return op(node) not in ("Shape", "Size")
 
 
+def made_from_data(graph: ir.Graph) -> set[ir.Value]:
+    """The inputs, and the tensors that depend on more than their shapes."""
+    live = set(graph.inputs)
+    for node in graph:
+        if reads_contents(node) and not live.isdisjoint(reads(node)):
+            live.update(node.outputs)
+    return live
+
+
 def is_sized_by_data(node: ir.Node) -> bool:
     """Unknown operators from other domains are assumed to be."""
     if operator := operator_of(node):

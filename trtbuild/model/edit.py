@@ -91,6 +91,13 @@ class Editor:
             new.name, new.type, new.shape = name, old.type, old.shape
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)
 
+    def take_over(self, old: ir.Value, new: ir.Value) -> None:
+        """Replace `old` by a fresh value, which also takes its name and type."""
+        if not old.is_graph_output():
+            new.name, old.name = old.name, self.name(f"{old.name}/replaced")
+        new.type = old.type
+        self.replace(old, new)
+
     def compute_as(self, value: ir.Value, dtype: ir.DataType) -> None:
         """Retype a node's output, and cast it back, under its old name, for all who use it."""
         producer, name, old = value.producer(), name_of(value), value.dtype

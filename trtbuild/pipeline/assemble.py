@@ -16,6 +16,7 @@ from trtbuild.engine.bundle import SUFFIX, is_bundle
 from trtbuild.engine.manifest import FORMAT, FUSIONS, Manifest
 from trtbuild.errors import MachineError
 from trtbuild.graph import support
+from trtbuild.graph.faults.table import faulty_nodes
 from trtbuild.graph.fusions.choice import Choice, count_fusions
 from trtbuild.graph.outputs import output_specs
 from trtbuild.graph.padding.outputs import leave_padded
@@ -27,6 +28,7 @@ from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.save import save_model
 from trtbuild.model.structure import all_nodes, describe, op, signature
 from trtbuild.pipeline import fingerprint
+from trtbuild.pipeline.check.graph import GraphCheck
 from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.prepare import prepare
 from trtbuild.pipeline.recipe import Recipe
@@ -61,15 +63,25 @@ def assemble(
         model, options, replace(recipe, collection=recipe.collection or ranges), progress
     )
     recipe = replace(
-        recipe, collection=shaping.collection, profiles=shaping.profiles, inputs=model.inputs
+        recipe,
+        collection=shaping.collection,
+        profiles=shaping.profiles,
+        inputs=model.inputs,
+        picks=shaping.picks,
     )
     expose(model.ir.graph, recipe.exposed)
     if settings.plugin_libraries:
         builder.load_plugins(settings.plugin_libraries)
     lacks = functools.cache(functools.partial(support.lacks, builder))
     is_exact = options.precision == "fp32" and not options.tf32
-    choice = Choice(options.families(), is_bundle(output), lacks, recipe.tuned, is_exact)
-    prepared = prepare(model.ir, shaping, options, recipe, progress, choice)
+    target = builder.backend.name, builder.backend.release
+    choice = Choice(options.families(), is_bundle(output), lacks, recipe.tuned, is_exact, target)
+    is_checked = shaping.picks.offered and not (recipe.exposed or recipe.traced)
+    check = GraphCheck(model.ir, shaping, options, choice) if is_checked else None
+    prepared, checked = prepare(model.ir, shaping, options, recipe, progress, choice), None
+    if check:
+        prepared, recipe, checked = check.run(prepared, recipe, progress)
+        recipe, check = replace(recipe, reference=check.reference), None
     whole, profile = prepared.model, shaping.profile
     outputs = output_specs(whole, declared, profile)
 
@@ -80,7 +92,8 @@ def assemble(
     if choice.is_bundle:
         _give_outputs_makers(graph)
         ours = [node for node in graph.graph if is_ours(node)]
-        faults = _faults(graph, profile, builder, ours)
+        inexact = dict.fromkeys(support.float64_nodes(graph.graph), "TensorRT has no float64")
+        faults = _faults(graph, profile, builder, ours, faulty_nodes(graph, target) | inexact)
         _refuse(graph, {k: v for k, v in faults.items() if k is None}, builder, "export it again")
         built = build_bundle(
             graph, shaping.profiles, collected, faults, builder, settings, progress
@@ -91,7 +104,15 @@ def assemble(
         )
         hint = f"build a bundle, with the same options: {command}"
         _load_ours(graph, options, builder, hint)
-        _refuse(graph, _faults(graph, profile, builder, []), builder, hint)
+        faults = _faults(graph, profile, builder, [], faulty_nodes(graph, target))
+        _refuse(graph, faults, builder, hint)
+        if wide := support.float64_nodes(graph.graph):
+            log.warning(
+                "TensorRT has no float64, so %d nodes compute in float32, such as %s; "
+                "a bundle runs them on the host",
+                len(wide),
+                describe(wide[0]),
+            )
         built = build_plan(graph, shaping.profiles, builder, settings)
     if options.save_onnx:
         if options.append_nms:
@@ -127,6 +148,8 @@ def assemble(
         coverage=prepared.coverage or None,
         fp32_share=prepared.fp32_share,
         fp32_cause=prepared.fp32_cause,
+        checked=checked,
+        avoided=prepared.avoided or None,
     )
     return manifest, built.files, recipe
 
@@ -153,7 +176,19 @@ def _load_ours(model: ir.Model, options: BuildOptions, builder: Builder, hint: s
     builder.load_plugins(ours=True)
 
 
-def _faults(model: ir.Model, profile: Ranges, builder: Builder, skip: list[ir.Node]) -> Faults:
+def _faults(
+    model: ir.Model,
+    profile: Ranges,
+    builder: Builder,
+    ours: list[ir.Node],
+    known: dict[ir.Node, str],
+) -> Faults:
+    faults = dict(_unsupported(model, profile, builder, [*ours, *known]))
+    faults.update(known.items())
+    return faults
+
+
+def _unsupported(model: ir.Model, profile: Ranges, builder: Builder, skip: list[ir.Node]) -> Faults:
     kinds = {op(node) for node in all_nodes(model.graph)}
     if not skip and not kinds & {"TopK", "NonZero", "If"}:
         return support.unsupported_nodes(model, builder)

@@ -18,7 +18,7 @@ from trtbuild.cpu.executor import Executor
 from trtbuild.engine.backends import choose
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.graph.normalise import normalise
-from trtbuild.model.dependence import reads_contents, sized_by_data
+from trtbuild.model.dependence import made_from_data, sized_by_data
 from trtbuild.model.edit import clone, expose
 from trtbuild.model.load import load_model
 from trtbuild.model.structure import ancestors, describe, name_of
@@ -102,10 +102,7 @@ def _search(
     exists: Callable[[str], bool],
 ) -> Departure | None:
     graph, reference = model.graph, _watcher(model, feed)
-    unsteady, live = sized_by_data(graph), set(graph.inputs)
-    for node in graph:
-        if reads_contents(node) and not live.isdisjoint(node.inputs):
-            live.update(node.outputs)
+    unsteady, live = sized_by_data(graph), made_from_data(graph)
     order = [value for node in graph for value in node.outputs]
     suspects = [
         value

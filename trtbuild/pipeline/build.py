@@ -6,6 +6,7 @@ import logging
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from trtbuild.engine.manifest import ENGINE_SUFFIXES, Manifest
 from trtbuild.errors import InputError, MachineError, suggest
 from trtbuild.files import PathLike, replacing
 from trtbuild.gpu.devices import find_gpu, survey
+from trtbuild.pipeline.check.runner import Runner
 from trtbuild.pipeline.draft import copy_engine, targets, workshop
 from trtbuild.pipeline.inputs import files_read
 from trtbuild.pipeline.options import BuildOptions
@@ -37,13 +39,14 @@ def build(
 ) -> Manifest:
     """Write a plan and its manifest beside it, or a bundle if `output` ends in .trtb.
 
-    Each field of `BuildOptions` may also be given by keyword.
+    Each field of `BuildOptions` may also be given by keyword, and `check=False` for `no_check`.
     """
     model, output = Path(model), Path(output)
     options = _merge(options or BuildOptions(), changes)
     check_outputs(model, output, options)
     conflict = _conflict(options)
-    with workshop(model, output, options, progress) as shop:
+    with workshop(model, output, options, progress) as shop, ExitStack() as stack:
+        runner = None if conflict else _runner(options, stack)
         draft = shop.draft(Recipe())
         if options.tune:
             from trtbuild.pipeline.tune import tune
@@ -55,6 +58,10 @@ def build(
             draft = repair(shop, draft)
         if draft.manifest.fusions["conv"]:
             _prepare_convolutions(draft.manifest, options, conflict is None, progress)
+        if runner and draft.recipe.reference and draft.recipe.reference.answers:
+            from trtbuild.pipeline.check.engine import check_engine
+
+            draft = check_engine(shop, draft, runner)
         manifest = replace(draft.manifest, sources=sources(model, output, options))
         if draft.graph and options.save_onnx:
             _keep_graph(draft.graph, Path(options.save_onnx))
@@ -68,6 +75,15 @@ def build(
     if conflict:
         log.warning("%s", conflict)
     return manifest
+
+
+def _runner(options: BuildOptions, stack: ExitStack) -> Runner | None:
+    """Start what will check the engine, if there are samples and a GPU. `--verify` does more."""
+    gpu = find_gpu(options.device)
+    if not (gpu and options.is_checked) or options.verify:
+        return None
+    backend = choose(options.backend, gpu)
+    return stack.enter_context(Runner(backend.name, options.device, options.tf32))
 
 
 def _prepare_convolutions(
@@ -91,6 +107,8 @@ def sources(model: Path, output: Path, options: BuildOptions) -> dict[str, str]:
 
 
 def _merge(options: BuildOptions, changes: dict[str, Any]) -> BuildOptions:
+    if "check" in changes:
+        changes["no_check"] = not changes.pop("check")
     for name in changes:
         if name not in vars(options):
             raise InputError(f"build has no option '{name}'", hint=suggest(name, vars(options)))

@@ -5,7 +5,6 @@ from __future__ import annotations
 import dataclasses
 import os
 import re
-import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, get_args
@@ -26,6 +25,7 @@ Shapes = str | Mapping[str, Sequence[int]]
 BackendChoice = Literal["auto", "tensorrt", "rtx"]
 Head = Literal["auto", "yolov5", "yolov8"]
 
+_LONGEST = 1_000_000
 _NMS_SETTINGS = ("nms_head", "score_threshold", "iou_threshold", "max_detections")
 
 
@@ -65,6 +65,10 @@ class BuildOptions(BuilderSettings, ImageOptions):
     max_detections: int = 100
     builder_timeout: float = 3600
     """Seconds that TensorRT may take over one plan. 0 sets no limit."""
+    no_check: bool = False
+    """Skip comparing the graph, and with a GPU the engine, with the model on a few samples."""
+    check_seconds: float = 120
+    """The limit for each of checking the graph, mending it and running the engine."""
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -83,15 +87,20 @@ class BuildOptions(BuilderSettings, ImageOptions):
             )
 
         ImageOptions.__post_init__(self)
-        if not 0 <= self.builder_timeout <= threading.TIMEOUT_MAX:
+        if not (0 <= self.builder_timeout <= _LONGEST and 0 < self.check_seconds <= _LONGEST):
             raise InputError(
-                "--builder-timeout is out of range", hint="give seconds, or 0 for none"
+                "--builder-timeout or --check-seconds is out of range",
+                hint=f"give seconds, up to {_LONGEST:,}",
             )
         self._check_shaping()
         if self.families() is not None and self.tune:
             raise InputError("--tune and --plugins both choose operators", hint="leave one out")
-        if not self.verify and (self.verify_data is not None or self.tolerance is not None):
-            raise InputError("--verify-data and --tolerance are for --verify", hint="add --verify")
+        is_told = self.verify_data is not None or self.tolerance is not None
+        if is_told and not (self.verify or self.is_checked):
+            raise InputError(
+                "--verify-data and --tolerance are for --verify, or for the check on samples",
+                hint="add --verify, or give --data and leave --no-check out",
+            )
         changed = [
             name for name in _NMS_SETTINGS if getattr(self, name) != getattr(BuildOptions, name)
         ]
@@ -107,6 +116,10 @@ class BuildOptions(BuilderSettings, ImageOptions):
                 "a setting of --append-nms is out of range",
                 hint="the thresholds are from 0 to 1, and --max-detections is 1 or more",
             )
+
+    @property
+    def is_checked(self) -> bool:
+        return not self.no_check and (self.data is not None or self.verify_data is not None)
 
     def _check_shaping(self) -> None:
         self.batch_range()
@@ -188,7 +201,7 @@ class BuildOptions(BuilderSettings, ImageOptions):
             tuple(sorted(x)) for x in (self.targets, self.keep_fp32)
         )
         plain = [field.name for field in dataclasses.fields(ImageOptions)]
-        for name in ("profiles", "tune", "verify", "tolerance", *plain):
+        for name in ("profiles", "tune", "verify", "tolerance", "no_check", *plain):
             if records.encode(value := getattr(self, name)) != records.encode(
                 getattr(BuildOptions, name)
             ):

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import onnx_ir as ir
 
@@ -13,7 +13,8 @@ from trtbuild.errors import InputError, did_you_mean
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.graph.attention.blocks import is_attention
 from trtbuild.graph.attention.fusion import rewrite_attention
-from trtbuild.graph.fusions.choice import Choice, fuse
+from trtbuild.graph.faults.table import avoid_faults
+from trtbuild.graph.fusions.choice import Choice, count_fusions, fuse
 from trtbuild.graph.fusions.gelu import may_be_gelu, rewrite_gelus
 from trtbuild.graph.fusions.patches import is_patch_embedding, rewrite_patches
 from trtbuild.graph.fusions.yolo import append_nms
@@ -39,9 +40,22 @@ log = logging.getLogger(__name__)
 
 Named = dict[str, list[str]]
 
+BY_THE_CHECK = "found by the check"
 _NARROW: dict[Precision, ir.DataType] = {"fp16": ir.DataType.FLOAT16, "bf16": ir.DataType.BFLOAT16}
 _BF16_OPSET = 22
 """The first in which convolution and pooling take BF16."""
+
+
+@dataclass
+class Rewritten:
+    """A graph that is fused, but not yet narrowed."""
+
+    model: ir.Model
+    choice: Choice
+    named: Named
+    coverage: dict[str, Coverage]
+    rewrites: list[str]
+    """Those that it went through, of the ones that can be left out."""
 
 
 @dataclass
@@ -51,6 +65,8 @@ class Prepared:
     coverage: dict[str, Coverage] = field(default_factory=dict)
     fp32_share: float | None = None
     fp32_cause: str | None = None
+    rewrites: list[str] = field(default_factory=list)
+    avoided: dict[str, int] = field(default_factory=dict)
 
 
 def prepare(
@@ -62,52 +78,94 @@ def prepare(
     choice: Choice,
 ) -> Prepared:
     """Takes a normalised model over."""
+    rewritten = rewrite(model, shaping, options, recipe, progress, choice)
+    statistics = shaping.collection.statistics
+    is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
+    if options.precision == "fp16" and not is_known:
+        log.warning(
+            "no magnitudes were collected, so only the graph's structure guards against FP16 "
+            "overflow; build with --data, or with --ranges from `trtbuild collect`"
+        )
+    if options.precision != "fp32":
+        progress(f"Converting to {options.precision.upper()}", 0, None)
+    return finish(rewritten, shaping, options, recipe)
+
+
+def rewrite(
+    model: ir.Model,
+    shaping: Shaping,
+    options: BuildOptions,
+    recipe: Recipe,
+    progress: Progress,
+    choice: Choice,
+) -> Rewritten:
     named, spared = _resolved(model, options, recipe)
+    choice, is_narrow = replace(choice, dropped=recipe.dropped), options.precision != "fp32"
     if options.precision == "bf16":
         model = raise_opset(model, _BF16_OPSET)
     if appended := options.appended_nms():
         model = append_nms(model, *appended)
-    coverage = {}
     progress("Fusing", 0, None)
     model = fuse(model, shaping.profile, choice)
-    is_wanted = choice.wants("attention", lambda: False, better=False)
-    is_narrow = options.precision != "fp32"
-    if any(
-        ((is_wanted or is_narrow) and is_attention(node))
-        or (is_narrow and (is_patch_embedding(node) or may_be_gelu(node)))
-        for node in model.graph
-    ):
+    coverage, rewrites = {}, list(count_fusions(model.graph))
+
+    def applies(name: str, is_wanted: bool, to: Callable[[ir.Node], object]) -> bool:
+        is_used = is_wanted and name not in recipe.dropped and any(map(to, model.graph))
+        rewrites.extend([name] if is_used else [])
+        return is_used
+
+    fuses = choice.wants("attention", lambda: False, better=False)
+    attends = applies("attention", fuses or is_narrow, is_attention)
+    has_patches = applies("patches", is_narrow, is_patch_embedding)
+    has_gelus = applies("gelu", is_narrow, may_be_gelu)
+    is_suited = options.precision == "fp16" or choice.is_exact
+    wants_conv = is_suited and choice.wants("conv", lambda: False, better=False)
+    if attends or has_patches or has_gelus:
         model = raise_opset(model, 11)  # The first whose Slice takes inputs, and Equal floats.
     fused, left = rewrite_attention(
-        model, shaping.profile, fuses=is_wanted, respells=is_narrow, spared=spared
+        model, shaping.profile, fuses=fuses, respells=is_narrow and attends, spared=spared
     )
     if fused or left:
         coverage["attention"] = Coverage(fused + len(left), fused, left)
     if choice.is_bundle:
         learn_types(model, shaping.profile)
-    wants_conv = choice.wants("conv", lambda: False, better=False)
-    wants_conv &= options.precision == "fp16" or choice.is_exact
-    if is_narrow:
+    if has_patches:
         rewrite_patches(model, spared)
+    if has_gelus:
         rewrite_gelus(model, spared)
+    if is_narrow:
         prune(model)
         infer_types(model)
-    wants_conv &= any(op(node) == "Conv" for node in model.graph)
-    dtype = _NARROW.get(options.precision, ir.DataType.FLOAT)
-    if wants_conv:
-        model = raise_opset(model, 11)  # The first whose Slice takes inputs.
+    if wants_conv := applies("conv", wants_conv, lambda node: op(node) == "Conv"):
+        model = raise_opset(model, 11)
         simplify(model, shaping.profile)
-    if wants_conv or is_narrow:  # Before rounding, so that it rounds once.
-        fold_affine(model, spared)
-    prepared = Prepared(model, coverage=coverage)
-    if is_narrow:
-        progress(f"Converting to {options.precision.upper()}", 0, None)
-        kept = prepared.kept_in_fp32 = _narrow(model, shaping, options, recipe, named)
+    if applies("folding", wants_conv or is_narrow, lambda node: op(node) == "Conv"):
+        fold_affine(model, spared)  # Before rounding, so that it rounds once.
+    return Rewritten(model, choice, named, coverage, rewrites)
+
+
+def finish(start: Rewritten, shaping: Shaping, options: BuildOptions, recipe: Recipe) -> Prepared:
+    """Narrow the graph, lay its convolutions out, and steer it round the back end's faults."""
+    model, dtype = start.model, _NARROW.get(options.precision, ir.DataType.FLOAT)
+    prepared = Prepared(model, coverage=dict(start.coverage), rewrites=start.rewrites)
+    if options.precision != "fp32":
+        statistics = shaping.collection.statistics
+        named = start.named | {BY_THE_CHECK: [*start.named.get(BY_THE_CHECK, ()), *recipe.mended]}
+        kept = prepared.kept_in_fp32 = narrow_model(
+            model,
+            dtype,
+            statistics.magnitudes if statistics else None,
+            named,
+            only_named=recipe.kept_in_fp32 is not None,
+        )
         prepared.fp32_share, prepared.fp32_cause = fp32_share(model, shaping.profile, kept)
-    convs = fuse_convolutions(model, dtype if wants_conv else None, _runs_here(options))
+    convs = fuse_convolutions(
+        model, dtype if "conv" in start.rewrites else None, _runs_here(options)
+    )
     if convs.fused or convs.left:
         found = convs.fused + len(convs.left)
-        coverage["conv"] = Coverage(found, convs.fused, convs.left, convs.layout_changes)
+        prepared.coverage["conv"] = Coverage(found, convs.fused, convs.left, convs.layout_changes)
+    prepared.model, prepared.avoided = avoid_faults(model, start.choice.target)
     return prepared
 
 
@@ -140,21 +198,4 @@ def _runs_here(options: BuildOptions) -> Callable[[Conv, Shape], bool]:
     is_hopper = gpu is not None and gpu.capability == (9, 0) and not options.targets
     return lambda conv, filters: (
         tiling.is_stem(conv, filters) or (is_hopper and tiling.suits_hopper(conv, filters))
-    )
-
-
-def _narrow(
-    model: ir.Model, shaping: Shaping, options: BuildOptions, recipe: Recipe, named: Named
-) -> dict[str, list[str]]:
-    statistics = shaping.collection.statistics
-    is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
-    if options.precision == "fp16" and not is_known:
-        log.warning(
-            "no magnitudes were collected, so only the graph's structure guards against FP16 "
-            "overflow; build with --data, or with --ranges from `trtbuild collect`"
-        )
-    magnitudes = statistics.magnitudes if statistics else None
-    is_replayed = recipe.kept_in_fp32 is not None
-    return narrow_model(
-        model, _NARROW[options.precision], magnitudes, named, only_named=is_replayed
     )

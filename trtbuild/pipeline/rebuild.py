@@ -84,6 +84,7 @@ def grow(
                 fusions=made.fusions,
                 coverage=made.coverage,
                 grown_from=first,
+                checked=old.checked and replace(old.checked, gpu=None, gpu_error=None),
             )
             copy_engine(draft.path, draft.path, new)
             if old.verified:

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
 
+from trtbuild.calibration.picks import Picks
 from trtbuild.engine.manifest import Manifest
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 from trtbuild.shapes.statistics import Collection
+
+if TYPE_CHECKING:
+    from trtbuild.pipeline.check.reference import Reference
 
 
 @dataclass(frozen=True)
@@ -26,6 +31,14 @@ class Recipe:
     """Tensors to make outputs too."""
     traced: bool = False
     """Whether a session can be shown the tensors between the plans' kernels."""
+    picks: Picks | None = None
+    """The samples to check it on."""
+    reference: Reference | None = None
+    """The model's answers to them, once the graph has been checked."""
+    mended: Sequence[str] = ()
+    """Nodes of the rewritten graph that the check keeps in FP32."""
+    dropped: Sequence[str] = ()
+    """Rewrites that the check leaves out."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Recipe:
@@ -33,4 +46,5 @@ class Recipe:
         tuned = {
             name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
         }
-        return cls(None, manifest.profiles, manifest.inputs, manifest.kept_in_fp32, (), tuned)
+        recipe = cls(None, manifest.profiles, manifest.inputs, manifest.kept_in_fp32, (), tuned)
+        return replace(recipe, dropped=manifest.checked.dropped if manifest.checked else ())

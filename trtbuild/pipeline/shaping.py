@@ -5,10 +5,12 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from trtbuild.calibration.picks import Picks
+from trtbuild.calibration.sources import Samples
 from trtbuild.errors import InputError
 from trtbuild.graph.normalise import normalise
 from trtbuild.graph.runnable import Runnable
@@ -20,7 +22,7 @@ from trtbuild.pipeline.options import BuildOptions
 from trtbuild.pipeline.recipe import Recipe
 from trtbuild.progress import Progress
 from trtbuild.shapes.profiles import MissingShapesError, profile_from_ranges, profile_from_shapes
-from trtbuild.shapes.ranges import Ranges, envelope, varies
+from trtbuild.shapes.ranges import Ranges, envelope, nearest_excesses, varies
 from trtbuild.shapes.signature import TensorSpec, dynamic_axes
 from trtbuild.shapes.splitting import split
 from trtbuild.shapes.statistics import Collection, Statistics
@@ -33,6 +35,7 @@ class Shaping:
     profiles: list[Ranges]
     collection: Collection
     """Empty for shapes given by hand. Its statistics, if any, are of this very model."""
+    picks: Picks = field(default_factory=Picks)
 
     @property
     def profile(self) -> Ranges:
@@ -44,7 +47,10 @@ def settle_shapes(
     model: Model, options: BuildOptions, recipe: Recipe, progress: Progress
 ) -> Shaping:
     """Also normalises the model, and shows that it runs at each profile's corners."""
-    collection = recipe.collection or _collection(model, options, progress)
+    picks = recipe.picks or Picks()
+    is_picking = options.is_checked and not recipe.picks
+    from_data = picks if is_picking and options.verify_data is None else None
+    collection = recipe.collection or _collection(model, options, progress, from_data)
     if collection and collection.statistics and collection.statistics.model_digest != model.digest:
         log.warning(
             "%s was collected on another model, so its statistics are not used; collect again",
@@ -70,7 +76,20 @@ def settle_shapes(
         profiles = _split(_widened(model, runnable, profiles[0], options), options, collection)
         for profile in profiles:
             runnable.check(profile)
-    return Shaping(profiles, collection or Collection({}))
+    if is_picking and options.verify_data is not None:
+        _pick(model, options, profiles, picks)
+    return Shaping(profiles, collection or Collection({}), picks)
+
+
+def _pick(model: Model, options: BuildOptions, profiles: list[Ranges], picks: Picks) -> None:
+    shape_inputs = analyse(model.ir.graph).shape_inputs
+    for sample in Samples(options.samples(options.verify_data) or (), model.inputs, shape_inputs):
+        if nearest_excesses(profiles, point := sample.point(shape_inputs)):
+            raise InputError(
+                f"{sample.source} is outside the engine's profile: {point}",
+                hint="leave it out of --verify-data, or widen the profile",
+            )
+        picks.offer(sample)
 
 
 def declare_inputs(model: Model, inputs: Sequence[TensorSpec]) -> None:
@@ -123,11 +142,13 @@ def _split(profile: Ranges, options: BuildOptions, collection: Collection | None
     return split(profile, collection.statistics.counts(), count)
 
 
-def _collection(model: Model, options: BuildOptions, progress: Progress) -> Collection | None:
+def _collection(
+    model: Model, options: BuildOptions, progress: Progress, picks: Picks | None
+) -> Collection | None:
     if (data := options.samples()) is not None:
         from trtbuild.calibration.run import calibrate
 
-        return calibrate(model, data, progress=progress)
+        return calibrate(model, data, progress=progress, picks=picks)
     return None
 
 

@@ -86,18 +86,19 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(("precision", "target", "plugins"), _words),
     **dict.fromkeys(("min-shapes", "opt-shapes", "max-shapes"), _shapes),
     **dict.fromkeys(
-        ("tf32", "tune", "verify", "append-nms", "version-compatible", "bgr"), _of(bool)
+        ("tf32", "tune", "verify", "append-nms", "version-compatible", "bgr", "check"), _of(bool)
     ),
     **dict.fromkeys(("device", "optimization-level", "max-detections"), _of(int)),
     **dict.fromkeys(("pad-to-multiple", "images-per-sample"), _of(int)),
     **dict.fromkeys(
-        ("score-threshold", "iou-threshold", "tolerance", "builder-timeout"), _of(float, int)
+        ("score-threshold", "iou-threshold", "tolerance", "builder-timeout", "check-seconds"),
+        _of(float, int),
     ),
     **dict.fromkeys(("profiles", "batch", "resize"), _of(int, str)),
     **dict.fromkeys(("mean", "std"), _numbers),
     "headroom": _of(str, float, int),
     "workspace": parse_size,
-    "no-tf32": _of(bool),
+    **dict.fromkeys(("no-tf32", "no-check"), _of(bool)),
     "matrix": _of(dict),
 }
 
@@ -119,8 +120,9 @@ def _read_table(table: Any, readers: dict[str, Callable[[Any], Any]], where: str
             raise InputError(
                 f"{where}: {given} cannot be {value!r}", str(error), hint="see docs/ci.md"
             ) from error
-    if "no-tf32" in found:
-        found["tf32"] = not found.pop("no-tf32")
+    for key, opposite in (("no-tf32", "tf32"), ("check", "no-check")):
+        if key in found:
+            found[opposite] = not found.pop(key)
     return found
 
 

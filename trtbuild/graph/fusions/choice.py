@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -43,9 +43,15 @@ class Choice:
     """Under `auto`, the families that are put in or left out to be timed, or because they were."""
     is_exact: bool = False
     """Whether the build is in FP32 without TF32."""
+    target: tuple[str, tuple[int, ...]] = ("", ())
+    """The back end's name and release."""
+    dropped: Collection[str] = ()
+    """Families that were found to change the answers."""
 
     def wants(self, family: str, needed: Callable[[], bool], *, better: bool = True) -> bool:
         """A plan with a plugin needs Python to load, so `auto` gives it only what it `needed`."""
+        if family in self.dropped:
+            return False
         if self.families is not None:
             return family in self.families
         return self.tuned.get(family, self.is_bundle and better) or needed()

@@ -1,0 +1,67 @@
+"""Tests and remedies for the faults in loops, recurrent layers and NMS."""
+
+from __future__ import annotations
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.graph.faults.arithmetic import Results
+from trtbuild.graph.faults.site import Site
+from trtbuild.graph.fusions.matching import source
+from trtbuild.model.emit import Emitter
+from trtbuild.model.structure import constant, subgraphs
+
+
+def _is_true(value: ir.Value | None) -> bool:
+    array = constant(source(value, ("Identity", "Cast")))
+    return array is not None and array.dtype == bool and bool(array.all())
+
+
+def scans_and_may_stop(site: Site) -> bool:
+    (body,) = subgraphs(site.node)
+    goes_on = source(body.outputs[0], ("Identity", "Cast"))
+    is_counted = goes_on is body.inputs[1] or _is_true(goes_on)
+    is_counted &= site.input(1) is None or _is_true(site.input(1))
+    return len(site.node.outputs) > len(site.node.inputs) - 2 and not is_counted
+
+
+def lacks_a_condition(site: Site) -> bool:
+    return site.input(1) is None
+
+
+def true_at_first(site: Site, emit: Emitter) -> Results:
+    site.node.replace_input_with(1, emit.value(np.array(True)))
+    return site.node.outputs
+
+
+def has_no_threshold(site: Site) -> bool:
+    return site.input(4) is None
+
+
+def lowest_threshold(site: Site, emit: Emitter) -> Results:
+    limit, iou = site.input(2) or [0], site.input(3) or np.zeros(1, np.float32)
+    lowest = np.array([np.finfo(np.float32).min])
+    return site.again(emit, site.x, site.input(1), limit, iou, lowest)
+
+
+def may_have_classes(site: Site) -> bool:
+    scores = site.input(1)
+    return not scores or scores.shape is None or scores.shape[1] != 1
+
+
+def one_class_an_image(site: Site, emit: Emitter) -> Results:
+    """Rows come in order of their image, so each class is made an image of its own."""
+    scores = site.input(1)
+    assert scores is not None
+    shape = emit("Shape", scores)
+    images, classes, count = (emit.slice(shape, 0, axis, axis + 1) for axis in range(3))
+    pairs = emit("Mul", images, classes)
+    boxes = emit("Reshape", site.x, emit("Concat", images, [1], count, [4], axis=0))
+    boxes = emit("Expand", boxes, emit("Concat", shape, [4], axis=0))
+    boxes = emit("Reshape", boxes, emit("Concat", pairs, count, [4], axis=0))
+    scores = emit("Reshape", scores, emit("Concat", pairs, [1], count, axis=0))
+    scores.shape = ir.Shape([None, 1, None])
+    (rows,) = site.again(emit, boxes, scores, *site.node.inputs[2:])
+    pair, box = emit.slice(rows, 1, 0, 1), emit.slice(rows, 1, 2, 3)
+    image = emit("Div", pair, classes)
+    return [emit("Concat", image, emit("Sub", pair, emit("Mul", image, classes)), box, axis=1)]
