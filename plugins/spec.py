@@ -153,7 +153,11 @@ class Operator(abc.ABC):
                         f"{cls.name()} has no attribute '{name}'", hint=suggest(name, kinds)
                     )
                 item = next(iter(typing.get_args(kinds[name])), None)
-                values[name] = tuple(map(item, value)) if item else kinds[name](value)
+                # Exporters write one number as a list of one, and a list of one as a number.
+                listed = list(value) if isinstance(value, list | tuple | np.ndarray) else [value]
+                if not item and len(listed) != 1:
+                    raise ValueError(f"{name} takes one value, and has {len(listed)}")
+                values[name] = tuple(map(item, listed)) if item else kinds[name](listed[0])
             return cls(**values)
         except (TypeError, ValueError) as error:
             raise InputError(
@@ -165,6 +169,10 @@ class Operator(abc.ABC):
         """From the attributes of the operator that it stands in for."""
         known = cls.attribute_types()
         return cls.from_attributes({k: v for k, v in attributes.items() if k in known})
+
+    def for_inputs(self, count: int) -> Self:
+        """As the operator that it stands in for behaves with that many inputs."""
+        return self
 
 
 def may_equal(a: Size, b: Size) -> bool:

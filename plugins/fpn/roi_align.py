@@ -65,15 +65,20 @@ class MultiLevelRoiAlign(Operator):
 
     @classmethod
     def from_foreign(cls, attributes: Mapping[str, Any]) -> Self:
+        strides = np.ravel(attributes.get("featmap_strides", ())).tolist()
         return replace(
             super().from_foreign(attributes),
-            scales=tuple(1 / stride for stride in attributes.get("featmap_strides", ()) if stride),
-            maximum=attributes.get("pool_mode") == 0,
+            scales=tuple(1 / stride for stride in strides if stride),
+            maximum=not np.any(attributes.get("pool_mode", 0)),
             formula="mmdeploy",
             min_level=0,
             refer_level=0,
-            refer_scale=float(attributes.get("finest_scale", 56)),
+            refer_scale=float(np.max(attributes.get("finest_scale", 56))),
         )
+
+    def for_inputs(self, count: int) -> Self:
+        """MMDeploy ignores the strides that have no feature map."""
+        return replace(self, scales=self.scales[: count - 1])
 
     def narrow_inputs(self, inputs: int) -> Sequence[int]:
         return range(1, inputs)

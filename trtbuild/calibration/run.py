@@ -9,6 +9,7 @@ import zlib
 from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from trtbuild.calibration.picks import Picks
@@ -151,4 +152,8 @@ class _Runs:
         return Observation({n: s for n, s in shapes.items() if n not in self._on_data}, None)
 
     def collection(self, earlier: Collection | None) -> Collection:
-        return self.tally.finish(self._model.digest, earlier, self._made_up)
+        found = self.tally.finish(self._model.digest, earlier, self._made_up)
+        is_fixed = all(spec.static_shape() is not None for spec in self._model.inputs)
+        if found.statistics and is_fixed and not any(p.values for p in self.tally.counts):
+            return replace(found, statistics=replace(found.statistics, is_static=True))
+        return found

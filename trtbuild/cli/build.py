@@ -72,6 +72,7 @@ builder = common.section("Builder")
     default="auto",
     help="auto takes [B,N,5+C] for yolov5 and [B,4+C,N] for yolov8.",
 )
+@detector("--nms-classes", type=int, metavar="N", help="If other columns follow the N scores.")
 @detector("--score-threshold", type=float, default=0.25, show_default=True, help="The least kept.")
 @detector(
     "--iou-threshold", type=float, default=0.45, show_default=True, help="The least suppressed."

@@ -120,7 +120,8 @@ def loader_for(built_with: Backend, version_compatible: bool) -> Backend:
     here = installed(built_with.name)
     if here is None:
         raise MachineError(f"the engine needs {built_with}, which is not installed", hint=hint)
-    newer = here.release[0] == built_with.release[0] and here.release >= built_with.release
+    majors = built_with.release[0], here.release[0]
+    newer = here.release >= built_with.release and (majors[0] == majors[1] or majors == (10, 11))
     if here.release != built_with.release and not (version_compatible and newer):
         raise MachineError(f"the engine was built with {built_with}, and this is {here}", hint=hint)
     return here

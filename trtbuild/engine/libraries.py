@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import functools
 import os
+import re
+import subprocess
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -17,6 +20,18 @@ def check_libraries(paths: Iterable[PathLike]) -> None:
     for path in paths:
         if not Path(path).is_file():
             raise InputError(f"no such plugin library: {path}", hint="check --plugin-library")
+
+
+def find_library(name: str) -> str:
+    """Look for a bare name where dlopen does. Anything else is returned as it is."""
+    if os.sep in name or os.path.isfile(name):
+        return name
+    folders = os.environ.get("LD_LIBRARY_PATH", "").split(os.pathsep)
+    paths = [os.path.join(folder, name) for folder in folders]
+    with contextlib.suppress(OSError):
+        listing = subprocess.run(["/sbin/ldconfig", "-p"], capture_output=True, text=True).stdout
+        paths += re.findall(rf"(?m)^\t{re.escape(name)} \(.*=> (.+)$", listing)
+    return next(filter(os.path.isfile, [*paths, f"/lib/{name}", f"/usr/lib/{name}"]), name)
 
 
 def load_libraries(trt: Any, paths: Iterable[PathLike]) -> None:

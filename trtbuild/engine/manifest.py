@@ -160,6 +160,9 @@ class Manifest:
     checked: Checked | None = None
     avoided: dict[str, int] | None = None
     """How many nodes were rewritten around each fault of the back end."""
+    batched: bool | None = None
+    """Whether the first axis is proved to be a batch, whose rows do not affect each other."""
+    unbatched_because: str | None = None
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

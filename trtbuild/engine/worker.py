@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import logging
 import os
 import signal
 import sys
@@ -159,11 +160,14 @@ class Worker:
         if path is None:
             return None
         cache = config.create_timing_cache(Path(path).read_bytes() if Path(path).exists() else b"")
-        if cache is None or not config.set_timing_cache(cache, False):
-            raise MachineError(
-                f"the timing cache {path} is damaged, or is for another GPU or TensorRT version",
-                hint="delete it, or name another file",
-            )
+        if cache is not None and config.set_timing_cache(cache, False):
+            return cache
+        fault = "is from another GPU, so the tactics chosen may not be the fastest here"
+        if cache is None or not config.set_timing_cache(cache, True):
+            fault, cache = "cannot be read, so it is made again", config.create_timing_cache(b"")
+            config.set_timing_cache(cache, False)
+        self._log.cause()  # Those errors are not the build's.
+        self.send(log=[logging.WARNING, f"the timing cache {path} {fault}"])
         return cache
 
     def _store_timing_cache(self, config: Any, cache: Any, path: Path) -> None:
@@ -178,7 +182,7 @@ class Worker:
                 path.exists()
                 and (theirs := config.create_timing_cache(path.read_bytes())) is not None
             ):
-                cache.combine(theirs, False)
+                cache.combine(theirs, True)
             write_bytes(path, memoryview(cache.serialize()))
 
     def _monitor(self) -> Any:

@@ -101,6 +101,12 @@ class Stream:
             check(cu.cuEventRecord(self._event, other))
             check(cu.cuStreamWaitEvent(self.native, self._event, 0))
 
+    def hold_back(self, other: int) -> None:
+        """Order later work on `other` after what this stream holds now."""
+        if other != self.handle:
+            check(cu.cuEventRecord(self._event, self.native))
+            check(cu.cuStreamWaitEvent(other, self._event, 0))
+
     def synchronize(self) -> None:
         check(cu.cuStreamSynchronize(self.native))
 

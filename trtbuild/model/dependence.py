@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import all_nodes, ancestors, input_at, name_of, op, reads
+from trtbuild.model.structure import (
+    all_nodes,
+    ancestors,
+    constant,
+    input_at,
+    name_of,
+    op,
+    reads,
+    subgraphs,
+)
 
 MAX_SHAPE_TENSOR = 64
 """TensorRT's limit on the elements of a shape tensor."""
@@ -17,7 +27,8 @@ _SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
     **dict.fromkeys(("ConstantOfShape", "BlackmanWindow", "HammingWindow", "HannWindow"), (0,)),
     **dict.fromkeys(("Reshape", "Expand", "Tile", "TopK", "OneHot", "Upsample", "Split"), (1,)),
     **dict.fromkeys(("Squeeze", "Unsqueeze", "CenterCropPad", "AffineGrid"), (1,)),
-    **dict.fromkeys(("Resize", "Slice", "Pad", "DFT", "Col2Im"), (1, 2, 3, 4)),
+    **dict.fromkeys(("Resize", "Slice", "DFT", "Col2Im"), (1, 2, 3, 4)),
+    "Pad": (1, 3),
     "Range": (0, 1, 2),
     "MelWeightMatrix": (0, 1),
     "MaxUnpool": (2,),
@@ -27,6 +38,11 @@ _SIZED_BY_DATA = {
     "NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "Scan", "SplitToSequence",
     "SequenceAt", "SequenceInsert", "SequenceErase", "StringSplit", "StringNormalizer",
     "ImageDecoder",
+}  # fmt: skip
+_SIZE_ARITHMETIC = {
+    "Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Transpose", "Gather", "Slice",
+    "Split", "Concat", "Cast", "Add", "Sub", "Mul", "Div", "Min", "Max", "Floor", "Ceil", "Where",
+    "Equal",
 }  # fmt: skip
 RANDOM = {
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
@@ -49,7 +65,30 @@ def shape_operands(node: ir.Node) -> list[ir.Value]:
         indices = operator.shape_inputs(len(node.inputs))
     elif op(node).startswith("Reduce"):
         indices = (1,)
+    elif op(node) == "Loop" and has_scan_outputs(node) and is_counted(node):
+        indices = (0,)
     return [value for index in indices if (value := input_at(node, index)) is not None]
+
+
+def has_scan_outputs(loop: ir.Node) -> bool:
+    return len(loop.outputs) > len(loop.inputs) - 2
+
+
+def is_counted(loop: ir.Node) -> bool:
+    """Whether only its trip count can end it."""
+
+    def origin(value: ir.Value | None) -> ir.Value | None:
+        while value and (node := value.producer()) and op(node) in ("Identity", "Cast"):
+            value = node.inputs[0]
+        return value
+
+    def is_true(value: ir.Value | None) -> bool:
+        array = constant(origin(value))
+        return array is not None and array.dtype == bool and bool(array.all())
+
+    (body,), first = subgraphs(loop), input_at(loop, 1)
+    goes_on = origin(body.outputs[0]) is body.inputs[1] or is_true(body.outputs[0])
+    return goes_on and (first is None or is_true(first))
 
 
 def reads_contents(node: ir.Node) -> bool:
@@ -74,10 +113,15 @@ def is_sized_by_data(node: ir.Node) -> bool:
 
 def analyse(graph: ir.Graph) -> Dependence:
     nodes = list(all_nodes(graph))
-    sizes = ancestors((v for node in nodes for v in shape_operands(node)), reads_contents)
+    operands = [value for node in nodes for value in shape_operands(node)]
+    sizes = ancestors(operands, reads_contents)
     conditions = [v for node in nodes if op(node) == "If" and (v := node.inputs[0]) is not None]
     deciding = sizes | ancestors(conditions, reads_contents)
     shape_inputs = [value for value in graph.inputs if value in sizes and _fits_a_shape(value)]
+    if any(len(value.shape or ()) > 1 for value in shape_inputs):
+        # A small mask that is summed to a length is data. A table of sizes is only taken apart.
+        tables = ancestors(operands, lambda node: op(node) in _SIZE_ARITHMETIC)
+        shape_inputs = [v for v in shape_inputs if len(v.shape or ()) < 2 or v in tables]
     on_data = (
         any(map(is_sized_by_data, nodes))
         or any(value in deciding and value not in shape_inputs for value in graph.inputs)
@@ -118,4 +162,4 @@ def _fits_a_shape(value: ir.Value) -> bool:
     shape = value.shape
     if value.dtype not in (ir.DataType.INT32, ir.DataType.INT64) or shape is None:
         return False
-    return len(shape) <= 1 and all(isinstance(d, int) and d <= MAX_SHAPE_TENSOR for d in shape)
+    return shape.is_static() and math.prod(shape.numpy()) <= MAX_SHAPE_TENSOR

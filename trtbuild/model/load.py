@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 from trtbuild import limits
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike, file_digest, joint_digest, os_error
+from trtbuild.model.spellings import standardise
 from trtbuild.model.structure import all_nodes, describe, signature
 from trtbuild.model.weights import attach_weights
 from trtbuild.shapes.signature import TensorSpec
@@ -58,13 +59,14 @@ def load_model(path: PathLike) -> Model:
     proto = _parse(path)
     _check_limits(proto.graph, path)
     try:
+        standardise(proto, path)
         model = ir.serde.deserialize_model(proto)
         data_files = attach_weights(model, path)
         if model.functions:
             common.InlinePass()(model)
         common.RemoveInitializersFromInputsPass()(model)
         model.graph.sort()
-    except (ValueError, TypeError, RuntimeError, KeyError) as error:
+    except (ValueError, TypeError, RuntimeError, KeyError, IndexError) as error:
         cause: BaseException = error
         while cause.__cause__:
             cause = cause.__cause__

@@ -26,7 +26,7 @@ def operator_of(node: ir.Node | None) -> Operator | None:
     attributes = {k: a.value for k, a in node.attributes.items() if k not in _FOR_THE_PARSER}
     if is_ours(node):
         return catalogue.create(node.op_type, attributes)
-    return catalogue.stand_ins()[node.op_type].from_foreign(attributes)
+    return catalogue.stand_ins()[node.op_type].from_foreign(attributes).for_inputs(len(node.inputs))
 
 
 def data_inputs(node: ir.Node, operator: Operator) -> list[ir.Value]:

@@ -20,7 +20,8 @@ def _model_class() -> Any:
     for name, fields in {
         "Value": [("name", 1, "")],
         "Tensor": [("name", 8, "")],
-        "Graph": [("initializer", 5, "Tensor"), ("input", 11, "Value")],
+        "Sparse": [],
+        "Graph": [("initializer", 5, "Tensor"), ("input", 11, "Value"), ("sparse", 15, "Sparse")],
         "Model": [("graph", 7, "Graph")],
     }.items():
         kind = file.message_type.add(name=name)
@@ -39,7 +40,7 @@ def outline(path: Path) -> tuple[dict[str, str], list[str]]:
     try:
         data = path.read_bytes() if path.stat().st_size < 2**31 else b""
         (graph,) = _model_class().FromString(data).graph
-        if EXTERNAL_KEY not in data:
+        if EXTERNAL_KEY not in data and not graph.sparse:
             weights = {tensor.name for tensor in graph.initializer}
             names = [value.name for value in graph.input if value.name not in weights]
             return {"": hashlib.sha256(data).hexdigest()}, names

@@ -16,6 +16,7 @@ from trtbuild.engine.bundle import SUFFIX, is_bundle
 from trtbuild.engine.manifest import FORMAT, FUSIONS, Manifest
 from trtbuild.errors import MachineError
 from trtbuild.graph import support
+from trtbuild.graph.batching import why_not_batched
 from trtbuild.graph.faults.table import faulty_nodes
 from trtbuild.graph.fusions.choice import Choice, count_fusions
 from trtbuild.graph.outputs import output_specs
@@ -123,6 +124,9 @@ def assemble(
         prepared.coverage["attention"] = replace(blocks, by_tensorrt=verdicts or None)
     fusions, statistics = count_fusions(whole.graph), shaping.collection.statistics
     spread = distributions(statistics.counts()) if statistics else {}
+    firsts = {spec.shape[0] if spec.shape else None for spec in (*model.inputs, *outputs)}
+    may_batch = len(firsts) == 1 and isinstance(firsts.pop(), str)
+    unbatched = why_not_batched(whole, profile) if may_batch else None
     manifest = Manifest(
         format=FORMAT,
         backend=builder.backend,
@@ -149,6 +153,8 @@ def assemble(
         fp32_share=prepared.fp32_share,
         fp32_cause=prepared.fp32_cause,
         checked=checked,
+        batched=may_batch and not unbatched,
+        unbatched_because=unbatched,
         avoided=prepared.avoided or None,
     )
     return manifest, built.files, recipe

@@ -26,7 +26,7 @@ BackendChoice = Literal["auto", "tensorrt", "rtx"]
 Head = Literal["auto", "yolov5", "yolov8"]
 
 _LONGEST = 1_000_000
-_NMS_SETTINGS = ("nms_head", "score_threshold", "iou_threshold", "max_detections")
+_NMS_SETTINGS = ("nms_head", "score_threshold", "iou_threshold", "max_detections", "nms_classes")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -69,6 +69,8 @@ class BuildOptions(BuilderSettings, ImageOptions):
     """Skip comparing the graph, and with a GPU the engine, with the model on a few samples."""
     check_seconds: float = 120
     """The limit for each of checking the graph, mending it and running the engine."""
+    nms_classes: int | None = None
+    """How many of the head's columns after the box are class scores. By default all."""
 
     def __post_init__(self) -> None:
         for name, kind in (
@@ -111,10 +113,11 @@ class BuildOptions(BuilderSettings, ImageOptions):
             0 <= self.iou_threshold <= 1
             and 0 <= self.score_threshold <= 1
             and self.max_detections > 0
+            and (self.nms_classes is None or self.nms_classes > 0)
         ):
             raise InputError(
                 "a setting of --append-nms is out of range",
-                hint="the thresholds are from 0 to 1, and --max-detections is 1 or more",
+                hint="the thresholds are from 0 to 1, and the counts are 1 or more",
             )
 
     @property
@@ -166,7 +169,8 @@ class BuildOptions(BuilderSettings, ImageOptions):
         return frozenset(names)
 
     def appended_nms(self) -> list[Any] | None:
-        return [getattr(self, name) for name in _NMS_SETTINGS] if self.append_nms else None
+        settings = (getattr(self, name) for name in _NMS_SETTINGS)
+        return [each for each in settings if each is not None] if self.append_nms else None
 
     def given_shapes(self) -> list[dict[Corner, dict[str, Shape]]]:
         """For each profile given by hand."""
@@ -221,5 +225,5 @@ class BuildOptions(BuilderSettings, ImageOptions):
         given = {name: manifest.options[name] for name in names if name in manifest.options}
         given["plugin_libraries"] = tuple(map(str, plugin_libraries))
         if appended := manifest.options.get("append_nms"):
-            given |= dict(zip(_NMS_SETTINGS, appended, strict=True), append_nms=True)
+            given |= dict(zip(_NMS_SETTINGS, appended, strict=False), append_nms=True)
         return cls(backend="rtx" if manifest.backend.is_rtx else "tensorrt", **given)

@@ -84,6 +84,8 @@ def grow(
                 fusions=made.fusions,
                 coverage=made.coverage,
                 grown_from=first,
+                batched=made.batched,
+                unbatched_because=made.unbatched_because,
                 checked=old.checked and replace(old.checked, gpu=None, gpu_error=None),
             )
             copy_engine(draft.path, draft.path, new)

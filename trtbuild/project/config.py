@@ -88,7 +88,7 @@ _READERS: dict[str, Callable[[Any], Any]] = {
     **dict.fromkeys(
         ("tf32", "tune", "verify", "append-nms", "version-compatible", "bgr", "check"), _of(bool)
     ),
-    **dict.fromkeys(("device", "optimization-level", "max-detections"), _of(int)),
+    **dict.fromkeys(("device", "optimization-level", "max-detections", "nms-classes"), _of(int)),
     **dict.fromkeys(("pad-to-multiple", "images-per-sample"), _of(int)),
     **dict.fromkeys(
         ("score-threshold", "iou-threshold", "tolerance", "builder-timeout", "check-seconds"),

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 
 from trtbuild.engine.manifest import Manifest
 from trtbuild.errors import InputError
 from trtbuild.shapes.ranges import CORNERS, Ranges, format_shape
+from trtbuild.shapes.signature import TensorSpec
 from trtbuild.shapes.statistics import Collection
 
 
 def flags_for(tool: str, path: Path, record: object, model: Path | None) -> str:
     """Quoted for a shell. A shape tensor gives its contents, as both tools expect."""
-    words, profiles = [], _profiles(path, record, model)
+    words, (profiles, is_static) = [], _profiles(path, record, model)
+    if is_static and tool == "trtexec":  # It refuses shapes for such a model.
+        return ""
     for number, profile in enumerate(profiles):
         words += [f"--profile={number}"] if tool == "trtexec" and profiles[1:] else []
         for corner in CORNERS:
@@ -30,16 +34,24 @@ def flags_for(tool: str, path: Path, record: object, model: Path | None) -> str:
     return shlex.join(words)
 
 
-def _profiles(path: Path, record: object, model: Path | None) -> list[Ranges]:
+def _profiles(path: Path, record: object, model: Path | None) -> tuple[list[Ranges], bool]:
+    """And whether the model is known to be static."""
     if isinstance(record, Manifest):
-        return record.profiles
+        return record.profiles, _is_static(record.inputs, record.profiles[0])
     if not isinstance(record, Collection):
         raise InputError(f"{path} has no profiles", hint="give a range file or an engine")
     if model:
         from trtbuild.pipeline.coverage import models_profile
 
-        return [models_profile(model, record, path)[1]]
+        inputs, profile = models_profile(model, record, path)
+        return [profile], _is_static(inputs, profile)
     names = record.inputs or (list(record.ranges) if len(record.ranges) == 1 else [])
     if not names or not record.ranges.keys() >= set(names):
         raise InputError(f"cannot tell which records of {path} are the inputs", hint="give --model")
-    return [{name: record.ranges[name] for name in names}]
+    return [{name: record.ranges[name] for name in names}], bool(
+        record.statistics and record.statistics.is_static
+    )
+
+
+def _is_static(inputs: Sequence[TensorSpec], profile: Ranges) -> bool:
+    return all(s.static_shape() is not None and not profile[s.name].values for s in inputs)

@@ -8,6 +8,7 @@ from importlib import resources
 from pathlib import Path
 
 from trtbuild import records
+from trtbuild.engine.evidence import checks
 from trtbuild.engine.manifest import PLACES, Manifest
 from trtbuild.errors import printable
 from trtbuild.files import write_bytes
@@ -142,7 +143,15 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
         fused.append(_table(("Timed", "With ours, µs", "With TensorRT's, µs", "GPU"), rows))
     yield "Fusions", "".join(fused)
     if manifest.precision != "fp32":
-        yield "Nodes kept in FP32", _by_reason(manifest.kept_in_fp32) or "<p>None.</p>"
+        kept, share = _by_reason(manifest.kept_in_fp32) or "<p>None.</p>", manifest.fp32_share
+        lead = "" if share is None else f"<p>They do {share:.1%} of the multiply-adds.</p>"
+        yield "Nodes kept in FP32", lead + kept
+    if manifest.avoided:
+        yield (
+            "Rewritten around TensorRT's faults",
+            _table(("Fault", "Nodes"), manifest.avoided.items()),
+        )
+    yield "Checks", "".join(f"<p>{_text(line)}.</p>" for line in checks(manifest))
     ends = [("input", spec) for spec in manifest.inputs] + [("output", s) for s in manifest.outputs]
     yield "Inputs and outputs", _table((), ends)
     if done := manifest.verified:

@@ -2,17 +2,20 @@
 
 from __future__ import annotations
 
+import io
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from importlib import resources
 from pathlib import Path
 
+from trtbuild import ownership
 from trtbuild.engine.bundle import is_bundle
-from trtbuild.engine.manifest import Manifest, read_engine, write_engine
+from trtbuild.engine.manifest import Manifest, pack, read_engine
 from trtbuild.errors import InputError
-from trtbuild.files import replacing
-from trtbuild.shapes.ranges import envelope
+from trtbuild.files import file_digest, replacing, sidecar
+from trtbuild.shapes.ranges import Point, envelope, nearest_excesses
 from trtbuild.shapes.signature import TensorSpec
 
 log = logging.getLogger(__name__)
@@ -21,63 +24,149 @@ _TYPES = {
     "float16": "FP16", "float32": "FP32", "float64": "FP64", "bfloat16": "BF16", "bool": "BOOL",
     **{f"{u}int{bits}": f"{u}int{bits}".upper() for u in ("", "u") for bits in (8, 16, 32, 64)},
 }  # fmt: skip
+_CONFIG, _ENGINES = "config.pbtxt", ("1/engine.trtb", "1/engine.plan", "1/engine.plan.json")
+# Release 0.1.0 signed nothing, so its exports are known by their layout and their code's digest.
+_FIRST_CONFIG = re.compile(
+    r'name: ".*"\n(backend: "python"|platform: "tensorrt_plan")\nmax_batch_size: \d+\n'
+    r'((in|out)put \{\n  name: ".*"\n  data_type: \w+\n  dims: \[.*\]\n'
+    r"(  reshape \{ shape: \[\] \}\n)?(  is_shape_tensor: true\n)?\}\n)+"
+    r"instance_group \{\n  kind: KIND_GPU\n(  profile: \[.*\]\n)?\}\n"
+)
+_FIRST_MODEL = "528f3ef26ff02317855fcc1e6db7dcecadef8a69e41ffd7bf078583e93699e7f"
 
 
 def export_triton(
-    engine: Path, repository: Path, name: str | None = None, *, python: bool = False
+    engine: Path,
+    repository: Path,
+    name: str | None = None,
+    *,
+    python: bool = False,
+    assume_batch: bool = False,
 ) -> Path:
-    """Returns the model's folder. What Triton's TensorRT back end cannot load goes to Python's."""
+    """Returns the model's folder. What Triton's TensorRT back end cannot load goes to Python's.
+
+    With `assume_batch`, the caller vouches that the first axis is a batch.
+    """
     manifest, contents = read_engine(engine)
     name = name or engine.stem
     if name in (".", "..") or "/" in name or "\\" in name:
         raise InputError(f"'{name}' cannot name a model", hint="give --name without a slash")
+    python, folder = _needs_python(engine, manifest, python), repository / name
+    files = {"1/model.plan": contents[0]}
+    if python:
+        code = resources.files(__package__).joinpath("triton_model.py.txt").read_bytes()
+        files = {"1/model.py": code}
+        if is_bundle(engine):
+            pack(packed := io.BytesIO(), manifest, contents)
+            files["1/engine.trtb"] = packed.getvalue()
+        else:
+            files["1/engine.plan"] = contents[0]
+            files["1/engine.plan.json"] = manifest.to_json().encode()
+    batch = _batch(replace(manifest, batched=True) if assume_batch else manifest, python)
+    text = "\n".join(_config(manifest, name, python, batch)) + "\n"
+    files[_CONFIG] = ownership.signed(text, files).encode()
+    # A second engine beside the model's code would stop it from loading.
+    spare = [folder / file for file in _ENGINES if python and file not in files]
+    paths, earlier = [folder / file for file in files], _earlier_export(folder)
+    ownership.refuse_inputs([*paths, *spare], [engine, sidecar(engine)])
+    for path in (*paths, *spare):
+        ownership.require_ours(path, earlier.__contains__)
+    with replacing(*paths) as drafts:
+        for draft, data in zip(drafts, files.values(), strict=True):
+            draft.write_bytes(data)
+    for path in earlier.difference(paths):
+        path.unlink()
+    return folder
+
+
+def _earlier_export(folder: Path) -> set[Path]:
+    """Its files that have not been edited."""
+    config = folder / _CONFIG
+    text = config.read_text(errors="replace") if config.is_file() else ""
+    digests: Mapping[str, str | None] | None = ownership.signed_digests(text)
+    if digests is None and _FIRST_CONFIG.fullmatch(text):
+        is_python = 'backend: "python"' in text
+        digests = dict.fromkeys(_ENGINES if is_python else ["1/model.plan"])
+        digests |= {"1/model.py": _FIRST_MODEL}
+    if digests is None:
+        return set()
+    present = (file for file in (*_ENGINES, "1/model.plan", "1/model.py") if file in digests)
+    return {config} | {
+        path
+        for file in present
+        if (path := folder / file).is_file() and digests[file] in (None, file_digest(path))
+    }
+
+
+def _needs_python(engine: Path, manifest: Manifest, python: bool) -> bool:
+    specs, kind = (*manifest.inputs, *manifest.outputs), None
+    if is_bundle(engine) or manifest.has_plugins:
+        kind = "a bundle" if is_bundle(engine) else "a plan with trtbuild's plugins"
+    elif not python and (scalar := next((s for s in specs if s.shape == ()), None)):
+        kind = f"a plan with a scalar, such as {scalar.name}"
     if libraries := manifest.options.get("plugin_libraries"):
-        if python or is_bundle(engine) or manifest.has_plugins:
+        if python or kind:
             raise InputError(
                 f"an exported Python model would not load {', '.join(libraries)}",
                 hint="write a Python model that calls trtbuild.load with plugin_libraries",
             )
         log.warning("start Triton with --backend-config=tensorrt,plugins=%s", ";".join(libraries))
-    if is_bundle(engine) or manifest.has_plugins:
-        kind = "a bundle" if is_bundle(engine) else "a plan with trtbuild's plugins"
+    if kind:
         log.warning(
             "Triton's TensorRT back end cannot load %s, so this is a Python model, "
             "which needs trtbuild installed there",
             kind,
         )
-        python = True
     elif manifest.backend.is_rtx and not python:
         log.warning(
             "this plan loads only in %s, and Triton's own TensorRT back end has TensorRT; "
             "for that, build with --backend tensorrt, or else export with --python",
             manifest.backend,
         )
-    folder, text = repository / name, "\n".join(_config(manifest, name, python)) + "\n"
-    files = {folder / "config.pbtxt": text.encode()}
-    if python:
-        files[folder / "1" / "model.py"] = (
-            resources.files(__package__).joinpath("triton_model.py.txt").read_bytes()
-        )
-        kept, other = ("engine.trtb", "engine.plan")[:: 1 if is_bundle(engine) else -1]
-        write_engine(folder / "1" / kept, manifest, contents)
-        (folder / "1" / other).unlink(missing_ok=True)
-    else:
-        files[folder / "1" / "model.plan"] = contents[0]
-    with replacing(*files) as drafts:
-        for draft, data in zip(drafts, files.values(), strict=True):
-            draft.write_bytes(data)
-    return folder
+    python = python or bool(kind)
+    if manifest.options.get("version_compatible") and not python:
+        log.warning("start Triton with --backend-config=tensorrt,version-compatible=true")
+    if python and (narrow := [spec.name for spec in specs if spec.dtype == "bfloat16"]):
+        log.warning("a Python model cannot pass BF16, so these are FP32: %s", ", ".join(narrow))
+    return python
 
 
 def max_batch_size(manifest: Manifest) -> int:
-    """Triton batches only if every tensor's first axis is the batch."""
+    """Triton batches only if every tensor's first axis is proved to be the batch."""
     whole, specs = envelope(manifest.profiles), [*manifest.inputs, *manifest.outputs]
     firsts = {spec.shape[0] if spec.shape else None for spec in specs}
     if len(firsts) != 1 or not isinstance(firsts.pop(), str) or manifest.counts or not whole:
         return 0
     bounds = whole[manifest.inputs[0].name]
     has_shape_inputs = any(other.values for other in whole.values())
-    return bounds.max[0] if bounds.min[0] < bounds.max[0] and not has_shape_inputs else 0
+    varies = bounds.min[0] < bounds.max[0]
+    return bounds.max[0] if varies and manifest.batched and not has_shape_inputs else 0
+
+
+def _batch(manifest: Manifest, python: bool) -> int:
+    batch = max_batch_size(replace(manifest, batched=True))
+    if batch and not manifest.batched:
+        log.warning(
+            "max_batch_size is 0, as the first axis is not proved to be a batch: %s; "
+            "if it is one, give --assume-batch",
+            manifest.unbatched_because or "the engine is from an earlier trtbuild",
+        )
+        return 0
+    # The TensorRT back end joins requests by itself, and the whole must fit one profile.
+    for profile in manifest.profiles if batch and not python else ():
+        ends = [
+            Point({name: (batch, *bounds.at(corner)[1:]) for name, bounds in profile.items()})
+            for corner in ("max", "min")
+        ]
+        if not any(
+            not any(nearest_excesses([own], end) for end in ends) for own in manifest.profiles
+        ):
+            log.warning(
+                "max_batch_size is 0, as no profile holds %s, which Triton could join",
+                ends[0],
+            )
+            return 0
+    return batch
 
 
 def _quoted(text: str) -> str:
@@ -85,16 +174,19 @@ def _quoted(text: str) -> str:
     return f'"{escaped}"'
 
 
-def _config(manifest: Manifest, name: str, python: bool) -> Iterator[str]:
-    batch, whole = max_batch_size(manifest), envelope(manifest.profiles)
+def _config(manifest: Manifest, name: str, python: bool, batch: int) -> Iterator[str]:
+    whole = envelope(manifest.profiles)
     yield f"name: {_quoted(name)}"
     yield 'backend: "python"' if python else 'platform: "tensorrt_plan"'
     yield f"max_batch_size: {batch}"
     for side, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
         for spec in specs:
             dims = _dims(spec, manifest)[bool(batch) :]
-            yield f"{side} {{\n  name: {_quoted(spec.name)}\n  data_type: TYPE_{_TYPES[spec.dtype]}"
-            yield f"  dims: {dims or [1]}" + ("" if dims else "\n  reshape { shape: [] }")
+            kind = "FP32" if python and spec.dtype == "bfloat16" else _TYPES[spec.dtype]
+            yield f"{side} {{\n  name: {_quoted(spec.name)}\n  data_type: TYPE_{kind}"
+            yield f"  dims: {[dim or -1 for dim in dims] or [1]}"
+            if batch and not dims:  # Without a batch, Triton refuses an empty shape.
+                yield "  reshape { shape: [] }"
             if side == "input" and whole[spec.name].values and not python:
                 yield "  is_shape_tensor: true"
             yield "}"

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.engine.bundle import is_bundle
+from trtbuild.engine.libraries import find_library
 from trtbuild.engine.manifest import Manifest
 from trtbuild.errors import InputError, TrtbuildError, did_you_mean
 from trtbuild.gpu.devices import find_gpu, survey
@@ -50,6 +51,7 @@ _SPELLINGS = {
     "--timing-cache": "--timingCacheFile",
     "--version-compatible": "--versionCompatible",
     "--hardware-compatibility": "--hardwareCompatibilityLevel",
+    "--plugin-library": "--staticPlugins",
     "--optimization-level": "--builderOptimizationLevel",
     **{f"--{corner}-shapes": flag for flag, corner in _CORNERS.items()},
 }
@@ -96,7 +98,7 @@ def parse(arguments: Sequence[str]) -> Request:
         workspace=value("--memPoolSize", _workspace, value("--workspace", parse_size)),
         optimization_level=value("--builderOptimizationLevel", int),
         timing_cache=given.get("--timingCacheFile"),
-        plugin_libraries=tuple(libraries),
+        plugin_libraries=tuple(map(find_library, libraries)),
         version_compatible=bool({"--versionCompatible", "--vc"} & given.keys()),
         hardware_compatibility=value("--hardwareCompatibilityLevel", lambda v: _LEVELS[v.lower()]),
         device=value("--device", int, 0),
@@ -116,6 +118,7 @@ def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark |
         except TrtbuildError as error:
             for ours, theirs in _SPELLINGS.items():
                 error.message = error.message.replace(ours, theirs)
+                error.hint = error.hint and error.hint.replace(ours, theirs)
             raise
         opt, timed = Point.at(manifest.profiles[0], "opt"), request.timed_at or {}
         shapes = {name: shape for name, shape in timed.items() if name not in opt.values}

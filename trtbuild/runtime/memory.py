@@ -41,7 +41,7 @@ class Memory:
 
     def view(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
         buffer = self.buffer(name)
-        return DeviceArray(buffer.pointer, shape, dtype, self.stream.handle, buffer)
+        return DeviceArray(buffer.pointer, shape, dtype, self.stream.handle, (buffer, self.stream))
 
     def reserve(self, name: Hashable, size: int) -> Buffer:
         """The tensor's buffer, with its contents, grown to `size` if need be."""
@@ -69,6 +69,8 @@ class Memory:
             if array.stream is not None:
                 self.stream.wait_for(array.stream)
             self.stream.copy(target, array.pointer, size)
+            if array.stream is not None:  # Its owner may refill it as soon as the call returns.
+                self.stream.hold_back(array.stream)
             return
         if name in self._uploading:  # The last upload may still be reading the staging buffer.
             self.wait()

@@ -39,6 +39,8 @@ class Statistics:
     magnitudes: dict[str, float] = field(default_factory=dict)
     """Each float tensor's largest absolute value, over `measured_samples` of the samples."""
     measured_samples: int = 0
+    is_static: bool | None = None
+    """True if the model fixes every input's shape, and has no shape tensor."""
 
     def __post_init__(self) -> None:
         names = {tuple(sorted(entry.shapes)) for entry in self.histogram}

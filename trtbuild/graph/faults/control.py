@@ -7,22 +7,12 @@ import onnx_ir as ir
 
 from trtbuild.graph.faults.arithmetic import Results
 from trtbuild.graph.faults.site import Site
-from trtbuild.graph.fusions.matching import source
+from trtbuild.model.dependence import has_scan_outputs, is_counted
 from trtbuild.model.emit import Emitter
-from trtbuild.model.structure import constant, subgraphs
-
-
-def _is_true(value: ir.Value | None) -> bool:
-    array = constant(source(value, ("Identity", "Cast")))
-    return array is not None and array.dtype == bool and bool(array.all())
 
 
 def scans_and_may_stop(site: Site) -> bool:
-    (body,) = subgraphs(site.node)
-    goes_on = source(body.outputs[0], ("Identity", "Cast"))
-    is_counted = goes_on is body.inputs[1] or _is_true(goes_on)
-    is_counted &= site.input(1) is None or _is_true(site.input(1))
-    return len(site.node.outputs) > len(site.node.inputs) - 2 and not is_counted
+    return has_scan_outputs(site.node) and not is_counted(site.node)
 
 
 def lacks_a_condition(site: Site) -> bool:

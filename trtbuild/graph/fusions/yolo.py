@@ -5,6 +5,7 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from trtbuild.errors import InputError
+from trtbuild.graph.fusions.heads import why_not_plain
 from trtbuild.graph.normalise import prune, raise_opset
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.edit import Editor
@@ -17,7 +18,12 @@ OUTPUTS = ("num_dets", "det_boxes", "det_scores", "det_classes")
 
 
 def append_nms(
-    model: ir.Model, head: str, score_threshold: float, iou_threshold: float, max_detections: int
+    model: ir.Model,
+    head: str,
+    score_threshold: float,
+    iou_threshold: float,
+    max_detections: int,
+    classes: int | None = None,
 ) -> ir.Model:
     """Takes a normalised model over. Its one float output with three axes gives way to `OUTPUTS`.
 
@@ -45,12 +51,21 @@ def append_nms(
             *(f"output {spec}" for spec in signature(graph.outputs)),
             hint="it needs one output that is [B,4+C,N], as in YOLOv8, or [B,N,5+C], as in YOLOv5",
         )
+    first, most = 4 + has_objectness, columns - 4 - has_objectness
+    if classes is None and (why := why_not_plain(model, heads[0], axis, dims)):
+        raise InputError(
+            f"--append-nms would take all {most} columns after the box for classes",
+            why,
+            hint="give --nms-classes N to use the first N of them, and leave the others out",
+        )
+    if (classes or 0) > most:
+        raise InputError(f"the head has room for {most} classes", hint="lower --nms-classes")
     editor = Editor(graph)
     anchor = editor.node("Identity", heads, "nms")
     graph.append(anchor)
     emit = Emitter(editor, anchor)
     rows = heads[0] if axis == 2 else emit("Transpose", heads[0], perm=[0, 2, 1])
-    scores = emit.slice(rows, 2, 4 + has_objectness)
+    scores = emit.slice(rows, 2, first, first + (classes or most))
     if has_objectness:
         scores = emit("Mul", scores, emit.slice(rows, 2, 4, 5))
     # As TensorRT's own operator, which ours replaces where --plugins says so.

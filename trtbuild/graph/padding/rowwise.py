@@ -31,11 +31,12 @@ def is_rowwise(x: Operands, padded: Mapping[int, int]) -> bool:
         return False
     if kind in PER_IMAGE or (kind == "Gemm" and not x.attribute("transA")):
         return axis == 0 and not x.attribute("training_mode")
-    touched = _touched_axes(x)
+    touched = touched_axes(x)
     return touched is not None and axis not in touched
 
 
-def _touched_axes(x: Operands) -> Sequence[int] | None:
+def touched_axes(x: Operands) -> Sequence[int] | None:
+    """Those of the first input along which the node moves or combines values. None if unknown."""
     kind, rank = op(x.node), len(x.dims[0])
     if kind in VIEWS or kind == "Expand":
         return ()
