@@ -1,5 +1,6 @@
 PYTHON ?= python3
 VENV ?= .venv
+TRITON := build/triton/installed
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test test-full lint proto
@@ -7,7 +8,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 demo: $(VENV)/examples.installed
 	examples/text_embedding/run.sh build/demo
 
-test: lint
+test: lint $(TRITON)
 	pytest -n auto
 
 test-full: $(VENV)/full.installed
@@ -21,6 +22,12 @@ lint: $(VENV)/dev.installed
 
 proto: $(VENV)/dev.installed
 	python -m grpc_tools.protoc -I. --descriptor_set_out=trtbuild/shapes/shape_range.desc shape_range.proto
+
+# A real server for tests/test_triton_server.py. Its Python back end corrupts arrays under NumPy 2.
+$(TRITON): | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
+		nvidia-pytriton==0.7.0 numpy==1.26.4 ml_dtypes==0.5.3
+	touch $@
 
 $(VENV)/bin/python:
 	$(PYTHON) -m venv $(VENV)

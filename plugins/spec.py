@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import dataclasses
+import functools
 import math
 import typing
 from collections.abc import Iterator, Mapping, Sequence
@@ -21,6 +22,7 @@ from trtbuild.shapes.symbolic import Size
 if TYPE_CHECKING:
     from trtbuild.plugins.launch import Launcher
 
+_hints = functools.cache(typing.get_type_hints)
 DOMAIN = "trtbuild"
 Dims = Sequence[Size]
 DType = np.dtype[Any]
@@ -140,7 +142,7 @@ class Operator(abc.ABC):
 
     @classmethod
     def attribute_types(cls) -> dict[str, Any]:
-        hints = typing.get_type_hints(cls)
+        hints = _hints(cls)
         return {field.name: hints[field.name] for field in dataclasses.fields(cls)}
 
     @classmethod

@@ -16,6 +16,7 @@ def fused(model, feeds, output="m.trtb"):
         model, output, data=feeds, precision="fp16", plugins="conv", save_onnx="m.onnx"
     )
     assert trtbuild.verify("m.onnx", feeds, model=model, tolerance=1e-2)
+    assert manifest.checked.dropped == []
     return manifest
 
 

@@ -19,6 +19,7 @@ from trtbuild.graph.sizes import Sizes
 from trtbuild.model.load import load_model
 from trtbuild.pipeline.cut_ranges import CutRanges
 from trtbuild.pipeline.detections import compare_detections
+from trtbuild.pipeline.prepare import BY_THE_CHECK
 from trtbuild.shapes.ranges import Point, excesses
 from trtbuild.shapes.symbolic import substitute
 
@@ -29,7 +30,8 @@ NEVER_LEFT = {"NonZero", "NonMaxSuppression", "RoiAlign", "ScatterElements", "Lo
 
 def check(model, feeds, output="m.trtb", **options):
     """Build, and compare the rewritten graph with the original on the CPU."""
-    manifest = trtbuild.build(model, output, data=feeds, save_onnx="m.onnx", tf32=False, **options)
+    options |= {"tf32": False, "no_check": True}  # The check would drop a faulty fusion.
+    manifest = trtbuild.build(model, output, data=feeds, save_onnx="m.onnx", **options)
     ours, theirs, found = trtbuild.load("m.onnx"), trtbuild.load(model), []
     for feed in feeds:
         actual, expected = ours.run(feed), theirs.run(feed)
@@ -105,12 +107,15 @@ def test_fp16_keeps_coordinates_in_fp32():
         elif segment.operator == "TrtbuildNms":
             assert segment.operands[0].dtype == "float32"
     assert trtbuild.verify("m.onnx", feeds, model=model)
+    assert (manifest.checked.dropped, BY_THE_CHECK in manifest.kept_in_fp32) == ([], False)
 
 
 def test_the_segments_run_one_after_another_within_their_profiles():
     """At sizes that were not collected, and that no corner of the profile gives."""
     model, feeds = detectors.exported("maskrcnn", True, **SMALL), few_images("maskrcnn")
-    profile = trtbuild.build(model, "m.trtb", data=feeds, save_onnx="m.onnx").profiles[0]
+    profile = trtbuild.build(
+        model, "m.trtb", data=feeds, save_onnx="m.onnx", no_check=True
+    ).profiles[0]
     graph = load_model("m.onnx").ir
     sizes = Sizes(graph)
     pieces, ranges = (

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.normalise import prune
-from trtbuild.graph.partition import Kind, Partition, Stage
+from trtbuild.graph.partition import Kind, Partition
 from trtbuild.graph.shape_rules import Dims
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.edit import Editor, extract
@@ -38,22 +38,23 @@ def cut(model: ir.Model, sizes: Sizes, partition: Partition) -> list[Piece]:
     ]
     last_read = {value: index for index, values in enumerate(needs) for value in values}
     editor, pieces = Editor(model.graph), []
+    places = {node: place for place, node in enumerate(model.graph)}
     for index, (stage, values) in enumerate(zip(partition.stages, needs, strict=True)):
         made = [value for node in stage.nodes for value in node.outputs]
-        inputs = [v for v in values if v not in set(made) and not v.is_initializer()]
+        own = set(stage.nodes)
+        inputs = [v for v in values if v.producer() not in own and not v.is_initializer()]
         outputs = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > index]
         piece = Piece(stage.kind, stage.nodes, inputs, made if stage.kind == "kernel" else outputs)
         if stage.kind != "kernel":
-            _extract(model, sizes, partition, stage, piece, editor)
+            nodes = sorted(partition.with_floating(stage.nodes), key=places.__getitem__)
+            _extract(model, sizes, nodes, piece, editor)
         pieces.append(piece)
     return pieces
 
 
 def _extract(
-    whole: ir.Model, sizes: Sizes, partition: Partition, stage: Stage, piece: Piece, names: Editor
+    whole: ir.Model, sizes: Sizes, nodes: list[ir.Node], piece: Piece, names: Editor
 ) -> None:
-    included = partition.with_floating(stage.nodes)
-    nodes = [node for node in whole.graph if node in included]
     model = piece.model = extract(whole, nodes, piece.outputs)
     for node in all_nodes(model.graph):
         for value in node.outputs if not node.domain else ():
@@ -61,10 +62,11 @@ def _extract(
     originals = {value.name: value for node in nodes for value in reads(node)}
     editor = Editor(model.graph)
     carriers: dict[Size, ir.Value] = {}
+    given, measured = set(piece.inputs), set()
     for value in list(model.graph.inputs):
         original = originals[value.name]
         dims = sizes.dims.get(original)
-        if original in piece.inputs or dims is None:
+        if original in given or dims is None:
             value.shape = None if dims is None else _declared(dims)
             continue
         for user in value.consumers():  # It reads only the shape.
@@ -75,8 +77,12 @@ def _extract(
                     carriers[dim] = ir.val(name, ir.DataType.INT32, _declared([dim]))
                     model.graph.inputs.append(carriers[dim])
             editor.replace(user.outputs[0], _shape_from(emit, user, dims, carriers))
+        measured.add(value)
+    if measured:
         prune(model)
-        model.graph.inputs.remove(value)
+        kept = [value for value in model.graph.inputs if value not in measured]
+        model.graph.inputs.clear()
+        model.graph.inputs.extend(kept)
     piece.carriers = {name_of(value): dim for dim, value in carriers.items()}
 
 

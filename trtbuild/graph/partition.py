@@ -9,6 +9,7 @@ from typing import Literal
 import onnx_ir as ir
 
 from trtbuild.graph.precision.structure import HEAVY
+from trtbuild.graph.scheduling import Suits, schedule
 from trtbuild.graph.sizes import Sizes
 from trtbuild.graph.support import NOT_IN_TENSORRT
 from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
@@ -17,8 +18,6 @@ from trtbuild.model.structure import op, reads, subgraphs
 from trtbuild.shapes.symbolic import Expr, exact_quotient, product
 
 Kind = Literal["tensorrt", "kernel", "host"]
-
-_BEAM = 8
 
 
 @dataclass(frozen=True)
@@ -129,37 +128,28 @@ class Partition:
         }
 
     def _schedule(self) -> list[Stage]:
-        """A stage takes all that is ready. Kernels go first; the other orders are searched."""
-        after = {node: {v.producer() for v in self.needs(node)} - {None} for node in self._kinds}
+        """Kernels go first, each as a stage of its own."""
+        nodes = list(self._kinds)
+        numbers: dict[ir.Node | None, int] = {node: n for n, node in enumerate(nodes)}
+        before = [[numbers[v.producer()] for v in self.needs(n) if v.producer()] for n in nodes]
+        lengths = [*map(self._may_vanish, nodes)]
+        fragile = {n for n, node in enumerate(nodes) if op(node) in HEAVY and lengths[n]}
 
-        lengths = {node: self._may_vanish(node) for node in self._kinds}
-        fragile = {n for n in self._kinds if op(n) in HEAVY and lengths[n]}
-
-        def ready(
-            done: frozenset[ir.Node], kind: Kind, length: Expr | None = None
-        ) -> list[ir.Node]:
+        def choice(kind: Kind, length: Expr | None = None) -> tuple[Kind, Suits]:
             """TensorRT fails on some products of empty tensors. So those go only into plans whose
             results are all empty along with one `length`, which the runner then skips.
             """
-            taken: set[ir.Node | None] = set(done)
-            for node, own in self._kinds.items():
-                suits = length in lengths[node] if length else node not in fragile
-                if own == kind and (suits or kind != "tensorrt") and after[node] <= taken:
-                    taken.add(node)
-            return [node for node in self._kinds if node in taken and node not in done]
 
-        choices: list[tuple[Kind, Expr | None]] = [("tensorrt", None), ("host", None)]
-        vanishing = {length for node in fragile for length in lengths[node]}
-        choices += [("tensorrt", length) for length in sorted(vanishing, key=repr)]
-        beam: dict[frozenset[ir.Node], list[Stage]] = {frozenset(): []}
-        while True:
-            grown: dict[frozenset[ir.Node], list[Stage]] = {}
-            for done, stages in beam.items():
-                kernels = ready(done, "kernel")
-                done, stages = done.union(kernels), stages + [Stage("kernel", [n]) for n in kernels]
-                if len(done) == len(self._kinds):
-                    return stages
-                for kind, length in choices:
-                    if nodes := ready(done, kind, length):
-                        grown.setdefault(done.union(nodes), [*stages, Stage(kind, nodes)])
-            beam = {done: grown[done] for done in sorted(grown, key=len, reverse=True)[:_BEAM]}
+            def suits(number: int) -> bool:
+                is_safe = length in lengths[number] if length else number not in fragile
+                return self._kinds[nodes[number]] == kind and (is_safe or kind != "tensorrt")
+
+            return kind, suits
+
+        vanishing = sorted({length for n in fragile for length in lengths[n]}, key=repr)
+        choices = [choice("tensorrt"), choice("host"), *(choice("tensorrt", n) for n in vanishing)]
+        return [
+            Stage(kind, [nodes[number] for number in part])
+            for kind, taken in schedule(before, choice("kernel"), choices)
+            for part in ([[number] for number in taken] if kind == "kernel" else [taken])
+        ]

@@ -6,6 +6,7 @@ symbol of its own, named after the first tensor that has it.
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -187,8 +188,10 @@ class Sizes:
                 array = np.array([*map(self._simplified, array.flat)], object).reshape(array.shape)
                 is_constant = not any(isinstance(element, Expr) for element in array.flat)
                 assert value.dtype is not None
-                self.contents[value] = array.astype(value.dtype.numpy()) if is_constant else array
-                return
+                with contextlib.suppress(OverflowError):  # Then the reference wraps it round.
+                    held = array.astype(value.dtype.numpy()) if is_constant else array
+                    self.contents[value] = held
+                    return
         arrays = [self.constant(value) for value in node.inputs]
         known = all(v is None or a is not None for v, a in zip(node.inputs, arrays, strict=True))
         if known and largest <= _FOLDED and "quantize" not in node.op_type.lower():

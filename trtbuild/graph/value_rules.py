@@ -86,6 +86,8 @@ def output_contents(x: Operands, shape: Shape) -> Array | None:
     given = [array for value, array in zip(x.node.inputs, x.contents, strict=True) if value]
     if dtype not in TYPES or target not in TYPES or any(array is None for array in given):
         return None
+    if kind == "Cast" and given[0] is not None and given[0].dtype != object:
+        return None  # The reference knows what becomes of a constant that does not fit.
     arrays = [boxed(array) for array in given]
     table = _FLOAT if dtype == ir.DataType.FLOAT else _INTEGER
     result: Any = None

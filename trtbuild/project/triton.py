@@ -69,7 +69,7 @@ def export_triton(
     spare = [folder / file for file in _ENGINES if python and file not in files]
     paths, earlier = [folder / file for file in files], _earlier_export(folder)
     ownership.refuse_inputs([*paths, *spare], [engine, sidecar(engine)])
-    for path in (*paths, *spare):
+    for path in (*paths[::-1], *spare):  # The configuration first, as it vouches for the others.
         ownership.require_ours(path, earlier.__contains__)
     with replacing(*paths) as drafts:
         for draft, data in zip(drafts, files.values(), strict=True):

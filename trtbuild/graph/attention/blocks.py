@@ -137,6 +137,8 @@ def read_block(node: ir.Node, reader: MaskReader) -> Block:
     is_flat = len(scores) > 2 and any(len(dims) == 2 for _, dims in logits.operands(block.scores))
     expect(not is_flat, "its scores are reshaped")
     block.inner = [*before[::-1], *after[:-1]]
+    holding = (q.dtype, ir.DataType.FLOAT, ir.DataType.DOUBLE)
+    expect(all(value.dtype in holding for value in block.inner), "a Cast inside it rounds")
     return block
 
 

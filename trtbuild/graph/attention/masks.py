@@ -15,7 +15,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.attention.conditions import Condition, Conditions, is_aligned
-from trtbuild.graph.fusions.matching import expect, inputs_of, scaling
+from trtbuild.graph.fusions.matching import expect, inputs_of, is_lossy_cast, scaling
 from trtbuild.graph.precision.structure import MOVES
 from trtbuild.graph.shape_rules import RESHAPES, Dims
 from trtbuild.graph.sizes import Sizes
@@ -197,7 +197,7 @@ class MaskReader:
                     if level <= SWALLOWS:
                         found = read(kept)
                         return replace(found, steps=(*found.steps, Step("floor", level)))
-        if kind == "Cast" and _is_float(inputs[0]):
+        if kind == "Cast" and _is_float(inputs[0]) and not is_lossy_cast(inputs[0].producer()):
             found = read(inputs[0])  # Rounding a mask may turn its constant into infinity.
             return found if not found.steps or result.dtype == ir.DataType.FLOAT else None
         if kind == "Expand":

@@ -43,13 +43,11 @@ def one_class_an_image(site: Site, emit: Emitter) -> Results:
     """Rows come in order of their image, so each class is made an image of its own."""
     scores = site.input(1)
     assert scores is not None
-    shape = emit("Shape", scores)
-    images, classes, count = (emit.slice(shape, 0, axis, axis + 1) for axis in range(3))
-    pairs = emit("Mul", images, classes)
-    boxes = emit("Reshape", site.x, emit("Concat", images, [1], count, [4], axis=0))
-    boxes = emit("Expand", boxes, emit("Concat", shape, [4], axis=0))
-    boxes = emit("Reshape", boxes, emit("Concat", pairs, count, [4], axis=0))
-    scores = emit("Reshape", scores, emit("Concat", pairs, [1], count, axis=0))
+    images, classes = (emit.length(scores, axis) for axis in (0, 1))
+    owners = emit("Div", emit("Range", 0, emit("Mul", images, classes), 1), classes)
+    boxes = emit("Gather", site.x, owners)
+    scores = emit("Expand", emit("Flatten", scores, axis=2), [1, 1, 1])
+    scores = emit("Transpose", scores, perm=[1, 0, 2])
     scores.shape = ir.Shape([None, 1, None])
     (rows,) = site.again(emit, boxes, scores, *site.node.inputs[2:])
     pair, box = emit.slice(rows, 1, 0, 1), emit.slice(rows, 1, 2, 3)

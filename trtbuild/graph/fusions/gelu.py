@@ -69,8 +69,10 @@ def _around(erf: ir.Node) -> tuple[ir.Value | None, list[ir.Value]]:
         or not only_user(argument)
     ):
         return nothing
-    one = constant(add.inputs[add.inputs[0] is erf.outputs[0]]) if add else None
-    if not add or op(add) != "Add" or one is None or one.size != 1 or one != 1:
+    one = (
+        constant(add.inputs[add.inputs[0] is erf.outputs[0]]) if add and op(add) == "Add" else None
+    )
+    if not add or one is None or one.size != 1 or one != 1:
         return nothing
     x, made, factor, has_x = scaled[0], [argument, erf.outputs[0], add.outputs[0]], 1.0, False
     while not (has_x and factor == 0.5):

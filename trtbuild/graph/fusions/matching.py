@@ -12,7 +12,7 @@ from trtbuild.errors import InputError
 from trtbuild.graph.shape_rules import RESHAPES
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.edit import extract
-from trtbuild.model.structure import all_nodes, ancestors, constant, name_of, op
+from trtbuild.model.structure import all_nodes, ancestors, constant, describe, name_of, op
 from trtbuild.shapes.feeds import Array
 
 VIEWS = RESHAPES | {"Transpose"}
@@ -72,6 +72,42 @@ def is_private(value: ir.Value) -> bool:
     return len(users(value)) == 1 and not value.is_graph_output()
 
 
+def is_lossy_cast(node: ir.Node | None) -> bool:
+    """Whether it is a Cast that may change a number. Indices and sizes fit in 32 bits."""
+    if node is None or op(node) != "Cast":
+        return False
+    old, new = inputs_of(node)[0].dtype, ir.DataType(node.attributes.get_int("to", 0))
+    if old in (new, ir.DataType.BOOL):
+        return False
+    is_wide = new in (ir.DataType.FLOAT, ir.DataType.DOUBLE)
+    if old is not None and old.is_integer():
+        return not is_wide and new not in (ir.DataType.INT32, ir.DataType.INT64)
+    return not is_wide or old in (None, ir.DataType.DOUBLE)
+
+
+def between(model: ir.Model, inputs: Collection[ir.Value], output: ir.Value) -> list[ir.Node]:
+    """The nodes that make `output`, as far back as `inputs`."""
+    stop = set(inputs)
+    inside = ancestors([output], lambda node: stop.isdisjoint(node.outputs)) - stop
+    return [node for node in model.graph if not inside.isdisjoint(node.outputs)]
+
+
+def expect_only(
+    nodes: Iterable[ir.Node], kinds: Collection[str], numbers: Collection[float]
+) -> None:
+    """Require that a region has only those operators and constants, and no Cast that loses.
+
+    With no threshold of its own left in it, it has no case that a trial would not meet.
+    """
+    for node in nodes:
+        expect(op(node) in kinds and not is_lossy_cast(node), f"it holds {describe(node)}")
+        fills = [a.value.numpy() for a in node.attributes.values() if a.name == "value"]
+        arrays = [array for value in node.inputs if (array := constant(value)) is not None]
+        for array in fills + arrays * (op(node) not in ("Expand", "Reshape", "ConstantOfShape")):
+            is_plain = np.isin(array, list(numbers)) | (np.abs(array) >= 2**31 - 1)
+            expect(is_plain.all(), f"{describe(node)} has a constant of its own")
+
+
 def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
     """What the node multiplies by a positive constant, and that constant."""
     if node and op(node) in ("Mul", "Div"):
@@ -87,10 +123,7 @@ def region(
 ) -> Callable[[Sequence[Array]], Array]:
     """The part of the graph between those values, as a function."""
     inputs = list(inputs)
-    stop = set(inputs)
-    reached = ancestors([output], lambda node: stop.isdisjoint(node.outputs))
-    nodes = [node for node in model.graph if (reached - stop).intersection(node.outputs)]
-    part = extract(model, nodes, [output])
+    part = extract(model, between(model, inputs, output), [output])
     names = [name_of(value) for value in inputs]
     used = [name_of(value) for value in part.graph.inputs]
     expect(set(used) <= set(names), f"it also depends on {', '.join(set(used) - set(names))}")

@@ -16,7 +16,7 @@ from trtbuild.model.structure import all_nodes, constant, input_at, op
 from trtbuild.plugins.nms.indices import Nms
 from trtbuild.plugins.spec import FLOATS
 from trtbuild.shapes.intervals import LARGEST_DIM, equal
-from trtbuild.shapes.symbolic import Size
+from trtbuild.shapes.symbolic import Size, substitute
 
 
 def is_nms(node: ir.Node | None) -> bool:
@@ -50,12 +50,16 @@ def _guarded_branch(node: ir.Node, sizes: Sizes) -> ir.Graph | None:
             (sizes.dims.get(a), sizes.dims.get(b))
             for a, b in zip(idle.outputs, busy.outputs, strict=True)
         ]
-        is_empty = all(
-            a and b and a == (0, *b[1:]) and sizes.inner_symbols(b[:1]) for a, b in pairs
-        )
+        count = sizes.dims.get(nms.outputs[0], (None,))[0]
+        is_empty = all(a and b and a == (0, *b[1:]) and _vanishes(b[0], count) for a, b in pairs)
         if len(boxes) == 3 and is_empty and skips in [equal(boxes[1] * n, 0) for n in (1, 4)]:
             return busy
     return None
+
+
+def _vanishes(size: Size, count: Size | None) -> bool:
+    """Whether it is 0 when `count` is."""
+    return count is not None and substitute(size, lambda s: 0 if s == count else s) == 0
 
 
 def is_fusable(node: ir.Node) -> bool:

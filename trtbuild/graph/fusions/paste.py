@@ -1,6 +1,7 @@
 """torchvision's Loop that pastes masks into images. Its state grows, so TensorRT cannot parse it.
 
-The loop is found by what it reads, and replaced only if the operator gives the same on a trial.
+The loop is found by what it reads, and replaced only if it is made of what pasting needs and
+nothing else, and the operator gives the same on boxes inside the image and across each edge.
 """
 
 from __future__ import annotations
@@ -8,7 +9,15 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.fusions.matching import MismatchError, agrees, expect, explain, region
+from trtbuild.graph.fusions.matching import (
+    MismatchError,
+    agrees,
+    expect,
+    expect_only,
+    explain,
+    region,
+)
+from trtbuild.graph.shape_rules import RESHAPES
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
@@ -16,7 +25,20 @@ from trtbuild.model.structure import all_nodes, constant, op, reads
 from trtbuild.plugins.fpn.paste import PasteMasks
 from trtbuild.plugins.spec import FLOATS
 
-_TRIAL_BOXES = np.array([[3, 2, 20, 30], [-9, -4, 400, 300], [5, 7, 5, 7], [0, 1, 9, 2]])
+_OPERATORS = RESHAPES | {
+    "Loop", "Concat", "Gather", "Slice", "Shape", "ConstantOfShape", "Expand", "Cast", "Resize",
+    "Add", "Sub", "Mul", "Equal", "Where", "ReduceMax", "ReduceMin",
+}  # fmt: skip
+_TRIAL_BOXES = np.array(
+    [
+        [3, 2, 20, 30],
+        [-9, -4, 400, 300],
+        [5, 7, 5, 7],
+        [0, 1, 9, 2],
+        [30, 25, 44, 36],
+        [1, 0, 45, 37],
+    ]
+)
 
 
 def fuse_paste(model: ir.Model, sizes: Sizes) -> None:
@@ -46,7 +68,7 @@ def _fuse(model: ir.Model, sizes: Sizes, emit: Emitter, loop: ir.Node, resize: i
 
     mode = resize.attributes.get_string("coordinate_transformation_mode")
     operator = PasteMasks(mode == "pytorch_half_pixel")
-    trial = dict(zip((*sizes.dims[masks], *dims[1:]), (4, 1, 9, 8, 37, 45), strict=True))
+    trial = dict(zip((*sizes.dims[masks], *dims[1:]), (6, 1, 9, 8, 37, 45), strict=True))
     trial |= {dim: dim for dim in trial if isinstance(dim, int)}
     size = [trial[dim] for dim in dims[1:]]
     pictures = np.random.default_rng(0).random([trial[dim] for dim in sizes.dims[masks]])
@@ -57,6 +79,7 @@ def _fuse(model: ir.Model, sizes: Sizes, emit: Emitter, loop: ir.Node, resize: i
     theirs = region(model, [masks, boxes, state, *numbers], loop.outputs[0])(feed)
     (ours,) = operator.reference(pictures.astype(theirs.dtype), places, np.array(size))
     expect(agrees(ours[:, 0], theirs), "it gives other results")
+    expect_only(all_nodes([loop]), _OPERATORS, range(-1, 4))
 
     maker = state.producer()
     shape = maker.inputs[0] if maker and op(maker) == "ConstantOfShape" else emit("Shape", state)

@@ -1,8 +1,9 @@
 """torchvision's multi-level pooling block, as one RoIAlign that picks each box's level.
 
 The block is found by its outline: one RoiAlign a level, scattered into zeros. Its level formula is
-not parsed but run, to find the areas at which the level changes. Then the whole block is run on
-made-up boxes, and is replaced only if the operator gives the same.
+not parsed but run, to find the areas at which the level changes. The block is replaced only if
+that formula is monotonic, it holds nothing else that could treat some boxes apart, and the operator
+gives the same on made-up boxes.
 """
 
 from __future__ import annotations
@@ -17,7 +18,9 @@ from trtbuild.graph.fusions.matching import (
     VIEWS,
     MismatchError,
     agrees,
+    between,
     expect,
+    expect_only,
     explain,
     inputs_of,
     maker,
@@ -28,12 +31,20 @@ from trtbuild.graph.shape_rules import ELEMENTWISE
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
-from trtbuild.model.structure import constant, op
+from trtbuild.model.structure import constant, describe, op
 from trtbuild.plugins.fpn.levels import MOST_LEVELS, NO_LEVEL, least_areas
 from trtbuild.plugins.fpn.roi_align import MultiLevelRoiAlign
 from trtbuild.plugins.spec import FLOATS
 
 _INDEX_PLUMBING = VIEWS | {"Expand", "Cast", "Split"}
+_OPERATORS = _INDEX_PLUMBING | {
+    "Gather", "GatherND", "Slice", "Concat", "Shape", "ConstantOfShape", "Equal", "NonZero", "Mul",
+    "Sub", "RoiAlign", "ScatterElements", "ScatterND",
+}  # fmt: skip
+_MONOTONIC = {
+    "Sqrt", "Log", "Add", "Sub", "Mul", "Div", "Floor", "Ceil", "Round", "Clip", "Min", "Max",
+    "Cast",
+}  # fmt: skip
 
 
 def fuse_pooling(model: ir.Model, sizes: Sizes) -> None:
@@ -111,11 +122,31 @@ def _fuse(model: ir.Model, sizes: Sizes, emit: Emitter, chain: Sequence[ir.Node]
     expect(len(levels) == 1 and len(by_level) == len(chain), "its levels are not chosen together")
     numbers = sorted(by_level)
     poolers = [node for number in numbers if (node := by_level[number])]
-    operator = _with_levels(model, _like(model, poolers), levels.pop(), numbers)
+    formula = _formula(level := levels.pop())
+    operator = _with_levels(model, _like(model, poolers), level, formula, numbers)
     rois = _rois(poolers[0])
     features = [inputs_of(node)[0] for node in poolers]
     _try_out(model, sizes, operator, rois, features, chain[-1].outputs[0])
+    result = chain[-1].outputs[0]
+    expect(result.dtype == features[0].dtype, "its result has another type than its features")
+    rest = between(model, [rois, *features, *_box_lists(rois)], result)
+    _expect_plain([node for node in rest if node not in formula], sizes, max(numbers[-1], 5))
     _emit(emit, operator, rois, features, chain[-1])
+
+
+def _expect_plain(nodes: Sequence[ir.Node], sizes: Sizes, largest: int) -> None:
+    """Then the formula is given a polynomial in the boxes, which the trial shows to be the area."""
+    for node in nodes:
+        if all(value in sizes.contents for value in node.outputs):
+            expect(op(node) in _OPERATORS | {"Where"}, f"it holds {describe(node)}")
+        elif op(node) in ("Mul", "Sub", "ConstantOfShape"):
+            expect_only([node], _OPERATORS, [0])
+        elif op(node) != "Cast" or not all(map(_takes_images, node.outputs[0].uses())):
+            expect_only([node], _OPERATORS, range(-1, largest + 1))
+
+
+def _takes_images(use: ir.Usage) -> bool:
+    return op(use.node) == "RoiAlign" and use.idx == 2
 
 
 def _rois(pooler: ir.Node) -> ir.Value:
@@ -128,15 +159,29 @@ def _rois(pooler: ir.Node) -> ir.Value:
             return value
 
 
-def _with_levels(
-    model: ir.Model, operator: MultiLevelRoiAlign, levels: ir.Value, numbers: Sequence[int]
-) -> MultiLevelRoiAlign:
-    area = levels
-    while (node := area.producer()) and op(node) in ELEMENTWISE:
+def _formula(levels: ir.Value) -> list[ir.Node]:
+    """The steps from the area to the level, the last first. Each keeps or reverses order."""
+    steps: list[ir.Node] = []
+    while (node := levels.producer()) and op(node) in ELEMENTWISE:
         variables = [value for value in inputs_of(node) if constant(value) is None]
         if len(variables) != 1:
             break
-        (area,) = variables
+        is_monotonic = op(node) in _MONOTONIC and (op(node) != "Div" or node.inputs[0] in variables)
+        wraps = op(node) == "Cast" and (node.outputs[0].dtype or ir.DataType.BOOL).bitwidth < 16
+        expect(is_monotonic and not wraps, f"its level goes through {describe(node)}")
+        steps, (levels,) = [*steps, node], variables
+    return steps
+
+
+def _with_levels(
+    model: ir.Model,
+    operator: MultiLevelRoiAlign,
+    levels: ir.Value,
+    formula: Sequence[ir.Node],
+    numbers: Sequence[int],
+) -> MultiLevelRoiAlign:
+    expect(formula, "its level is not a rising function of the area")
+    (area,) = (value for value in inputs_of(formula[-1]) if constant(value) is None)
     level_of = region(model, [area], levels)
     negative, least, most = level_of([np.array([-1, 0, 1e30], np.float32)]).tolist()
     span = list(range(int(least), int(most) + 1)) if 0 <= most - least < MOST_LEVELS else []

@@ -35,6 +35,7 @@ def _activation(value: ir.Value) -> tuple[str, float, list[ir.Node]] | None:
         len(value.uses()) == 2
         and users.keys() == {"Sigmoid", "Mul"}
         and not value.is_graph_output()
+        and users["Mul"].graph is value.graph
     ):
         pair = [users["Sigmoid"], users["Mul"]]
         return ("silu", 0.0, pair) if only_user(pair[0].outputs[0]) is pair[1] else None

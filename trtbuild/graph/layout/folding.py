@@ -28,7 +28,13 @@ def fold_affine(model: ir.Model, spared: Collection[str] = ()) -> None:
         while (user := only_user(end)) and (found := _affine(user, end, len(weights))):
             if user.name in spared or end.name in spared:
                 break
-            end, scale, shift = user.outputs[0], scale * found[0], shift * found[0] + found[1]
+            more = scale * found[0], shift * found[0] + found[1]
+            most = max(np.abs(more[0]).max() * np.abs(weights).max(), np.abs(more[1]).max())
+            if (
+                not most <= ir.DataType.from_numpy(weights.dtype).max
+            ):  # Its weights would not be finite.
+                break
+            end, (scale, shift) = user.outputs[0], more
         if end is not node.outputs[0]:
             node.resize_inputs(3)
             for index, array in ((1, weights * scale[:, None, None, None]), (2, shift)):
@@ -46,7 +52,8 @@ def _affine(node: ir.Node, x: ir.Value, channels: int) -> tuple[Array, Array] | 
     arrays = [array.astype(np.float64) for array in found if array is not None]
     if op(node) == "BatchNormalization" and len(arrays) == 4 and len(node.outputs) == 1:
         gamma, beta, mean, variance = arrays
-        scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        with np.errstate(all="ignore"):
+            scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
         is_plain = scale.shape == (channels,) and not node.attributes.get_int("training_mode", 0)
         return (scale, beta - mean * scale) if is_plain else None
     if op(node) in ("Add", "Mul") and len(arrays) == 1:

@@ -15,7 +15,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.graph.fusions.matching import VIEWS, explain, inputs_of
+from trtbuild.graph.fusions.matching import VIEWS, explain, inputs_of, is_lossy_cast
 from trtbuild.graph.fusions.nms import emit_nms, hide, is_fusable
 from trtbuild.graph.normalise import prune
 from trtbuild.graph.padding.rowwise import is_rowwise
@@ -222,7 +222,8 @@ class _Pass:
             index, positions = held[0]
             target, is_integer = positions.target, result.dtype and result.dtype.is_integer()
             if positions.column is None and index == 0 and is_integer:
-                if kind in VIEWS or kind == "Cast" or (kind == "Split" and len(node.outputs) == 1):
+                is_copy = kind in ("Cast", "Split") and len(node.outputs) == 1
+                if kind in VIEWS or (is_copy and not is_lossy_cast(node)):
                     self._positions[result] = positions
                     return True
                 if kind == "Slice":
@@ -234,9 +235,6 @@ class _Pass:
             match kind, x.numbers(1 - index) if kind in ("Mul", "Add") else None:
                 case "Mul", [int(times)] if target and times > 0:
                     self._positions[result] = Positions(target.repeated(emit, times))
-                    return True
-                case "Add", None if target and target.unit and positions.in_bounds:
-                    self._positions[result] = Positions(target, in_bounds=False)
                     return True
         return not any(positions.target for _, positions in held)
 

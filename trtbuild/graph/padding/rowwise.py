@@ -14,7 +14,6 @@ PER_IMAGE = {
     "BatchNormalization", "InstanceNormalization", "GroupNormalization", "Resize", "DepthToSpace",
 }  # fmt: skip
 _DEFAULT_AXES = {"Concat": 0, "Split": 0, "Gather": 0, "ArgMax": 0, "ArgMin": 0, "TopK": -1}
-_FROM_AN_AXIS_ON = {"Softmax", "LogSoftmax", "LayerNormalization"}
 
 
 def is_rowwise(x: Operands, padded: Mapping[int, int]) -> bool:
@@ -42,8 +41,11 @@ def touched_axes(x: Operands) -> Sequence[int] | None:
         return ()
     if kind in _DEFAULT_AXES:
         return [x.axis(_DEFAULT_AXES[kind])]
-    if kind in _FROM_AN_AXIS_ON:  # Before opset 13, Softmax did so too, and from axis 1.
-        return range(x.axis(1 if rank > 1 else 0), rank)
+    if kind == "LayerNormalization":
+        return range(x.axis(-1), rank)
+    if kind in ("Softmax", "LogSoftmax"):  # Before opset 13, it took in the later axes too.
+        opset = x.node.graph.opset_imports.get("", 1) if x.node.graph else 1
+        return [x.axis(-1)] if opset >= 13 else range(x.axis(1 if rank > 1 else 0), rank)
     if kind.startswith("Reduce"):
         return x.axes(1, ()) or range(rank)
     if kind == "MatMul":

@@ -35,9 +35,10 @@ def keep_in_fp32(
     """
     graph = model.graph
     scalings = set(structure.rms_scalings(graph))
+    variances = dict.fromkeys(structure.variance_chains(graph))
     rules: dict[str, Iterable[ir.Node]] = {
         "quantised": structure.quantised(graph),
-        "variance chain": (n for n in structure.variance_chains(graph) if n not in scalings),
+        "variance chain": (n for n in variances if n not in scalings),
         "index or coordinate arithmetic": structure.index_arithmetic(graph),
         "box decoding": structure.decoded_boxes(graph),
     }
@@ -50,6 +51,7 @@ def keep_in_fp32(
         }
     else:
         rules["constant outside BF16's range, such as a mask"] = _overflowing_bf16(graph)
+    rules["feeds a Log or a divisor"] = structure.small_operands(graph, variances)
     rules = {"attention mask": structure.masks(graph)} | ({} if only_named else rules)
     for reason, names in named.items():
         rules[reason] = _named(graph, set(names))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.graph.precision.marks import is_hiding, is_pinned
-from trtbuild.model.dependence import reads_contents, shape_operands
+from trtbuild.model.dependence import made_from_data, reads_contents, shape_operands
 from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.structure import ancestors, constant, input_at, op
 
@@ -29,6 +29,8 @@ _NORMS = {"ReduceL2", "ReduceSumSquare", "LpNormalization", "MeanVarianceNormali
 _RMS_NORMS = [
     ["ReduceMean", "Add", "Sqrt", *end] for end in (["Div"], ["Div", "Mul"], ["Reciprocal", "Mul"])
 ]
+_SQUASHING = {"Softmax", "Sigmoid", "Exp", "Softplus", "Tanh", "Erf"}
+_REACH = 8
 _ROUNDING = {"Floor", "Ceil", "Round", "Mod", "Sin", "Cos", "Range"}
 _POSITION_OPERANDS = {"GridSample": (1,), "RoiAlign": (1,), "NonMaxSuppression": (0, 1)}
 
@@ -160,6 +162,39 @@ def _feeds_only(node: ir.Node, kinds: set[str]) -> bool:
     """Whether the node's result goes, moved or scaled at most, into one of `kinds`."""
     reached = follow([node], lambda user: op(user) in MOVES | {"Mul", "Cast"})
     return any(op(user) in kinds for user in reached)
+
+
+def small_operands(graph: ir.Graph, spared: Collection[ir.Node]) -> Iterator[ir.Node]:
+    """Log and division make much of a small value, which a narrow type rounds to 0 or takes from 1.
+
+    So they stay in FP32, with the nodes that make their operand, back to where it gets small.
+    """
+    live, seen = made_from_data(graph), set[ir.Node]()
+    for node in (node for node in graph if node not in spared):
+        power = constant(input_at(node, 1)) if op(node) == "Pow" else None
+        is_first = op(node) in ("Log", "Reciprocal") or (power is not None and power.min() < 0)
+        operand = node.inputs[0] if is_first else node.inputs[1] if op(node) == "Div" else None
+        pending = [operand] if operand in live and is_float(operand) else []
+        yield from [node] if pending else []
+        for _ in range(_REACH):
+            makers = {value.producer() for value in pending if value in live and is_float(value)}
+            found = [n for n in makers if n and n not in seen and _may_shrink(n, op(node) == "Log")]
+            seen.update(found)
+            yield from found
+            pending = [v for n in found if not _ends_the_walk(n) for v in n.inputs if v]
+
+
+def _may_shrink(node: ir.Node, is_for_a_log: bool) -> bool:
+    if op(node) in ("MatMul", "Gemm") and is_for_a_log:  # A filter bank, as before a log-mel.
+        return any(x is not None and x.min() >= 0 for x in map(constant, node.inputs[:2]))
+    is_light = op(node) in MOVES | _ARITHMETIC | _SUMS | {"Abs", "Relu", "Cast", "ReduceMax"}
+    return is_light or op(node) in _SQUASHING
+
+
+def _ends_the_walk(node: ir.Node) -> bool:
+    """Whether small values start at it, or it keeps its result from being small."""
+    floor = constant(input_at(node, 1)) if op(node) in ("Add", "Max", "Clip") else None
+    return op(node) in _SQUASHING or (floor is not None and floor.min(initial=1) >= 1e-2)
 
 
 def decoded_boxes(graph: ir.Graph) -> Iterator[ir.Node]:
