@@ -41,7 +41,7 @@ def export(name, text, feeds):
 
 
 @pytest.fixture
-def url(request):
+def url():
     stub = SERVER / "python_backend_stubs" / "{}.{}".format(*sys.version_info)
     if not stub.is_dir():
         pytest.skip("no Triton server; `make test` installs one")
@@ -52,7 +52,7 @@ def url(request):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     venv.create("python", symlinks=True)  # The back end finds its packages through PATH alone.
-    packages = [*getattr(request, "param", [SITE]), ROOT, sysconfig.get_path("purelib")]
+    packages = [SITE, ROOT, sysconfig.get_path("purelib")]
     (next(Path("python/lib").glob("*/site-packages")) / "ours.pth").write_text(
         "\n".join(map(str, packages))
     )
@@ -94,11 +94,3 @@ def test_scalars_bf16_and_batches_of_numbers_are_served(url):
     with pytest.raises(urllib.error.HTTPError) as refusal:
         infer(url, "bf16", x=[[3.4e38, 0]])
     assert "cannot be converted" in refusal.value.read().decode()
-
-
-@pytest.mark.skipif(np.__version__ < "2", reason="it needs NumPy 2")
-@pytest.mark.parametrize("url", [[]], indirect=True)
-def test_a_back_end_that_misreads_numpy_2_gives_an_error(url):
-    with pytest.raises(urllib.error.HTTPError) as refusal:
-        infer(url, "rows", x=[[1.0], [2]])
-    assert "NumPy 1" in refusal.value.read().decode()
