@@ -10,6 +10,8 @@ from trtbuild.graph.faults.site import Site
 from trtbuild.model.dependence import has_scan_outputs, is_counted
 from trtbuild.model.emit import Emitter
 
+_UNITS = 8
+
 
 def scans_and_may_stop(site: Site) -> bool:
     return has_scan_outputs(site.node) and not is_counted(site.node)
@@ -22,6 +24,28 @@ def lacks_a_condition(site: Site) -> bool:
 def true_at_first(site: Site, emit: Emitter) -> Results:
     site.node.replace_input_with(1, emit.value(np.array(True)))
     return site.node.outputs
+
+
+def has_few_units(site: Site) -> bool:
+    return bool(site.attribute("hidden_size", _UNITS) < _UNITS)
+
+
+def more_units(site: Site, emit: Emitter) -> Results:
+    """The further units have no weights, in or out, so the real ones do not notice them."""
+    size, gates = site.attribute("hidden_size"), 3 if site.node.op_type == "GRU" else 4
+    inputs, more = list(site.node.inputs), _UNITS - size
+    for index, value in enumerate(inputs):
+        if value and index in (1, 2):  # Weights: [directions, gates * units, inputs or units].
+            parts = emit.reshape(value, 0, gates, size, -1)
+            parts = emit("Pad", parts, [0] * 6 + [more, more * (index == 2)])
+            inputs[index] = emit.reshape(parts, 0, gates * _UNITS, -1)
+        elif value and index in (3, 7):  # Biases and peepholes.
+            parts = emit("Pad", emit.reshape(value, 0, -1, size), [0] * 5 + [more])
+            inputs[index] = emit.reshape(parts, 0, -1)
+        elif value and index in (5, 6):  # States.
+            inputs[index] = emit("Pad", value, [0] * 5 + [more])
+    results = site.again(emit, *inputs, hidden_size=_UNITS)
+    return [emit.slice(value, -1, 0, size) if value.name else value for value in results]
 
 
 def has_no_threshold(site: Site) -> bool:

@@ -136,6 +136,12 @@ FAULTS = (
         arithmetic.zero_hidden_rows,
     ),
     Fault("TensorScatter", "it would overwrite the caller's input"),
+    Fault(
+        "GRU LSTM",
+        "its compiler may hang on a few units at batch 1",
+        control.has_few_units,
+        control.more_units,
+    ),
     Fault("LSTM", "its clip differs from ONNX's", lambda site: site.attribute("clip") is not None),
     Fault(
         "Loop", "its scan outputs do not end where its condition does", control.scans_and_may_stop

@@ -145,8 +145,8 @@ def _expect_plain(nodes: Sequence[ir.Node], sizes: Sizes, largest: int) -> None:
             expect_only([node], _OPERATORS, range(-1, largest + 1))
 
 
-def _takes_images(use: ir.Usage) -> bool:
-    return op(use.node) == "RoiAlign" and use.idx == 2
+def _takes_images(use: tuple[ir.Node, int]) -> bool:
+    return (op(use[0]), use[1]) == ("RoiAlign", 2)
 
 
 def _rois(pooler: ir.Node) -> ir.Value:
