@@ -71,6 +71,17 @@ def main(folder: Path) -> None:
         "build, FP32", [ours, "build", model, "--ranges", ranges, "-o", folder / "a.engine"]
     )
     print(f"  build: {build[0] / theirs[0]:.2f}x the time")
+    narrow = [
+        ours,
+        "build",
+        model,
+        "--data",
+        write_samples(folder / "some", 25),
+        "--precision=fp16",
+    ]
+    bare = measure("build, FP16, --no-check", [*narrow, "-o", folder / "b.engine", "--no-check"])
+    checked = measure("build, FP16", [*narrow, "-o", folder / "c.engine"])
+    print(f"  the check: {checked[0] / bare[0]:.2f}x the time")
     measure("trtbuild --help", [ours, "--help"], repeats=11)
 
 

@@ -149,6 +149,8 @@ def _recurrences() -> Iterator[tuple]:
             for lengths in ("", ", lengths")
         ]
         yield name.lower(), 17, feed, lines, weights
+        line = f"{name}<hidden_size=6>(x, w1, r1) 2"
+        yield f"{name.lower()}_at_batch_1", 17, {"x": noise(5, 1, 4)}, [line], weights
     constants = {
         "half": np.float32(0.5),
         "most": 20,

@@ -32,7 +32,8 @@ def checks(manifest: Manifest) -> Iterator[str]:
         )
     elif checked and checked.gpu:
         yield (
-            f"Checked the engine on {checked.gpu}{_with(checked.remedies)}: "
+            f"Checked the engine on {checked.gpu}{_with(checked.remedies)}, on the smallest and the "
+            "largest of them: "
             f"worst error {checked.gpu_error:.2e}"
         )
     else:

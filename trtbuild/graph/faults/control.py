@@ -9,6 +9,7 @@ from trtbuild.graph.faults.arithmetic import Results
 from trtbuild.graph.faults.site import Site
 from trtbuild.model.dependence import has_scan_outputs, is_counted
 from trtbuild.model.emit import Emitter
+from trtbuild.model.structure import input_at, op
 
 _UNITS = 8
 
@@ -46,6 +47,18 @@ def more_units(site: Site, emit: Emitter) -> Results:
             inputs[index] = emit("Pad", value, [0] * 5 + [more])
     results = site.again(emit, *inputs, hidden_size=_UNITS)
     return [emit.slice(value, -1, 0, size) if value.name else value for value in results]
+
+
+def lacks_lengths_beside_others(site: Site) -> bool:
+    others = (user for user in site.x.consumers() if op(user) == "LSTM")
+    return site.input(4) is None and any(input_at(other, 4) for other in others)
+
+
+def whole_lengths(site: Site, emit: Emitter) -> Results:
+    time = site.attribute("layout", 0)
+    batch = emit.slice(emit("Shape", site.x), 0, 1 - time, 2 - time)
+    lengths = emit.cast(emit("Expand", emit.length(site.x, time), batch), ir.DataType.INT32)
+    return site.again(emit, *map(site.input, range(4)), lengths, *site.node.inputs[5:])
 
 
 def has_no_threshold(site: Site) -> bool:

@@ -142,6 +142,12 @@ FAULTS = (
         control.has_few_units,
         control.more_units,
     ),
+    Fault(
+        "LSTM",
+        "with no sequence_lens it is wrong beside one on the same input that has them",
+        control.lacks_lengths_beside_others,
+        control.whole_lengths,
+    ),
     Fault("LSTM", "its clip differs from ONNX's", lambda site: site.attribute("clip") is not None),
     Fault(
         "Loop", "its scan outputs do not end where its condition does", control.scans_and_may_stop

@@ -1,4 +1,7 @@
-"""Run the engine on the samples that the graph was checked on."""
+"""Run the engine on the smallest and the largest of the samples that the graph was checked on.
+
+Each further shape would cost its kernels' compilation, and two show a fault of a later shape.
+"""
 
 from __future__ import annotations
 
@@ -24,7 +27,8 @@ def check_engine(shop: Workshop, draft: Draft, runner: Runner) -> Draft:
         shop.progress("Checking the engine", 0, None)
         reference, checked = draft.recipe.reference, draft.manifest.checked
         assert reference is not None and checked is not None
-        feeds = [sample.feed for sample in reference.samples[: len(reference.answers)]]
+        numbers = sorted({0, len(reference.answers) - 1})
+        feeds = [reference.samples[number].feed for number in numbers]
         results, why = runner.run(
             draft.path,
             feeds,
@@ -32,7 +36,7 @@ def check_engine(shop: Workshop, draft: Draft, runner: Runner) -> Draft:
             specialization=specialization,
             plugin_libraries=list(options.plugin_libraries),
         )
-        verdicts = [reference.judge(n // 2, x, rounds=True) for n, x in enumerate(results)]
+        verdicts = [reference.judge(numbers[n // 2], x, rounds=True) for n, x in enumerate(results)]
         verdict = joined(verdicts)
         notes = [*checked.unchecked, *map(excuse, sorted(verdict.excused))]
         notes += [f"the engine{' on further samples' if results else ''}, as {why}"] if why else []
