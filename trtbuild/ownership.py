@@ -24,7 +24,7 @@ _KINDS = {
     ".onnx": MODEL,
     ".pbtxt": RANGES,
     **dict.fromkeys((".engine", ".plan", ".trt", ".trtb"), ENGINE),
-    **dict.fromkeys((".npz", ".npy", ".pb", ".csv", ".jsonl", ".png", ".jpg", ".jpeg"), "data"),
+    **dict.fromkeys((".npz", ".npy", ".csv", ".jsonl", ".png", ".jpg", ".jpeg"), "data"),
     **dict.fromkeys((".py", ".toml"), "source"),
 }
 _DRAFT = re.compile(r"\.(.{1,48})\.[0-9a-f]{8}\.part")
@@ -61,7 +61,12 @@ def check_outputs(
             raise InputError(f"two outputs would overwrite {path}", hint="name another file")
     refuse_inputs(written.values(), inputs)
     for path, kind in named:
-        if (held := _KINDS.get(path.suffix.lower(), kind)) != kind and path.exists():
+        is_ours = _has_sidecar(path, kind) and sidecar(path).exists()  # Which is checked below.
+        if (
+            (held := _KINDS.get(path.suffix.lower(), kind)) != kind
+            and path.exists()
+            and not is_ours
+        ):
             raise InputError(
                 f"{path} is {held} by its name, and {kind} would overwrite it",
                 hint="name another file, or delete it first",

@@ -20,6 +20,8 @@ def checks(manifest: Manifest) -> Iterator[str]:
         )
     elif manifest.options.get("no_check"):
         yield "Not checked: --no-check was given"
+    elif manifest.batched is None and not verified:
+        yield "Not checked: it is from an earlier trtbuild"
     elif not (checked or verified):
         yield "Not checked: the build had no samples; --data or --verify-data gives some"
     if checked:

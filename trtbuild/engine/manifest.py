@@ -161,7 +161,9 @@ class Manifest:
     avoided: dict[str, int] | None = None
     """How many nodes were rewritten around each fault of the back end."""
     batched: bool | None = None
-    """Whether the first axis is proved to be a batch, whose rows do not affect each other."""
+    """Whether the first axis is proved to be a batch, whose rows do not affect each other.
+    None in a manifest from release 0.1.0.
+    """
     unbatched_because: str | None = None
 
     def __post_init__(self) -> None:

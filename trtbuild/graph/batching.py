@@ -16,7 +16,7 @@ from trtbuild.graph.shape_rules import ELEMENTWISE, RESHAPES, Operands, slices
 from trtbuild.graph.sizes import Sizes
 from trtbuild.model.dependence import reads_contents, shape_operands
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import describe, op, reads
+from trtbuild.model.structure import ancestors, describe, op, reads
 from trtbuild.plugins.attention.attention import Attention
 from trtbuild.plugins.topk.topk import TopK
 from trtbuild.shapes.ranges import Ranges
@@ -24,7 +24,7 @@ from trtbuild.shapes.symbolic import Expr, Size, exact_quotient, product, symbol
 
 _ALONG_AN_AXIS = {"GatherElements": 0, "Hardmax": -1, "LpNormalization": -1, "RMSNormalization": -1}
 _BY_FIRST_AXIS = PER_IMAGE | {
-    "Attention", "GridSample", "LpPool", "LRN", "RotaryEmbedding", "SpaceToDepth", "Upsample",
+    "Attention", "GridSample", "LpPool", "LRN", "RotaryEmbedding", "SpaceToDepth",
 }  # fmt: skip
 _POINTWISE = ELEMENTWISE | {"Expand", "Transpose", "Celu", "Swish", "Atan", "Tan", "CastLike"}
 _VIEWS = RESHAPES | {"Cast", "Expand"}
@@ -60,7 +60,8 @@ class _Proof:
         """Positions from 0 up to a size."""
 
     def run(self) -> None:
-        for node in self._graph:
+        read = ancestors(self._graph.outputs, reads_contents)
+        for node in (node for node in self._graph if not read.isdisjoint(node.outputs)):
             try:
                 self._visit(node)
             except MismatchError as why:
@@ -96,7 +97,7 @@ class _Proof:
         assert x is not None
         if not places:  # The same for every row.
             expect(kind in ("Expand", "ConstantOfShape", "Tile"), "makes rows that differ")
-            inner: Size | None = 1
+            inner: Size | None = x.dims[0][self._axis(results[0])] if kind == "Tile" else 1
         elif kind in RESHAPES:
             after = product(x.dims[0][places[0].axis + 1 :]) * places[0].inner
             dims = self._sizes.dims.get(results[0], ())[self._axis(results[0]) + 1 :]
@@ -170,6 +171,9 @@ class _Proof:
             orders = operator.layout.split(",")
             order = orders[index] if index < len(orders) else "bhsd"[-rank:]
             return [axis for axis, letter in enumerate(order) if letter not in "bh"]
+        if kind in ("Resize", "Upsample") and x.node.outputs[0] in self._sizes.dims and not index:
+            pairs = zip(x.dims[0], self._sizes.dims[x.node.outputs[0]], strict=True)
+            return [axis for axis, (old, new) in enumerate(pairs) if old != new]
         if isinstance(operator, TopK):
             return [operator.axis % rank]
         is_per_image = operator is not None and operator.family == "conv"

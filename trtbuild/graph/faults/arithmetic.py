@@ -111,10 +111,8 @@ def zero_hidden_rows(site: Site, emit: Emitter) -> Results:
         mask = emit("Greater", emit.cast(mask, ir.DataType.FLOAT), np.float32(-np.inf))
     if site.attribute("is_causal"):
         rows = emit.reshape(emit.positions(site.x, -2), -1, 1)
-        keys = emit("Range", 0, emit.length(site.input(1) or site.x, -2), 1)
-        if past := site.input(4):
-            rows = emit("Add", rows, emit.length(past, -2))
-            keys = emit("Range", 0, emit.length(mask, -1), 1)
+        rows = emit("Add", rows, emit.length(past, -2)) if (past := site.input(4)) else rows
+        keys = emit.positions(mask, -1)
         mask = emit("And", mask, emit("LessOrEqual", keys, rows))
     seen = site.reduce(emit, "ReduceMax", emit.cast(mask, ir.DataType.INT32), [-1], 1)
     is_live = emit("Greater", seen, np.int32(0))
