@@ -23,13 +23,14 @@ def worst(result: trtbuild.Verification) -> float:
 def fault(folder: Path) -> None:
     model, engine = zoo.ocr("det"), folder / "det.engine"
     pages = [zoo.page(1, 320, 640), zoo.page(1, 192, 384)]
-    trtbuild.build(model, engine, data=pages)
+    trtbuild.build(model, engine, data=pages, no_check=True)
     for order in (pages, pages[::-1]):
         start = time.perf_counter()
         result = trtbuild.verify(engine, order, model=model, bisect=True)
         errors = [(case.shapes["x"], case.outputs["fetch_name_0"].error) for case in result.cases]
         print(f"relative errors {errors[:2]}; {time.perf_counter() - start:.0f} s", flush=True)
         print(f"  {result.departure}", flush=True)
+    print(f"by default: {trtbuild.build(model, engine, data=pages).checked}", flush=True)
     manifest = trtbuild.build(model, engine, data=pages, verify=True, tolerance=0.01)
     print(f"with --verify: {manifest.verified}", flush=True)
     print(f"loaded again: relative error {worst(trtbuild.verify(engine, pages, model=model)):.3g}")

@@ -71,7 +71,7 @@ def test_an_overflow_is_located_and_repaired(cli):
     cli(build)
     error = cli("verify m.engine data --model model.onnx --bisect --no-corners", status=1).stderr
     assert "the first tensor to depart is big" in error
-    assert "FP32 around" in cli(f"{build} --verify --verify-data data").stdout
+    assert "FP32 around" in cli(f"{build} --verify --verify-data data --no-check").stdout
     before = Path("m.engine").read_bytes()
     cli("build model.onnx --data data -o m.engine --verify --tolerance 0", status=1)
     assert Path("m.engine").read_bytes() == before

@@ -18,7 +18,8 @@ pytestmark = pytest.mark.gpu
 
 @pytest.fixture
 def engine():
-    trtbuild.build(models.dense(), "m.engine", data=[noise(1, 32), noise(64, 32)], precision="fp16")
+    feeds = [noise(1, 32), noise(64, 32)]
+    trtbuild.build(models.dense(), "m.engine", data=feeds, precision="fp16", no_check=True)
     return "m.engine"
 
 

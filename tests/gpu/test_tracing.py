@@ -59,7 +59,7 @@ def test_what_a_trace_raises_reaches_the_caller(traced):
 def test_the_fault_in_pp_ocrs_detector_is_located_and_repaired(cli):
     model = zoo.ocr("det")
     models.samples({"x": zoo.page(1, *size)} for size in ((320, 640), (192, 384)))
-    cli("build --data data -o det.engine", model)
+    cli("build --data data -o det.engine --no-check", model)
     if trtbuild.verify("det.engine", "data", model=model):
         pytest.skip("this TensorRT does not have the fault")
     error = cli("verify det.engine data --bisect --model", model, status=1).stderr
@@ -73,7 +73,7 @@ def test_the_fault_in_pp_ocrs_detector_is_located_and_repaired(cli):
 @pytest.mark.full
 def test_a_fault_in_an_unspecialised_kernel_is_located_too():
     model, lines = zoo.ocr("rec"), [zoo.page(1, 48, width) for width in (64, 184)]
-    trtbuild.build(model, "rec.engine", data=lines)
+    trtbuild.build(model, "rec.engine", data=lines, no_check=True)
     result = trtbuild.verify(
         "rec.engine", lines[:1], model=model, corners=False, specialization="none", bisect=True
     )

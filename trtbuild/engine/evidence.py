@@ -34,9 +34,8 @@ def checks(manifest: Manifest) -> Iterator[str]:
         )
     elif checked and checked.gpu:
         yield (
-            f"Checked the engine on {checked.gpu}{_with(checked.remedies)}, on the smallest and the "
-            "largest of them: "
-            f"worst error {checked.gpu_error:.2e}"
+            f"Checked the engine on {checked.gpu}{_with(checked.remedies)}, on the smallest and "
+            f"the largest of them: worst error {checked.gpu_error:.2e}"
         )
     else:
         yield "The engine has not been run; on its GPU, `trtbuild verify` checks it"
