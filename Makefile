@@ -23,7 +23,7 @@ lint: $(VENV)/dev.installed
 proto: $(VENV)/dev.installed
 	python -m grpc_tools.protoc -I. --descriptor_set_out=trtbuild/shapes/shape_range.desc shape_range.proto
 
-# A real server for tests/test_triton_server.py. Its Python back end corrupts arrays under NumPy 2.
+# A real server for tests/project/test_triton_server.py. Its Python back end corrupts arrays under NumPy 2.
 $(TRITON): | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
 		nvidia-pytriton==0.7.0 numpy==1.26.4 ml_dtypes==0.5.3

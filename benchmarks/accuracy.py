@@ -11,7 +11,7 @@ import numpy as np
 
 import trtbuild
 from benchmarks import zoo
-from trtbuild.pipeline.run import run_to_folder
+from trtbuild.api.run import run_to_folder
 
 
 def prepare(name: str, folder: Path, plugins: str = "") -> None:

@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 import trtbuild
 from benchmarks.timing import bare, in_one_graph, torch_in_one_graph, torch_stream
 from tests import models
-from tests.gpu.kernels import Staged, variants
+from tests.plugins.kernels import Staged, variants
 from trtbuild.plugins.attention.attention import Attention
 from trtbuild.plugins.compiler import cubin
 

@@ -16,9 +16,9 @@ import torch
 import trtbuild
 from benchmarks import networks
 from benchmarks.timing import in_one_graph, median, torch_in_one_graph, torch_stream
-from tests.gpu.kernels import Staged
 from tests.models import noise, relative_error
 from tests.operators import tensors
+from tests.plugins.kernels import Staged
 from trtbuild.plugins import tuning
 from trtbuild.plugins.conv.conv import Conv
 

@@ -17,7 +17,8 @@ import numpy as np
 
 import trtbuild
 from benchmarks import detectors
-from trtbuild.pipeline.detections import Criteria, matched
+from trtbuild.gpu.driver import cu
+from trtbuild.verification.detections import Criteria, matched
 
 SIZES = [(96, 128), (480, 640), (800, 1333)]
 STRICT = Criteria(iou=0.99, gap=1e-3, wide_gap=1e-3)
@@ -81,8 +82,6 @@ def rounding(kind: str, *, folder: Path) -> None:
 def trace(session: trtbuild.GpuSession, image, folder: Path) -> str:
     """What one call asks of the driver, and how many launches the GPU's kernels belong to."""
     from torch import profiler
-
-    from trtbuild.gpu.driver import cu
 
     calls, originals = Counter(), {n: f for n, f in vars(cu).items() if re.match("cu[A-Z]", n)}
 

@@ -21,14 +21,18 @@ import numpy as np
 
 from tests import models
 from tests.models import noise
-from trtbuild.graph import batching, cutting, normalise, partition, runnable, sizes, support
-from trtbuild.graph.faults import table
-from trtbuild.graph.fusions.choice import Choice
+from trtbuild.api.recipe import Recipe
+from trtbuild.api.shaping import Shaping
+from trtbuild.compiler import normalise
+from trtbuild.compiler import pipeline as prepare
+from trtbuild.compiler.analysis import batching, runnable, support
+from trtbuild.compiler.analysis import shapes as sizes
+from trtbuild.compiler.partition import cutting
+from trtbuild.compiler.partition import placement as partition
+from trtbuild.compiler.passes.faults import table
+from trtbuild.compiler.policy import Choice
 from trtbuild.model import dependence, load
-from trtbuild.pipeline import prepare
-from trtbuild.pipeline.options import BuildOptions
-from trtbuild.pipeline.recipe import Recipe
-from trtbuild.pipeline.shaping import Shaping
+from trtbuild.options import BuildOptions
 from trtbuild.progress import silent
 from trtbuild.shapes.ranges import Range
 from trtbuild.shapes.statistics import Collection

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import trtbuild
-from trtbuild.pipeline.run import run_to_folder
+from trtbuild.api.run import run_to_folder
 
 REPOSITORIES = {"bert": "google-bert/bert-base-uncased", "gpt2": "openai-community/gpt2"}
 SENTENCES = Path(__file__).parents[1] / "examples" / "text_embedding" / "sentences.txt"

@@ -30,7 +30,7 @@ import onnx
 
 import trtbuild
 from benchmarks.node_sweeps import sweeps
-from trtbuild.pipeline.compare import compare
+from trtbuild.verification.compare import compare
 
 FAULTS = ("wrong", "died", "hung")
 _SECONDS = 60

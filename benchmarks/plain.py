@@ -8,7 +8,7 @@ import onnx_ir as ir
 import torch
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
-from trtbuild.engine.backends import choose
+from trtbuild.artifact.backends import choose
 from trtbuild.gpu.devices import find_gpu
 
 

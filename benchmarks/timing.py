@@ -4,7 +4,7 @@ import statistics
 
 import torch
 
-from tests.gpu.kernels import Staged
+from tests.plugins.kernels import Staged
 from trtbuild.gpu.driver import Graph, Stream, Timer
 
 

@@ -6,8 +6,8 @@ import hypothesis
 import pytest
 from click.testing import CliRunner
 
+from trtbuild.api.doctor import diagnose
 from trtbuild.cli.main import main
-from trtbuild.pipeline.doctor import diagnose
 
 hypothesis.settings.register_profile(
     "seeded", derandomize=True, deadline=None, max_examples=40, database=None

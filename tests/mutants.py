@@ -10,17 +10,17 @@ from tests import models
 from tests.cut_models import CASES
 from tests.mask_models import LOWEST, feed, masked
 from tests.models import noise
+from trtbuild.api.recipe import Recipe
+from trtbuild.api.shaping import Shaping
+from trtbuild.compiler.normalise import normalise
+from trtbuild.compiler.pipeline import finish, rewrite
+from trtbuild.compiler.policy import Choice
 from trtbuild.cpu.executor import Executor
 from trtbuild.errors import InputError
-from trtbuild.graph.fusions.choice import Choice
-from trtbuild.graph.normalise import normalise
 from trtbuild.model.edit import Editor, clone, expose
 from trtbuild.model.load import load_model
 from trtbuild.model.structure import all_nodes, constant, describe
-from trtbuild.pipeline.options import BuildOptions
-from trtbuild.pipeline.prepare import finish, rewrite
-from trtbuild.pipeline.recipe import Recipe
-from trtbuild.pipeline.shaping import Shaping
+from trtbuild.options import BuildOptions
 from trtbuild.progress import silent
 from trtbuild.shapes.feeds import point_of
 from trtbuild.shapes.ranges import Range

@@ -108,7 +108,7 @@ def test_the_operator_that_the_docs_add():
     script = """
 import numpy as np, trtbuild
 from tests.operators import EXAMPLES, tensors
-from tests.test_operators import single_node
+from tests.plugins.test_operators import single_node
 from trtbuild.plugins.compiler import cubin
 
 operator, arrays = EXAMPLES["Scale-0"]

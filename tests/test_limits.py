@@ -17,12 +17,12 @@ from PIL import Image
 
 import trtbuild
 from tests import models
+from tests.calibration.test_sources import LOGS
 from tests.conftest import ROOT
 from tests.models import noise
-from tests.test_sources import LOGS
-from tests.test_sync import ONE
+from tests.project.test_sync import ONE
+from trtbuild.artifact.manifest import read_engine
 from trtbuild.calibration.sources import Samples
-from trtbuild.engine.manifest import read_engine
 from trtbuild.model.load import load_model
 from trtbuild.project import trtexec
 from trtbuild.project.config import read_project

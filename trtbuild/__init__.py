@@ -6,16 +6,16 @@ import importlib
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from trtbuild.api.bench import bench
+    from trtbuild.api.build import build
+    from trtbuild.api.collect import collect
+    from trtbuild.api.covers import covers
+    from trtbuild.api.load import load
+    from trtbuild.api.verify import Verification, verify
+    from trtbuild.artifact.manifest import Manifest
     from trtbuild.calibration.image_options import ImageOptions, Images
-    from trtbuild.engine.manifest import Manifest
     from trtbuild.errors import CheckError, InputError, MachineError, TrtbuildError
-    from trtbuild.pipeline.bench import bench
-    from trtbuild.pipeline.build import build
-    from trtbuild.pipeline.collect import collect
-    from trtbuild.pipeline.coverage import covers
-    from trtbuild.pipeline.loading import load
-    from trtbuild.pipeline.options import BuildOptions
-    from trtbuild.pipeline.verify import Verification, verify
+    from trtbuild.options import BuildOptions
     from trtbuild.runtime.admission import OutOfRangeError
     from trtbuild.runtime.gpu_session import GpuSession
     from trtbuild.runtime.session import Session

@@ -2,5 +2,6 @@
 
 from trtbuild.plugins.nms.detections import Detections
 from trtbuild.plugins.nms.indices import Nms
+from trtbuild.plugins.nms.trim import Trim
 
-OPERATORS = (Nms, Detections)
+OPERATORS = (Nms, Detections, Trim)

@@ -9,7 +9,7 @@ from trtbuild.cli import common
 from trtbuild.errors import CheckError
 
 if TYPE_CHECKING:
-    from trtbuild.pipeline.bench import Benchmark
+    from trtbuild.api.bench import Benchmark
 
 
 @click.command("bench", cls=common.Sectioned, epilog=common.DATA_HELP)
@@ -35,8 +35,8 @@ def command(
 ) -> None:
     """Time an engine on samples, or at its profile's corners."""
     from trtbuild import records
+    from trtbuild.api.bench import against, bench, read_benchmark
     from trtbuild.cli.terminal import reporting
-    from trtbuild.pipeline.bench import against, bench, read_benchmark
     from trtbuild.project.reports import Outcome
     from trtbuild.shapes.ranges import Point
     from trtbuild.shapes.syntax import share

@@ -114,9 +114,9 @@ builder = common.section("Builder")
 @common.image_options
 def command(model: Path, output: Path, verbose: bool, **options: Any) -> None:
     """Build an engine whose profile fits the collected shapes."""
+    from trtbuild.api.build import build
     from trtbuild.cli.summaries import manifest_summary
     from trtbuild.cli.terminal import reporting
-    from trtbuild.pipeline.build import build
 
     options |= {name: options[name] or None for name in ("data", "verify_data")}
     options["profiles"] = int(n) if (n := options["profiles"]).isdecimal() else n

@@ -56,9 +56,9 @@ def command(
     **options: Any,
 ) -> None:
     """Run a model on real samples, and save every tensor's range."""
+    from trtbuild.api.collect import collect
     from trtbuild.cli.summaries import collection_summary
     from trtbuild.cli.terminal import reporting
-    from trtbuild.pipeline.collect import collect
 
     with reporting() as progress:
         limit = None if all_magnitudes else magnitude_samples

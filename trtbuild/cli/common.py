@@ -133,7 +133,7 @@ def report_options(command: F) -> F:
 
 def check_reports(paths: Iterable[Path | None], *inputs: Any, data: Sequence[str] = ()) -> None:
     from trtbuild import ownership
-    from trtbuild.pipeline.inputs import files_read
+    from trtbuild.api.inputs import files_read
 
     reports = [(path, ownership.REPORT) for path in paths]
     ownership.check_outputs(reports, files_read(*inputs, data=[data]))

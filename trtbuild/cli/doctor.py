@@ -14,8 +14,8 @@ from trtbuild.errors import MachineError
 def command(require_gpu: bool, as_json: bool) -> None:
     """Say which back end and GPU work together, and what to install."""
     from trtbuild import records
+    from trtbuild.api.doctor import diagnose
     from trtbuild.cli.summaries import table
-    from trtbuild.pipeline.doctor import diagnose
 
     diagnosis = diagnose()
     if as_json:

@@ -34,7 +34,7 @@ def command(
 ) -> None:
     """Describe a model, a range file or an engine. Needs no GPU."""
     from trtbuild import records
-    from trtbuild.engine.manifest import ENGINE_SUFFIXES
+    from trtbuild.artifact.manifest import ENGINE_SUFFIXES
     from trtbuild.errors import InputError
 
     if any(results.values()) and not html:
@@ -98,8 +98,8 @@ def _model(path: Path) -> tuple[object, str]:
 
 
 def _engine(path: Path, everything: bool) -> tuple[object, str]:
+    from trtbuild.artifact.manifest import read_engine
     from trtbuild.cli.summaries import manifest_summary
-    from trtbuild.engine.manifest import read_engine
 
     manifest, _ = read_engine(path)
     return manifest, manifest_summary(manifest, everything=everything)

@@ -21,10 +21,10 @@ def command() -> None:
 def merge(files: tuple[Path, ...], output: Path) -> None:
     """Join range files, in any order."""
     from trtbuild import ownership
+    from trtbuild.api.inputs import files_read
     from trtbuild.cli.summaries import collection_summary
     from trtbuild.cli.terminal import reporting
     from trtbuild.files import locked
-    from trtbuild.pipeline.inputs import files_read
     from trtbuild.shapes import merging
     from trtbuild.shapes.statistics import Collection
 
@@ -88,9 +88,9 @@ def covers(
 ) -> None:
     """Check that samples lie within the ranges; exit 1 if not."""
     from trtbuild import records
+    from trtbuild.api import covers as coverage
     from trtbuild.cli.summaries import count, table
     from trtbuild.cli.terminal import reporting
-    from trtbuild.pipeline import coverage
     from trtbuild.project.reports import Outcome
 
     report = common.reporter("ranges covers", options, source, model, data=data)

@@ -37,11 +37,11 @@ def command(
 ) -> None:
     """Run an engine on samples, or an ONNX model on the CPU."""
     from trtbuild import ownership
+    from trtbuild.api.inputs import files_read
+    from trtbuild.api.load import load
+    from trtbuild.api.run import check_folder, run_to_folder
     from trtbuild.cli.summaries import count
     from trtbuild.cli.terminal import reporting
-    from trtbuild.pipeline.inputs import files_read
-    from trtbuild.pipeline.loading import load
-    from trtbuild.pipeline.run import check_folder, run_to_folder
 
     samples = common.samples(data, options)
     check_folder(output, samples)

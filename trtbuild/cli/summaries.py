@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
-from trtbuild.engine.evidence import checks
-from trtbuild.engine.manifest import PLACES
+from trtbuild.artifact.evidence import checks
+from trtbuild.artifact.manifest import PLACES
 from trtbuild.errors import printable
 from trtbuild.shapes.distributions import alike, binned, distributions
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
 
 if TYPE_CHECKING:
-    from trtbuild.engine.manifest import Coverage, Manifest
+    from trtbuild.artifact.manifest import Coverage, Manifest
     from trtbuild.shapes.statistics import Collection
 
 _REASONS = 6

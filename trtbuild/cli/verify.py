@@ -9,7 +9,7 @@ from trtbuild.cli import common
 from trtbuild.errors import CheckError
 
 if TYPE_CHECKING:
-    from trtbuild.pipeline.verify import Verification
+    from trtbuild.api.verify import Verification
 
 _LISTED = 10
 
@@ -40,8 +40,8 @@ def command(
 ) -> None:
     """Check an engine's answers; exit 1 on a mismatch or a NaN."""
     from trtbuild import records
+    from trtbuild.api.verify import verify
     from trtbuild.cli.terminal import reporting
-    from trtbuild.pipeline.verify import verify
     from trtbuild.project.reports import Outcome
 
     folders = [*data, *map(str, filter(None, [options["expected"]]))]

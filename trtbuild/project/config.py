@@ -10,10 +10,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtbuild.engine.manifest import ENGINE_SUFFIXES
+from trtbuild.artifact.manifest import ENGINE_SUFFIXES
 from trtbuild.errors import InputError, suggest
 from trtbuild.files import read_text
-from trtbuild.pipeline.options import BuildOptions
+from trtbuild.options import BuildOptions
 from trtbuild.shapes.syntax import parse_shape, parse_size
 
 _AXES = ("precision", "target")

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Sequence
 from pathlib import Path
 
-from trtbuild.engine.manifest import Manifest
+from trtbuild.artifact.manifest import Manifest
 from trtbuild.errors import InputError
 from trtbuild.shapes.ranges import CORNERS, Ranges, format_shape
 from trtbuild.shapes.signature import TensorSpec
@@ -41,7 +41,7 @@ def _profiles(path: Path, record: object, model: Path | None) -> tuple[list[Rang
     if not isinstance(record, Collection):
         raise InputError(f"{path} has no profiles", hint="give a range file or an engine")
     if model:
-        from trtbuild.pipeline.coverage import models_profile
+        from trtbuild.api.covers import models_profile
 
         inputs, profile = models_profile(model, record, path)
         return [profile], _is_static(inputs, profile)

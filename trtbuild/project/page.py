@@ -8,12 +8,12 @@ from importlib import resources
 from pathlib import Path
 
 from trtbuild import records
-from trtbuild.engine.evidence import checks
-from trtbuild.engine.manifest import PLACES, Manifest
+from trtbuild.api.inputs import files_read
+from trtbuild.artifact.evidence import checks
+from trtbuild.artifact.manifest import PLACES, Manifest
 from trtbuild.errors import printable
 from trtbuild.files import write_bytes
 from trtbuild.ownership import REPORT, check_outputs
-from trtbuild.pipeline.inputs import files_read
 from trtbuild.project.histogram import histogram
 from trtbuild.shapes.distributions import by_axis, distributions
 from trtbuild.shapes.ranges import CORNERS, Point, Ranges, format_shape
@@ -169,7 +169,7 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
 
 
 def _verification(path: Path) -> Section:
-    from trtbuild.pipeline.verify import Verification
+    from trtbuild.api.verify import Verification
 
     result = records.read(Verification, path, hint="write it with `trtbuild verify --json`")
     rows = [
@@ -186,7 +186,7 @@ def _verification(path: Path) -> Section:
 
 
 def _benchmark(path: Path) -> Section:
-    from trtbuild.pipeline.bench import read_benchmark
+    from trtbuild.api.bench import read_benchmark
 
     result = read_benchmark(path)
     rows = [

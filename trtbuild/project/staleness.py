@@ -9,15 +9,14 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtbuild.engine import backends
-from trtbuild.engine.backends import Backend
-from trtbuild.engine.bundle import MANIFEST, is_bundle, opened, read_member, write_bundle
-from trtbuild.engine.manifest import Manifest, read_engine, read_manifest
+from trtbuild.api.staging import targets
+from trtbuild.artifact import backends, fingerprint
+from trtbuild.artifact.backends import Backend
+from trtbuild.artifact.bundle import MANIFEST, is_bundle, opened, read_member, write_bundle
+from trtbuild.artifact.manifest import Manifest, read_engine, read_manifest
 from trtbuild.errors import InputError
 from trtbuild.files import file_digest, steady
 from trtbuild.gpu.devices import find_gpu
-from trtbuild.pipeline import fingerprint
-from trtbuild.pipeline.draft import targets
 from trtbuild.project.config import Entry
 from trtbuild.shapes.statistics import Collection
 

@@ -12,11 +12,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from trtbuild.engine.manifest import read_engine, write_engine
+from trtbuild.api.build import build, check_files, sources
+from trtbuild.artifact.manifest import read_engine, write_engine
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error, sidecar
 from trtbuild.ownership import draft_of
-from trtbuild.pipeline.build import build, check_files, sources
 from trtbuild.progress import Progress
 from trtbuild.project.cache import ABANDONED_SECONDS, Cache
 from trtbuild.project.config import Entry

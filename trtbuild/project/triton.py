@@ -11,8 +11,8 @@ from importlib import resources
 from pathlib import Path
 
 from trtbuild import ownership
-from trtbuild.engine.bundle import is_bundle
-from trtbuild.engine.manifest import Manifest, pack, read_engine
+from trtbuild.artifact.bundle import is_bundle
+from trtbuild.artifact.manifest import Manifest, pack, read_engine
 from trtbuild.errors import InputError
 from trtbuild.files import file_digest, replacing, sidecar
 from trtbuild.shapes.ranges import Point, envelope, nearest_excesses

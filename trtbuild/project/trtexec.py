@@ -10,15 +10,15 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtbuild.engine.bundle import is_bundle
-from trtbuild.engine.libraries import find_library
-from trtbuild.engine.manifest import Manifest
+from trtbuild.api.bench import Benchmark, bench
+from trtbuild.api.build import build, check_files, sources
+from trtbuild.api.staging import copy_engine
+from trtbuild.artifact.bundle import is_bundle
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.backend.libraries import find_library
 from trtbuild.errors import InputError, TrtbuildError, did_you_mean
 from trtbuild.gpu.devices import find_gpu, survey
-from trtbuild.pipeline.bench import Benchmark, bench
-from trtbuild.pipeline.build import build, check_files, sources
-from trtbuild.pipeline.draft import copy_engine
-from trtbuild.pipeline.options import BuildOptions
+from trtbuild.options import BuildOptions
 from trtbuild.progress import Progress
 from trtbuild.runtime.admission import admit
 from trtbuild.shapes.feeds import synthesise

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from trtbuild.engine.manifest import Manifest
+from trtbuild.artifact.manifest import Manifest
 from trtbuild.errors import InputError
 from trtbuild.shapes.ranges import Point, excesses, nearest_excesses
 from trtbuild.shapes.signature import check_shared

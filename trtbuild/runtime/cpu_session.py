@@ -9,11 +9,11 @@ from typing import Any
 
 import onnx_ir as ir
 
+from trtbuild.compiler.normalise import normalise
+from trtbuild.compiler.passes import append_nms as yolo
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.rounding import narrow_floats
 from trtbuild.files import PathLike
-from trtbuild.graph.fusions import yolo
-from trtbuild.graph.normalise import normalise
 from trtbuild.model.dependence import analyse, detection_outputs
 from trtbuild.model.load import load_model
 from trtbuild.runtime.recording import Recorder

@@ -12,10 +12,10 @@ from pathlib import Path
 import numpy as np
 
 from trtbuild import plugins
-from trtbuild.engine.backends import gpu_conflict, loader_for
-from trtbuild.engine.bundle import damaged
-from trtbuild.engine.libraries import load_libraries
-from trtbuild.engine.manifest import Manifest, Segment, read_engine
+from trtbuild.artifact.backends import gpu_conflict, loader_for
+from trtbuild.artifact.bundle import damaged
+from trtbuild.artifact.manifest import Manifest, Segment, read_engine
+from trtbuild.backend.libraries import load_libraries
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.gpu.arrays import DeviceArray

@@ -9,8 +9,8 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
+from trtbuild.artifact.manifest import Segment
 from trtbuild.cpu.executor import Executor
-from trtbuild.engine.manifest import Segment
 from trtbuild.model.structure import all_nodes, name_of
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.steps import Call, WorkedOut

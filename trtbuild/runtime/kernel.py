@@ -6,7 +6,7 @@ import io
 
 import numpy as np
 
-from trtbuild.engine.manifest import Manifest, Segment
+from trtbuild.artifact.manifest import Manifest, Segment
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins import catalogue, tuning

@@ -12,10 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.engine import tf32
-from trtbuild.engine.backends import Backend
-from trtbuild.engine.log import Log
-from trtbuild.engine.manifest import Segment
+from trtbuild.artifact.backends import Backend
+from trtbuild.artifact.manifest import Segment
+from trtbuild.backend import tf32
+from trtbuild.backend.log import Log
 from trtbuild.errors import InputError, MachineError
 from trtbuild.gpu.devices import Gpu
 from trtbuild.gpu.driver import Stream

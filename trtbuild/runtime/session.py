@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from trtbuild.engine.manifest import Manifest, Precision
+from trtbuild.artifact.manifest import Manifest, Precision
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.signature import TensorSpec
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from trtbuild.engine.manifest import Manifest, Segment
+from trtbuild.artifact.manifest import Manifest, Segment
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.steps import Call, Step

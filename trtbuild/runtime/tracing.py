@@ -15,7 +15,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.engine.layers import onnx_nodes
+from trtbuild.backend.layers import onnx_nodes
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins.dtypes import numpy_name
 from trtbuild.shapes.feeds import Array

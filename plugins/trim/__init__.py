@@ -1,5 +1,0 @@
-"""Where a padded tensor gets its true size back."""
-
-from trtbuild.plugins.trim.trim import Trim
-
-OPERATORS = (Trim,)

@@ -1,0 +1,201 @@
+from pathlib import Path
+
+import numpy as np
+import onnx
+import onnx_ir as ir
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from onnx.reference import ReferenceEvaluator
+
+import trtbuild
+from tests import models
+from tests.models import noise, relative_error
+from trtbuild.compiler.normalise import normalise
+from trtbuild.compiler.precision.downcast import narrow_model
+from trtbuild.model.load import load_model
+from trtbuild.model.save import save_model
+
+
+def narrowed(path, feed, *, measured=True):
+    """The FP16 graph's error, by ONNX's reference (which rounds as a GPU does), and what stayed."""
+    model = load_model(path).ir
+    normalise(model)
+    magnitudes = trtbuild.collect(path, feed).statistics.magnitudes if measured else None
+    kept = narrow_model(model, ir.DataType.FLOAT16, magnitudes)
+    save_model(model, Path("narrow.onnx"))
+    onnx.checker.check_model("narrow.onnx", full_check=True)
+    actual = ReferenceEvaluator("narrow.onnx").run(None, feed)[0]
+    expected = next(iter(trtbuild.load(path).run(feed).values()))
+    assert actual.dtype == expected.dtype
+    return relative_error(actual, expected), kept
+
+
+def weight_types(path):
+    return {w.data_type for w in onnx.load(path).graph.initializer if len(w.dims) > 1}
+
+
+@pytest.mark.parametrize(("precision", "dtype"), [("fp16", "FLOAT16"), ("bf16", "BFLOAT16")])
+def test_weights_narrow_and_the_interface_stays(precision, dtype):
+    feeds = [noise(1, 3, 16, 16), noise(2, 3, 32, 24)]
+    manifest = trtbuild.build(
+        models.convnet(), "m.engine", data=feeds, precision=precision, save_onnx="m.onnx"
+    )
+    onnx.checker.check_model("m.onnx", full_check=True)
+    assert weight_types("m.onnx") == {getattr(onnx.TensorProto, dtype)}
+    interface = [(spec.name, spec.dtype) for spec in manifest.inputs + manifest.outputs]
+    assert interface == [("x", "float32"), ("y", "float32")]
+    result = trtbuild.verify("m.onnx", feeds, model="model.onnx")
+    assert result.passed
+    assert result.cases[0].outputs["y"].error > 1e-5  # The CPU really rounds.
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_a_decomposed_layer_norm_with_large_deviations(measured):
+    error, kept = narrowed(models.layer_norm(), {"x": noise(4, 64, scale=300)}, measured=measured)
+    assert error < 2e-3
+    assert len(kept["variance chain"]) == 7
+    assert weight_types("narrow.onnx") == {onnx.TensorProto.FLOAT16}
+
+
+def test_an_rms_norm_with_large_inputs():
+    path = models.save(
+        """(float[N,64] x) => (float[N,64] y) {
+        s = Mul(x, x)  m = ReduceMean<axes=[-1]>(s)  e = Add(m, epsilon)  r = Sqrt(e)
+        i = Div(one, r)  y = Mul(x, i)
+    }""",
+        epsilon=1e-6,
+        one=1.0,
+    )
+    assert narrowed(path, {"x": noise(4, 64, scale=300)}, measured=False)[0] < 2e-3
+
+
+@pytest.mark.parametrize("measured", [True, False])
+def test_a_fully_masked_row(measured):
+    assert narrowed(models.masked_softmax(), models.masked_feed(), measured=measured)[0] < 2e-3
+    assert weight_types("narrow.onnx") == {onnx.TensorProto.FLOAT16}
+
+
+def overflowing():
+    return models.save(
+        """(float[N,8] x) => (float[N,8] y) {
+        [big] h = MatMul(x, w)  s = Div(h, c)  y = MatMul(s, w)
+    }""",
+        w=noise(8, 8, scale=100),
+        c=1e4,
+    )
+
+
+def test_collected_magnitudes_keep_what_would_overflow():
+    error, kept = narrowed(overflowing(), {"x": noise(4, 8, scale=1000)})
+    assert error < 2e-3
+    assert "big" in kept["collected magnitude outside FP16's range"]
+
+
+def test_without_magnitudes_the_build_warns_and_verify_sees_the_overflow(cli):
+    overflowing()
+    models.samples([{"x": noise(4, 8, scale=1000)}])
+    built = cli(
+        "build model.onnx -o m.engine --opt-shapes x:4x8 --precision fp16 --save-onnx m.onnx"
+    )
+    assert "no magnitudes were collected" in built.stderr
+    assert "NaN" in cli("verify m.onnx data --model model.onnx", status=1).stderr
+
+
+def test_magnitudes_of_another_model_are_not_used(caplog):
+    trtbuild.collect(models.dense(), noise(1, 32), "r.pbtxt")
+    trtbuild.build(models.dense(seed=5), "m.engine", ranges="r.pbtxt", precision="fp16")
+    assert "collected on another model" in caplog.text
+    assert "no magnitudes" in caplog.text
+
+
+def test_a_tiny_epsilon_survives():
+    path = models.save(
+        "(float[N] x) => (float[N] y) { r = Relu(x)  e = Add(r, epsilon)  y = Log(e) }",
+        epsilon=1e-9,
+    )
+    assert narrowed(path, {"x": noise(9)}, measured=False)[0] < 2e-3
+
+
+def test_sizes_computed_in_floats_stay_exact():
+    path = models.save(
+        """(float[N] x) => (float[M] y) {
+        s = Shape(x)  f = Cast<to=1>(s)  h = Mul(f, third)  n = Cast<to=7>(h)
+        r = Relu(x)  y = Slice(r, zero, n)
+    }""",
+        third=0.3337,
+        zero=[0],
+    )
+    error, kept = narrowed(path, {"x": noise(15001)})
+    assert error < 1e-3
+    assert len(kept["index or coordinate arithmetic"]) == 3
+
+
+def test_rotary_angles_stay_exact():
+    path = models.save(
+        """(float[N,4] x, int64[N,1] at) => (float[N,4] y) {
+        f = Cast<to=1>(at)  angle = MatMul(f, rates)  c = Cos(angle)  y = Mul(x, c)
+    }""",
+        rates=np.float32([[1, 0.3, 0.1, 0.03]]),
+    )
+    assert narrowed(path, {"x": noise(9, 4), "at": np.arange(4001, 4010)[:, None]})[0] < 2e-3
+
+
+def test_boxes_decoded_on_a_grid_stay_exact():
+    path = models.save(
+        """(float[N,8] x) => (float[N,64] y) {
+        h = MatMul(x, w)  s = Sigmoid(h)  cell = Add(s, grid)  y = Mul(cell, stride)
+    }""",
+        w=noise(8, 64),
+        grid=np.arange(64, dtype=np.float32) + 100,
+        stride=8.0,
+    )
+    assert narrowed(path, {"x": noise(4, 8)})[0] < 2e-5
+
+
+def test_subgraphs_keep_their_types():
+    path = models.save(
+        """(float[N,8] x, bool c) => (float[N,8] y) {
+        h = MatMul(x, w)
+        b = If(c) <then_branch = t() => (float[N,8] p) { p = MatMul(h, w) },
+                   else_branch = e() => (float[N,8] q) { q = Neg(h) }>
+        y = Tanh(b)
+    }""",
+        w=noise(8, 8, scale=0.3),
+    )
+    assert narrowed(path, {"x": noise(2, 8), "c": np.array(True)})[0] < 2e-3
+
+
+def test_quantised_regions_pass_through():
+    path = models.save(
+        """(float[N,32] x) => (float[N,32] y) {
+        q = QuantizeLinear(x, scale, zero)  d = DequantizeLinear(q, scale, zero)
+        w = DequantizeLinear(w8, scale, zero)  h = MatMul(d, w)  y = MatMul(h, w32)
+    }""",
+        scale=0.05,
+        zero=np.int8(0),
+        w8=noise(32, 32, scale=20).astype(np.int8),
+        w32=noise(32, 32),
+    )
+    feeds = [noise(4, 32)]
+    manifest = trtbuild.build(path, "m.engine", data=feeds, precision="fp16", save_onnx="m.onnx")
+    assert len(manifest.kept_in_fp32["quantised"]) == 4
+    assert weight_types("m.onnx") == {onnx.TensorProto.INT8, onnx.TensorProto.FLOAT16}
+    assert trtbuild.verify("m.onnx", feeds, model=path).passed
+
+
+STEPS = [
+    "Tanh({a})", "Add({a}, {b})", "Mul({a}, {b})", "MatMul({a}, w)", "Softmax({a})", "Abs({a})",
+    "Transpose({a})", "Mul({a}, big)", "Identity({a})", "Cast<to=1>({a})", "Max({a}, {b})",
+]  # fmt: skip
+
+
+@given(st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9)), min_size=1, max_size=8))
+def test_any_graph_stays_valid_and_finite(steps):
+    body = " ".join(
+        f"v{n + 1} = " + step.format(a=f"v{n}", b=f"v{other % (n + 1)}")
+        for n, (step, other) in enumerate(steps)
+    )
+    text = f"(float[8,8] v0) => (float[8,8] v{len(steps)}) {{ {body} }}"
+    path = models.save(text, w=noise(8, 8, scale=0.4), big=300.0)
+    assert np.isfinite(narrowed(path, {"v0": noise(8, 8, seed=3)})[0])

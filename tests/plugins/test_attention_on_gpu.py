@@ -1,0 +1,60 @@
+import numpy as np
+import pytest
+
+from tests.models import noise, relative_error
+from tests.plugins.kernels import directly, variants
+from trtbuild.plugins.attention.attention import Attention
+
+pytestmark = pytest.mark.gpu
+torch = pytest.importorskip("torch")
+
+
+def on_gpu(array):
+    return torch.from_numpy(np.float32(array)).cuda().to(getattr(torch, array.dtype.name))
+
+
+def error_of_flash(q, k, v, causal):
+    def attend(*tensors):
+        return torch.nn.functional.scaled_dot_product_attention(*tensors, is_causal=causal)
+
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.FLASH_ATTENTION):
+        narrow = attend(q, k, v)
+    return relative_error(narrow.double().cpu(), attend(q.double(), k.double(), v.double()).cpu())
+
+
+@pytest.mark.parametrize("mask", ["none", "causal", "padding", "bias"])
+@pytest.mark.parametrize(
+    ("dtype", "size", "queries", "keys"),
+    [
+        ("float16", 32, 131, 131),
+        ("float16", 64, 1031, 1031),
+        ("bfloat16", 64, 3, 517),
+        ("float16", 80, 197, 77),
+        ("bfloat16", 96, 389, 389),
+        ("float16", 128, 259, 771),
+        ("float16", 40, 65, 65),
+    ],
+)
+def test_as_close_to_float64_as_flash_attention(dtype, size, queries, keys, mask):
+    """FlashAttention takes no mask, so there its error on the same inputs without one counts."""
+    keys = queries if mask == "causal" else keys
+    lengths = queries, keys, keys
+    arrays = [noise(2, 3, n, size, seed=seed).astype(dtype) for seed, n in enumerate(lengths)]
+    bias = {
+        "padding": np.where(np.arange(keys) < [[[[keys]]], [[[keys // 3]]]], 0, -np.inf),
+        "bias": noise(1, 3, queries, keys),
+        "causal": np.where(np.tri(queries, keys), 0, -np.inf),
+        "none": np.zeros(1),
+    }[mask]
+    q, k, v = map(on_gpu, arrays)
+    scores = q.double() @ k.double().mT * size**-0.5 + torch.from_numpy(bias).cuda()
+    expected = (scores.softmax(-1) @ v.double()).transpose(1, 2).flatten(2).cpu()
+    is_added = mask in ("padding", "bias")
+    operator = Attention(
+        size**-0.5, "bhsd,bhsd,bhsd", "add" if is_added else "none", mask == "causal"
+    )
+    arrays += [np.float32(bias)] * is_added
+    programs = variants(operator, arrays)
+    for program in (programs[0], programs[-2]):  # The fastest, and the one for sm_80.
+        error = relative_error(*directly(operator, arrays, program), expected)
+        assert error <= 1.5 * error_of_flash(q, k, v, mask == "causal")

@@ -1,0 +1,1 @@
+"""The public functions, and tuning, repair and rebuilding, which repeat a build."""

@@ -1,0 +1,120 @@
+"""Time an engine at its profile's corners, or at the commonest shapes of some data."""
+
+from __future__ import annotations
+
+import logging
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from trtbuild import records
+from trtbuild.artifact.backends import Backend
+from trtbuild.calibration.sample import Sample
+from trtbuild.calibration.sources import Data, Samples
+from trtbuild.errors import InputError
+from trtbuild.files import PathLike
+from trtbuild.progress import Progress, silent
+from trtbuild.runtime.bench import Timing, time_call
+from trtbuild.runtime.gpu_session import GpuSession
+from trtbuild.runtime.session import Specialization, is_onnx
+from trtbuild.shapes.feeds import Feed, synthesise
+from trtbuild.shapes.ranges import Point, Shape, corner_points
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    gpu: str
+    backend: Backend
+    precision: str
+    context_memory: int
+    iterations: int
+    timings: list[Timing]
+
+
+def bench(
+    engine: PathLike,
+    data: Data | None = None,
+    *,
+    iterations: int = 200,
+    shapes: int = 8,
+    graphs: bool = True,
+    device: int | None = None,
+    specialization: Specialization | None = None,
+    plugin_libraries: Sequence[PathLike] = (),
+    progress: Progress = silent,
+) -> Benchmark:
+    """With `data`, time one sample of each of its `shapes` commonest shapes."""
+    if is_onnx(Path(engine)):
+        raise InputError(f"{engine} is a model, not an engine", hint="run `trtbuild build` first")
+    with GpuSession(
+        Path(engine),
+        device=device,
+        graphs=int(graphs),
+        specialization=specialization,
+        plugin_libraries=plugin_libraries,
+        progress=progress,
+    ) as session:
+        manifest = session.manifest
+        if data is None:
+            feeds = [
+                synthesise(session.inputs, point) for point in corner_points(manifest.profiles)
+            ]
+        else:
+            feeds = _commonest(session, data, shapes)
+        timings: list[Timing] = []
+        for feed in feeds:
+            progress("Timing", len(timings), len(feeds))
+            timings.append(time_call(session, feed, iterations))
+        memory = session.context_memory
+    return Benchmark(
+        str(session.gpu), manifest.backend, manifest.precision, memory, iterations, timings
+    )
+
+
+@dataclass(frozen=True)
+class Regression:
+    shapes: dict[str, Shape]
+    before: float
+    after: float
+    passed: bool
+
+
+def read_benchmark(path: Path) -> Benchmark:
+    return records.read(Benchmark, path, hint="write it with `trtbuild bench --json`")
+
+
+def against(baseline: Benchmark, result: Benchmark, allowed: float) -> list[Regression]:
+    """The median times with inputs on the device, at each shape."""
+    if baseline.gpu != result.gpu:
+        log.warning("the baseline is from %s, and this is %s", baseline.gpu, result.gpu)
+    before = {Point(timing.shapes): timing.device.p50 for timing in baseline.timings}
+    found = []
+    for timing in result.timings:
+        if (old := before.get(Point(timing.shapes))) is None:
+            log.warning("the baseline has no time for %s", Point(timing.shapes))
+        else:
+            new = timing.device.p50
+            found.append(Regression(timing.shapes, old, new, new <= old * (1 + allowed)))
+    if not found:
+        raise InputError(
+            "the baseline has none of these shapes", hint="time the same DATA for both"
+        )
+    return found
+
+
+def _commonest(session: GpuSession, data: Data, limit: int) -> list[Feed]:
+    """Holds `limit` samples. A shape that comes to the top late is given another's contents."""
+    counts: Counter[Point] = Counter()
+    held: dict[Point, Sample] = {}
+    for sample in Samples(data, session.inputs, session.shape_inputs):
+        point = sample.point(session.shape_inputs)
+        counts[point] += sample.count
+        held.setdefault(point, sample)
+        if len(held) > limit:
+            del held[min(held, key=counts.__getitem__)]
+    spare = next(iter(held.values())).feed
+    points = sorted((point for point, _ in counts.most_common(limit)), key=Point.sort_key)
+    return [held[p].feed if p in held else synthesise(session.inputs, p, spare) for p in points]

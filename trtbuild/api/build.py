@@ -1,0 +1,171 @@
+"""From a model and its shapes to an engine and its manifest."""
+
+from __future__ import annotations
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from trtbuild import ownership
+from trtbuild.api.inputs import files_read
+from trtbuild.api.recipe import Recipe
+from trtbuild.api.runner import Runner
+from trtbuild.api.staging import copy_engine, targets, workshop
+from trtbuild.artifact.backends import choose, gpu_conflict
+from trtbuild.artifact.manifest import ENGINE_SUFFIXES, Manifest
+from trtbuild.errors import InputError, MachineError, suggest
+from trtbuild.files import PathLike, replacing
+from trtbuild.gpu.devices import find_gpu, survey
+from trtbuild.options import BuildOptions
+from trtbuild.progress import Progress, silent
+
+log = logging.getLogger(__name__)
+
+_MOST_IN_FP32 = 0.05
+
+
+def build(
+    model: PathLike,
+    output: PathLike,
+    options: BuildOptions | None = None,
+    *,
+    progress: Progress = silent,
+    **changes: Any,
+) -> Manifest:
+    """Write a plan and its manifest beside it, or a bundle if `output` ends in .trtb.
+
+    Each field of `BuildOptions` may also be given by keyword, and `check=False` for `no_check`.
+    """
+    model, output = Path(model), Path(output)
+    options = _merge(options or BuildOptions(), changes)
+    check_outputs(model, output, options)
+    conflict = _conflict(options)
+    with workshop(model, output, options, progress) as shop, ExitStack() as stack:
+        runner = None if conflict else _runner(options, stack)
+        draft = shop.draft(Recipe())
+        if options.tune:
+            from trtbuild.api.tune import tune
+
+            draft = tune(shop, draft)
+        if options.verify:
+            from trtbuild.api.repair import repair
+
+            draft = repair(shop, draft)
+        if draft.manifest.fusions["conv"]:
+            _prepare_convolutions(draft.manifest, options, conflict is None, progress)
+        if runner and draft.recipe.reference and draft.recipe.reference.answers:
+            from trtbuild.api.engine_check import check_engine
+
+            draft = check_engine(shop, draft, runner)
+        manifest = replace(draft.manifest, sources=sources(model, output, options))
+        if draft.graph and options.save_onnx:
+            _keep_graph(draft.graph, Path(options.save_onnx))
+        copy_engine(draft.path, output, manifest)
+    if (manifest.fp32_share or 0) > _MOST_IN_FP32:
+        log.warning(
+            "%.0f%% of the model's multiply-adds stay in FP32; the first cause is: %s",
+            100 * (manifest.fp32_share or 0),
+            manifest.fp32_cause,
+        )
+    if conflict:
+        log.warning("%s", conflict)
+    return manifest
+
+
+def _runner(options: BuildOptions, stack: ExitStack) -> Runner | None:
+    """Start what will check the engine, if there are samples and a GPU. `--verify` does more."""
+    gpu = find_gpu(options.device)
+    if not (gpu and options.is_checked) or options.verify:
+        return None
+    backend = choose(options.backend, gpu)
+    return stack.enter_context(Runner(backend.name, options.device, options.tf32))
+
+
+def _prepare_convolutions(
+    manifest: Manifest, options: BuildOptions, suits_gpu: bool, progress: Progress
+) -> None:
+    if suits_gpu and find_gpu(options.device):
+        from trtbuild.gpu.driver import Context
+        from trtbuild.runtime.kernel import prepare_kernels
+
+        with Context(options.device):
+            prepare_kernels(manifest, progress)
+    elif options.precision == "fp16":
+        log.info("on most GPUs its convolutions need `pip install 'trtbuild[cutlass]'` to run")
+
+
+def sources(model: Path, output: Path, options: BuildOptions) -> dict[str, str]:
+    paths = {"model": model, "ranges": options.ranges}
+    return {
+        key: os.path.relpath(path, output.absolute().parent) for key, path in paths.items() if path
+    }
+
+
+def _merge(options: BuildOptions, changes: dict[str, Any]) -> BuildOptions:
+    if "check" in changes:
+        changes["no_check"] = not changes.pop("check")
+    for name in changes:
+        if name not in vars(options):
+            raise InputError(f"build has no option '{name}'", hint=suggest(name, vars(options)))
+    options = replace(options, **changes)
+    if options.tune or options.verify:  # They read the samples more than once.
+        once = {n: list(data) for n, data in vars(options).items() if isinstance(data, Iterator)}
+        options = replace(options, **once)  # type: ignore[arg-type]
+    return options
+
+
+def _conflict(options: BuildOptions) -> MachineError | None:
+    """Why the engine will not run on this machine's GPU. It is raised if it has to."""
+    gpu, conflict = find_gpu(options.device), None
+    if gpu:
+        backend = choose(options.backend, gpu)
+        built_for = targets(backend, options, gpu)
+        conflict = gpu_conflict(backend, built_for, gpu, options.hardware_compatibility)
+    if (options.tune or options.verify) and (conflict or not gpu):
+        raise conflict or MachineError(
+            f"--{'tune' if options.tune else 'verify'} needs an NVIDIA GPU",
+            survey().problem,
+            hint="leave it out, or build where the engine will run",
+        )
+    return conflict
+
+
+def check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
+    if output.suffix.lower() not in ENGINE_SUFFIXES:
+        raise InputError(
+            f"cannot tell what to build from the name {output.name}",
+            hint="end it in .engine or .plan for one plan, or in .trtb for a bundle",
+        )
+    check_files(model, output, options)
+
+
+def check_files(model: Path, output: Path | None, options: BuildOptions) -> None:
+    ownership.check_outputs(
+        [
+            (output, ownership.ENGINE),
+            (options.save_onnx, ownership.MODEL),
+            (options.timing_cache, ownership.TIMING_CACHE),
+        ],
+        files_read(
+            model,
+            options.ranges,
+            *options.plugin_libraries,
+            data=[options.data, options.verify_data],
+        ),
+    )
+
+
+def _keep_graph(graph: Path, target: Path) -> None:
+    """Nobody named the weights beside it, so they replace only the earlier graph's."""
+    files = sorted(graph.parent.iterdir(), reverse=True)  # Its external data first.
+    targets = [target.with_name(file.name) for file in files]
+    for data in targets[:-1]:
+        ownership.require_ours(data, lambda path: path in files_read(target))
+    with replacing(*targets) as drafts:
+        for file, draft in zip(files, drafts, strict=True):
+            shutil.move(file, draft)

@@ -1,0 +1,57 @@
+"""Run the engine on the smallest and the largest of the samples that the graph was checked on.
+
+Each further shape would cost its kernels' compilation, and two show a fault of a later shape.
+"""
+
+from __future__ import annotations
+
+import logging
+from dataclasses import replace
+
+from trtbuild.api.graph_check import excuse, joined
+from trtbuild.api.repair import Failure, remedied
+from trtbuild.api.runner import Runner
+from trtbuild.api.staging import Draft, Workshop
+from trtbuild.artifact.manifest import Checked
+from trtbuild.gpu.devices import require_gpu
+from trtbuild.runtime.session import Specialization
+
+log = logging.getLogger(__name__)
+
+
+def check_engine(shop: Workshop, draft: Draft, runner: Runner) -> Draft:
+    """Return it, or a repaired one, with what was found in its manifest."""
+    options, latest = shop.options, list[tuple[Checked, str | None]]()
+
+    def check(draft: Draft, specialization: Specialization | None) -> Failure | None:
+        shop.progress("Checking the engine", 0, None)
+        reference, checked = draft.recipe.reference, draft.manifest.checked
+        assert reference is not None and checked is not None
+        numbers = sorted({0, len(reference.answers) - 1})
+        feeds = [reference.samples[number].feed for number in numbers]
+        results, why = runner.run(
+            draft.path,
+            feeds,
+            options.check_seconds,
+            specialization=specialization,
+            plugin_libraries=list(options.plugin_libraries),
+        )
+        verdicts = [reference.judge(numbers[n // 2], x, rounds=True) for n, x in enumerate(results)]
+        verdict = joined(verdicts)
+        notes = [*checked.unchecked, *map(excuse, sorted(verdict.excused))]
+        notes += [f"the engine{' on further samples' if results else ''}, as {why}"] if why else []
+        gpu = str(require_gpu(options.device)) if results else None
+        found = replace(checked, unchecked=list(dict.fromkeys(notes)))
+        latest[:] = [(replace(found, gpu=gpu, gpu_error=verdict.error if gpu else None), why)]
+        failing = next((feeds[n // 2] for n, each in enumerate(verdicts) if each.faults), None)
+        faults = list(dict.fromkeys(verdict.faults))
+        return None if failing is None else Failure(faults, failing, reference.tolerance)
+
+    other = "--no-tf32" if options.precision == "fp32" and options.tf32 else "another --precision"
+    hint = f"try {other}; raise --tolerance; or build with --no-check, and run `verify --bisect`"
+    draft, remedies = remedied(shop, draft, check, hint)
+    checked, why = latest[0]
+    if why:
+        log.warning("the engine is not checked on every sample, as %s", why)
+    checked = replace(checked, remedies=remedies)
+    return replace(draft, manifest=replace(draft.manifest, checked=checked))

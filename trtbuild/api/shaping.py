@@ -1,0 +1,170 @@
+"""Settle a build's profiles, and make the graph's inputs agree with them."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import onnx_ir as ir
+
+from trtbuild.api.recipe import Recipe
+from trtbuild.calibration.picks import Picks
+from trtbuild.calibration.sources import Samples
+from trtbuild.compiler.analysis.headroom import Widener
+from trtbuild.compiler.analysis.runnable import Runnable
+from trtbuild.compiler.normalise import normalise
+from trtbuild.errors import InputError
+from trtbuild.model.dependence import analyse
+from trtbuild.model.load import Model
+from trtbuild.model.structure import name_of
+from trtbuild.options import BuildOptions
+from trtbuild.progress import Progress
+from trtbuild.shapes.profiles import MissingShapesError, profile_from_ranges, profile_from_shapes
+from trtbuild.shapes.ranges import Ranges, envelope, nearest_excesses, varies
+from trtbuild.shapes.signature import TensorSpec, dynamic_axes
+from trtbuild.shapes.splitting import split
+from trtbuild.shapes.statistics import Collection, Statistics
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Shaping:
+    profiles: list[Ranges]
+    collection: Collection
+    """Empty for shapes given by hand. Its statistics, if any, are of this very model."""
+    picks: Picks = field(default_factory=Picks)
+
+    @property
+    def profile(self) -> Ranges:
+        """The bounds of them all."""
+        return envelope(self.profiles)
+
+
+def settle_shapes(
+    model: Model, options: BuildOptions, recipe: Recipe, progress: Progress
+) -> Shaping:
+    """Also normalises the model, and shows that it runs at each profile's corners."""
+    picks = recipe.picks or Picks()
+    is_picking = options.is_checked and not recipe.picks
+    from_data = picks if is_picking and options.verify_data is None else None
+    collection = recipe.collection or _collection(model, options, progress, from_data)
+    if collection and collection.statistics and collection.statistics.model_digest != model.digest:
+        log.warning(
+            "%s was collected on another model, so its statistics are not used; collect again",
+            options.ranges or "the range file",
+        )
+        collection = Collection(collection.ranges)
+    if recipe.profiles:
+        profiles = list(recipe.profiles)
+        declare_inputs(model, recipe.inputs)
+    else:
+        profiles = _given(model, options, collection)
+    for value in model.ir.graph.inputs:
+        if value.shape is None:  # TensorRT needs the rank.
+            rank = len(profiles[0][name_of(value)].opt)
+            value.shape = ir.Shape(f"{value.name}[{axis}]" for axis in range(rank))
+
+    progress("Checking the profile", 0, None)
+    normalise(model.ir)
+    runnable = Runnable(model.ir)
+    for profile in profiles:
+        runnable.check(profile)
+    if not recipe.profiles and not profiles[1:]:
+        profiles = _split(_widened(model, runnable, profiles[0], options), options, collection)
+        for profile in profiles:
+            runnable.check(profile)
+    if is_picking and options.verify_data is not None:
+        _pick(model, options, profiles, picks)
+    return Shaping(profiles, collection or Collection({}), picks)
+
+
+def _pick(model: Model, options: BuildOptions, profiles: list[Ranges], picks: Picks) -> None:
+    shape_inputs = analyse(model.ir.graph).shape_inputs
+    for sample in Samples(options.samples(options.verify_data) or (), model.inputs, shape_inputs):
+        if nearest_excesses(profiles, point := sample.point(shape_inputs)):
+            raise InputError(
+                f"{sample.source} is outside the engine's profile: {point}",
+                hint="leave it out of --verify-data, or widen the profile",
+            )
+        picks.offer(sample)
+
+
+def declare_inputs(model: Model, inputs: Sequence[TensorSpec]) -> None:
+    for value, spec in zip(model.ir.graph.inputs, inputs, strict=True):
+        value.shape = None if spec.shape is None else ir.Shape(spec.shape)
+
+
+def _given(model: Model, options: BuildOptions, collection: Collection | None) -> list[Ranges]:
+    shape_inputs = analyse(model.ir.graph).shape_inputs
+    if collection is not None:
+        if collection.statistics:
+            _separate_unequal_axes(model, collection.statistics)
+        source = str(options.ranges or "the data")
+        return [profile_from_ranges(model.inputs, shape_inputs, collection.ranges, source)]
+    try:
+        given = options.given_shapes() or [{}]
+        return [profile_from_shapes(model.inputs, shape_inputs, corners) for corners in given]
+    except MissingShapesError as error:
+        raise InputError(
+            error.message,
+            *error.details,
+            hint=f"run `trtbuild collect {shlex.quote(str(model.path))} DATA`, and build with "
+            "--ranges shape_range_info.pbtxt; or give --min-shapes, --opt-shapes, --max-shapes",
+        ) from error
+
+
+def _widened(model: Model, runnable: Runnable, profile: Ranges, options: BuildOptions) -> Ranges:
+    widener, batch = Widener(model.ir, runnable, profile), options.batch_range()
+    fixed = widener.set_batch(*batch) if batch else []
+    runnable.check(widener.profile)
+    if share := options.headroom_share():
+        if not varies([profile]):
+            log.warning("--headroom widens nothing, as no axis varied")
+        widener.add_headroom(share, fixed)
+    return widener.profile
+
+
+def _split(profile: Ranges, options: BuildOptions, collection: Collection | None) -> list[Ranges]:
+    if options.profiles == 1:
+        return [profile]
+    if collection is None or collection.statistics is None:
+        if options.profiles == "auto":
+            log.warning("there is one profile, as no statistics say which shapes are common")
+            return [profile]
+        raise InputError(
+            "--profiles needs to know how often each shape occurs",
+            hint="build with --data, or with --ranges from `trtbuild collect`",
+        )
+    count = None if options.profiles == "auto" else options.profiles
+    return split(profile, collection.statistics.counts(), count)
+
+
+def _collection(
+    model: Model, options: BuildOptions, progress: Progress, picks: Picks | None
+) -> Collection | None:
+    if (data := options.samples()) is not None:
+        from trtbuild.calibration.run import calibrate
+
+        return calibrate(model, data, progress=progress, picks=picks)
+    return None
+
+
+def _separate_unequal_axes(model: Model, statistics: Statistics) -> None:
+    """Exporters reuse names such as `sequence`. TensorRT would hold the model to them."""
+    values = {value.name: value for value in model.ir.graph.inputs}
+    for dim, axes in dynamic_axes(model.inputs).items():
+        groups: dict[tuple[int, ...], list[tuple[str, int]]] = {}
+        for name, index in axes:
+            sizes = tuple(entry.shapes[name][index] for entry in statistics.histogram)
+            groups.setdefault(sizes, []).append((name, index))
+        if len(groups) > 1:
+            log.warning("the axes named '%s' differ in the samples, so they are set apart", dim)
+        for number, group in list(enumerate(groups.values()))[1:]:
+            for name, index in group:
+                dims = list(values[name].shape or ())
+                values[name].shape = ir.Shape(
+                    [*dims[:index], f"{dim}.{number}", *dims[index + 1 :]]
+                )

@@ -1,0 +1,1 @@
+"""Manifests, bundles and fingerprints, as plain data."""

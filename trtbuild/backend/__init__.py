@@ -1,0 +1,1 @@
+"""TensorRT's builder, and the files that it makes of a graph."""

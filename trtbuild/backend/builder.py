@@ -1,0 +1,214 @@
+"""TensorRT's builder, kept in a child process because it can abort."""
+
+from __future__ import annotations
+
+import contextlib
+import importlib.util
+import itertools
+import json
+import logging
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trtbuild import records
+from trtbuild.artifact.backends import Backend
+from trtbuild.backend.tf32 import write as write_tf32
+from trtbuild.errors import MachineError
+from trtbuild.files import os_error
+from trtbuild.progress import Progress, silent
+from trtbuild.settings import BuilderSettings
+from trtbuild.shapes.ranges import Ranges
+
+if TYPE_CHECKING:
+    import onnx_ir as ir
+
+log = logging.getLogger(__name__)
+_DECOMPOSABLE = "TRT_decomposable"
+
+
+class Builder(contextlib.AbstractContextManager["Builder"]):
+    """Starts TensorRT at once, so that it loads while the caller prepares the graph."""
+
+    def __init__(
+        self,
+        backend: Backend,
+        progress: Progress = silent,
+        device: int = 0,
+        *,
+        tf32: bool = True,
+        traced: bool = False,
+        timeout: float | None = None,
+    ) -> None:
+        """With `traced`, its plans can show the tensors between their kernels. It is killed when
+        one request has taken `timeout` seconds.
+        """
+        self._timeout = timeout
+        self.backend = backend
+        self._traced = traced
+        self._progress = progress
+        self._numbers = itertools.count()
+        self._warned: set[str] = set()
+        self._place: Any = None
+        self.attention: dict[str, bool] = {}
+        """For each Softmax or Attention node in a plan so far, whether TensorRT fused it."""
+        self._candidates: dict[str, str] = {}
+        with contextlib.ExitStack() as stack:
+            try:
+                self.folder = Path(
+                    stack.enter_context(tempfile.TemporaryDirectory(prefix="trtbuild-"))
+                )
+                self._weights = stack.enter_context((self.folder / "weights").open("wb"))
+                self._process = subprocess.Popen(
+                    [sys.executable, "-P", "-m", "trtbuild.backend.worker"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.PIPE,
+                    stderr=stack.enter_context((self.folder / "stderr").open("wb")),
+                    env=self._environment(device, tf32),
+                    text=True,
+                )
+            except OSError as error:
+                raise os_error("start the builder", error) from error
+            self._cleanup = stack.pop_all()
+        self._send("start", **records.encode(backend))
+
+    def __exit__(self, *exception: object) -> None:
+        self._process.kill()
+        with contextlib.suppress(BrokenPipeError), self._cleanup, self._process:
+            pass
+
+    def _environment(self, device: int, tf32: bool) -> dict[str, str]:
+        environment = dict(os.environ)
+        if self.backend.is_rtx:
+            write_tf32(environment, tf32)
+        if device:
+            visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+            environment["CUDA_VISIBLE_DEVICES"] = (
+                visible.split(",")[device] if visible else str(device)
+            )
+        environment["PYTHONPATH"] = os.pathsep.join(filter(None, sys.path))
+        if not sys.path[0]:
+            environment["PYTHONPATH"] += os.pathsep + str(Path(__file__).parents[2])
+        # The parser opens the library by an unversioned name that the wheel leaves out, and
+        # aborts the process without it.
+        libraries = importlib.util.find_spec("tensorrt_rtx_libs") if self.backend.is_rtx else None
+        if libraries and libraries.origin:
+            for library in list(Path(libraries.origin).parent.glob("libtensorrt_rtx.so.*"))[:1]:
+                (self.folder / "libtensorrt_rtx.so").symlink_to(library)
+            search = (str(self.folder), os.environ.get("LD_LIBRARY_PATH"))
+            environment["LD_LIBRARY_PATH"] = os.pathsep.join(filter(None, search))
+        return environment
+
+    def load_plugins(self, libraries: Sequence[str] = (), *, ours: bool = False) -> None:
+        self._call("load_plugins", libraries=list(libraries), ours=ours)
+
+    def unknown_operators(self, names: Iterable[str]) -> set[str]:
+        """Those that the parser has never heard of. It may still refuse some of the others."""
+        return set(self._call("unknown_operators", names=sorted(names)))
+
+    def parse(self, model: ir.Model) -> tuple[int, str] | None:
+        """The index of the first node that TensorRT refuses (-1 for no one node), and why."""
+        fault = self._call("parse", model=self._stage(model))
+        if fault is None:
+            return None
+        index, name, reason = fault
+        names = [node.name for node in model.graph]
+        return (names.index(name) if name and names.count(name) == 1 else index), reason
+
+    def build(
+        self, model: ir.Model, profiles: Sequence[Ranges], settings: BuilderSettings
+    ) -> tuple[Path, dict[str, str]]:
+        """A plan in `self.folder`, and the types of its inputs and outputs."""
+        from trtbuild.model.structure import all_nodes, describe, parsed_name
+
+        plan = self.folder / f"{next(self._numbers)}.plan"
+        nodes = [n for n in all_nodes(model.graph) if n.op_type in ("Softmax", "Attention")]
+        self._candidates = {describe(node): parsed_name(node) for node in nodes}
+        dtypes = self._call(
+            "build",
+            model=self._stage(model),
+            plan=str(plan),
+            profiles=records.encode(profiles),
+            settings=records.encode(settings),
+            traced=self._traced,
+            described=bool(nodes),
+        )
+        return plan, dtypes
+
+    def _stage(self, model: ir.Model) -> str:
+        from trtbuild.model.save import WeightFile, skeleton
+
+        self._place = self._place or WeightFile(self._weights, "weights")
+        path = self.folder / "model.onnx"
+        try:
+            # TensorRT-RTX 1.6 reads no float64 from external data.
+            proto = skeleton(
+                model, lambda v, t: None if t.dtype.name == "DOUBLE" else self._place(v, t)
+            )
+            for node in proto.graph.node:
+                # Or TensorRT refuses those that it has no fused kernel for, as in FP32.
+                given = [attribute.name for attribute in node.attribute]
+                if node.op_type == "Attention" and _DECOMPOSABLE not in given:
+                    node.attribute.add(name=_DECOMPOSABLE, i=1, type="INT")
+            path.write_bytes(proto.SerializeToString())
+        except OSError as error:
+            raise os_error(f"write to {self.folder} (TMPDIR chooses that folder)", error) from error
+        return str(path)
+
+    def _send(self, method: str, **arguments: Any) -> None:
+        assert self._process.stdin is not None
+        with contextlib.suppress(BrokenPipeError):  # Reading the reply will say why it ended.
+            print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
+
+    def _call(self, method: str, **arguments: Any) -> Any:
+        expired = threading.Event()
+
+        def expire() -> None:
+            expired.set()
+            self._process.kill()
+
+        timer = threading.Timer(self._timeout or 0, expire)
+        if self._timeout:
+            timer.start()
+        try:
+            return self._exchange(method, arguments)
+        except MachineError:
+            if not expired.is_set():
+                raise
+            raise MachineError(
+                f"the {self.backend} builder did not finish in {self._timeout:g} s",
+                hint="give it longer with --builder-timeout; if it hangs, try another --precision",
+            ) from None
+        finally:
+            timer.cancel()
+
+    def _exchange(self, method: str, arguments: dict[str, Any]) -> Any:
+        self._send(method, **arguments)
+        assert self._process.stdout is not None
+        for line in self._process.stdout:
+            match json.loads(line) if line.endswith("\n") else None:  # It may die in mid-line.
+                case {"result": result}:
+                    return result
+                case {"error": [message, details, hint]}:
+                    raise MachineError(message, *details, hint=hint)
+                case {"attention": fused}:
+                    self.attention |= {n: name in fused for n, name in self._candidates.items()}
+                case {"progress": [phase, done, total]}:
+                    self._progress(phase, done, total)
+                case {"log": [level, text]} if text not in self._warned:
+                    self._warned.add(text)
+                    log.log(level if method == "build" else logging.DEBUG, "TensorRT: %s", text)
+        status = self._process.wait()
+        how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
+        output = (self.folder / "stderr").read_text(errors="replace").splitlines()
+        raise MachineError(
+            f"the {self.backend} builder crashed ({how})",
+            *output[-4:],
+            hint="it may have run out of memory; otherwise try another --precision or --backend",
+        )

@@ -1,0 +1,201 @@
+"""Every tensor's dims as expressions in the dims of the model's inputs.
+
+The expressions hold for any input. A dim that depends on the data, or that no rule can give, is a
+symbol of its own, named after the first tensor that has it.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.compiler.analysis.onnx_node import OnnxNode, ShapeError
+from trtbuild.compiler.analysis.shape_rules import Dims, Operands, Partial, data_limits, output_dims
+from trtbuild.compiler.analysis.value_rules import TYPES, output_contents
+from trtbuild.model.dependence import MAX_SHAPE_TENSOR, analyse
+from trtbuild.model.operators import operator_of
+from trtbuild.model.structure import constant, name_of, op, subgraphs
+from trtbuild.shapes.feeds import Array
+from trtbuild.shapes.intervals import Bounds, maximum
+from trtbuild.shapes.ranges import Range
+from trtbuild.shapes.symbolic import Expr, Size, symbols
+
+_FOLDED = 1 << 16
+"""The most elements that are worked out from constants."""
+
+
+class Sizes:
+    """For a model whose types have been inferred."""
+
+    def __init__(self, model: ir.Model, within: Mapping[str, Range] | None = None) -> None:
+        """With a profile as `within`, the expressions are simpler, and hold only inside it."""
+        self.dims: dict[ir.Value, Dims] = {}
+        self.contents: dict[ir.Value, Array] = {}
+        """Arrays of objects where they hold expressions."""
+        self.origins: dict[Expr, ir.Value] = {}
+        self.limits: dict[Expr, tuple[Size, Size | None]] = {}
+        """What is proved of the symbols that depend on the data."""
+        self._opsets = model.opset_imports
+        self._simplified = self.bounds(within).simplified if within else lambda number: number
+        shape_inputs = analyse(model.graph).shape_inputs
+        named: dict[object, Expr] = {}
+        for value in model.graph.inputs:
+            if value.shape is not None:
+                self.dims[value] = tuple(
+                    dim
+                    if isinstance(dim, int)
+                    else named.setdefault(dim, self._symbol(value, axis))
+                    for axis, dim in enumerate(value.shape)
+                )
+            if value.name in shape_inputs and (shape := self.static(value)) is not None:
+                elements = [self._symbol(value, n, "value") for n in range(math.prod(shape))]
+                self.contents[value] = np.array(elements, object).reshape(shape)
+        self._walk(model.graph)
+
+    def declare_ranks(self) -> None:
+        """Note on each tensor what is known here, which is more than ONNX's inference finds."""
+        for value, dims in self.dims.items():
+            if value.producer():
+                value.shape = ir.Shape(dim if isinstance(dim, int) else None for dim in dims)
+
+    def static(self, value: ir.Value) -> tuple[int, ...] | None:
+        dims = self.dims.get(value)
+        sizes = tuple(dim for dim in dims or () if isinstance(dim, int))
+        return sizes if sizes == dims else None
+
+    def constant(self, value: ir.Value | None) -> Array | None:
+        array = None if value is None else self.contents.get(value)
+        return None if array is None or array.dtype == object else array
+
+    def operands(self, node: ir.Node) -> Operands | None:
+        if any(value is not None and value not in self.dims for value in node.inputs):
+            return None
+        dims = [() if value is None else self.dims[value] for value in node.inputs]
+        return Operands(node, dims, [self.contents.get(v) if v else None for v in node.inputs])
+
+    def inner_symbols(self, sizes: Iterable[Size]) -> set[Expr]:
+        """The symbols that the model's inputs do not give."""
+        return {symbol for symbol in symbols(sizes) if self.origins[symbol].producer()}
+
+    def bounds(
+        self,
+        profile: Mapping[str, Range],
+        observed: Callable[[ir.Value], Range | None] = lambda value: None,
+    ) -> Bounds:
+        """Over a profile. `observed` is asked about the dims that have no provable bounds."""
+
+        def known(symbol: Expr) -> tuple[Size, Size] | None:
+            value, index = self.origins[symbol], symbol.args[1]
+            low, high = self.limits.get(symbol, (None, None))
+            if high is not None:
+                return low or 0, high
+            seen = observed(value) if value.producer() else profile.get(name_of(value))
+            seen = seen.values if seen and symbol.op == "value" else seen
+            return (seen.min[index] if low is None else low, seen.max[index]) if seen else None
+
+        return Bounds(known)
+
+    def _symbol(self, value: ir.Value, index: int, kind: str = "dim") -> Expr:
+        symbol = Expr(kind, name_of(value), index)
+        self.origins[symbol] = value
+        return symbol
+
+    def _walk(self, graph: ir.Graph) -> None:
+        for value in graph.initializers.values():
+            assert value.const_value is not None
+            self.dims[value] = tuple(value.const_value.shape.numpy())
+            if value.const_value.size <= _FOLDED and value.dtype != ir.DataType.STRING:
+                self.contents[value] = np.asarray(constant(value))
+        for node in graph:
+            x = self.operands(node)
+            found = self._branches(node) if op(node) == "If" else self._infer(x) if x else None
+            for value, dims in zip(node.outputs, found or [None] * len(node.outputs), strict=True):
+                self._settle(value, dims, x)
+            if x and not subgraphs(node):
+                self._evaluate(x)
+
+    def _settle(self, value: ir.Value, dims: Partial | None, x: Operands | None) -> None:
+        if dims is None:
+            if value.shape is None or not isinstance(value.type, ir.TensorType | None):
+                return
+            is_trusted = not (x and x.node.domain)  # Declared sizes are often the traced ones.
+            dims = [dim if isinstance(dim, int) and is_trusted else None for dim in value.shape]
+        self.dims[value] = tuple(
+            self._symbol(value, axis) if dim is None else self._simplified(dim)
+            for axis, dim in enumerate(dims)
+        )
+        for axis in (axis for axis, dim in enumerate(dims) if dim is None):
+            if x and (limits := data_limits(x, axis)):
+                self.limits[self._symbol(value, axis)] = limits
+
+    def _infer(self, x: Operands) -> Sequence[Partial | None] | None:
+        if operator := operator_of(x.node):
+            indices = operator.shape_inputs(len(x.dims))
+            values = [x.numbers(index) for index in indices]
+            if None in values:
+                return None
+            dims = [shape for index, shape in enumerate(x.dims) if index not in indices]
+            shapes = [tuple(shape) for shape in operator.output_shapes(dims, values)]
+            for output in operator.counted:
+                symbol = self._symbol(x.node.outputs[output], 0)
+                self.limits[symbol] = 0, shapes[output][0]
+                shapes[output] = (symbol, *shapes[output][1:])
+            return shapes
+        return output_dims(x) or self._by_name(x)
+
+    def _by_name(self, x: Operands) -> list[Partial | None] | None:
+        """ONNX's own inference, which carries named dims through."""
+        names = {dim: f"d{dim.serial}" for dims in x.dims for dim in dims if isinstance(dim, Expr)}
+        sizes: dict[object, Size] = {name: dim for dim, name in names.items()}
+        named = [tuple(dim if isinstance(dim, int) else names[dim] for dim in d) for d in x.dims]
+        try:
+            found = OnnxNode(x.node, self._opsets).infer(
+                named, [*map(self.constant, x.node.inputs)]
+            )
+        except ShapeError:
+            return None  # In a branch that is never taken, perhaps.
+        return [
+            None if dims is None else [d if isinstance(d, int) else sizes.get(d) for d in dims]
+            for dims in found
+        ]
+
+    def _branches(self, node: ir.Node) -> list[Partial | None]:
+        for branch in subgraphs(node):
+            self._walk(branch)
+        found: list[Partial | None] = []
+        ends = zip(*(branch.outputs for branch in subgraphs(node)), strict=True)
+        for value, (a, b) in zip(node.outputs, ends, strict=True):
+            if a not in self.dims or b not in self.dims or len(self.dims[a]) != len(self.dims[b]):
+                found.append(None)
+                continue
+            pairs = list(zip(self.dims[a], self.dims[b], strict=True))
+            found.append([m if m == n else None for m, n in pairs])
+            for axis, (m, n) in enumerate(pairs):
+                if m != n:
+                    self.limits[self._symbol(value, axis)] = 0, maximum(m, n)
+        return found
+
+    def _evaluate(self, x: Operands) -> None:
+        node, shapes = x.node, [self.static(value) for value in x.node.outputs]
+        largest = max(math.inf if shape is None else math.prod(shape) for shape in shapes)
+        if largest <= MAX_SHAPE_TENSOR and len(shapes) == 1 and shapes[0] is not None:
+            value = node.outputs[0]
+            if value.dtype in TYPES and (array := output_contents(x, shapes[0])) is not None:
+                array = np.array([*map(self._simplified, array.flat)], object).reshape(array.shape)
+                is_constant = not any(isinstance(element, Expr) for element in array.flat)
+                assert value.dtype is not None
+                with contextlib.suppress(OverflowError):  # Then the reference wraps it round.
+                    held = array.astype(value.dtype.numpy()) if is_constant else array
+                    self.contents[value] = held
+                    return
+        arrays = [self.constant(value) for value in node.inputs]
+        known = all(v is None or a is not None for v, a in zip(node.inputs, arrays, strict=True))
+        if known and largest <= _FOLDED and "quantize" not in node.op_type.lower():
+            results = OnnxNode(node, self._opsets).evaluate(arrays) or []
+            for value, shape, array in zip(node.outputs, shapes, results, strict=False):
+                if array.shape == shape and array.dtype != object:
+                    self.contents[value] = array

@@ -1,0 +1,1 @@
+"""Regions of a graph that an operator of ours can replace, by family."""

@@ -1,0 +1,132 @@
+"""Read q, k and v where they are made, so that the transposes before the block disappear."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.compiler.analysis.matching import (
+    VIEWS,
+    MismatchError,
+    expect,
+    inputs_of,
+    is_private,
+    scaling,
+)
+from trtbuild.compiler.analysis.projections import projection
+from trtbuild.compiler.analysis.shape_rules import Dims
+from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.fusions.attention.blocks import Operand
+from trtbuild.compiler.fusions.attention.views import PICKS, View
+from trtbuild.model.emit import Emitter
+from trtbuild.model.structure import is_named, op, stand_for
+from trtbuild.shapes.symbolic import exact_quotient, product
+
+
+@dataclass
+class Source:
+    value: ir.Value
+    layout: str
+    dims: Dims
+    """In the order of `layout`."""
+    third: int | None
+    scale: float
+    skipped: list[ir.Value]
+
+
+def find_sources(operands: Sequence[Operand], sizes: Sizes) -> list[Source]:
+    """Three, which are one tensor's thirds or else are whole."""
+    found = [_earliest(x, sizes, n < 2, may_pick=True) for n, x in enumerate(operands)]
+    is_one = len({(x.value, x.layout, x.dims) for x in found}) == 1
+    if is_one and [x.third for x in found] == [0, 1, 2]:
+        return found
+    return [_earliest(x, sizes, n < 2, may_pick=False) for n, x in enumerate(operands)]
+
+
+def _earliest(operand: Operand, sizes: Sizes, may_scale: bool, *, may_pick: bool) -> Source:
+    chain, moves = [operand.value], VIEWS | (PICKS if may_pick else set())
+    while (node := chain[0].producer()) and (op(node) in moves or (may_scale and scaling(node))):
+        chain.insert(0, (scaling(node) or inputs_of(node))[0])
+    for start in range(len(chain) - 1):
+        try:
+            return _through(chain[start:], operand, sizes)
+        except MismatchError:
+            continue
+    return _through(chain[-1:], operand, sizes)
+
+
+def _through(chain: list[ir.Value], operand: Operand, sizes: Sizes) -> Source:
+    expect(chain[0] in sizes.dims, "its shapes are not known")
+    view, scale = View(sizes.dims[chain[0]]), 1.0
+    for value in chain[1:]:
+        view.follow(value, sizes)
+        scale *= (scaling(value.producer()) or (None, 1.0))[1]
+    letters = {"rows": "bhsd", "columns": "bhds", "joined": "bshd"}[operand.form]
+    named = dict(zip("bhsd3", (*operand.dims, 3), strict=True))
+    view.reshape([named[letter] for letter in letters])
+    layout = view.layout(letters)
+    expect(layout.endswith("d") or len(chain) == 1, "its columns are not contiguous")
+    return Source(chain[0], layout, tuple(named[a] for a in layout), view.third, scale, chain[1:])
+
+
+def without_repeats(k: Source, v: Source, sizes: Sizes) -> list[Source]:
+    """The keys and the values from before their heads were repeated for a group of queries."""
+    found = [_before_repeat(source, sizes, source is k) for source in (k, v)]
+    heads = {source and source.dims[source.layout.index("h")] for source in found}
+    return [source for source in found if source] if len(heads) == 1 and all(found) else [k, v]
+
+
+def _before_repeat(source: Source, sizes: Sizes, may_scale: bool) -> Source | None:
+    node = source.value.producer()
+    if not node or op(node) != "Expand" or source.layout not in ("bhsd", "bshd"):
+        return None
+    given, at = inputs_of(node)[0], source.layout.index("h")
+    old, new = sizes.dims.get(given, ()), sizes.dims[source.value]
+    grown = [axis for axis, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]]
+    if len(old) != len(new) or len(grown) != 1 or old[grown[0]] != 1:
+        return None
+    heads = exact_quotient(source.dims[at], new[grown[0]])
+    if not isinstance(heads, int) or product(new[grown[0] + 1 :]) != product(source.dims[at + 1 :]):
+        return None
+    named = dict(zip(source.layout, source.dims, strict=True)) | {"h": heads}
+    form: Literal["rows", "joined"] = "rows" if source.layout == "bhsd" else "joined"
+    operand = Operand(given, form, tuple(named[letter] for letter in "bhsd"))
+    found = _earliest(operand, sizes, may_scale, may_pick=False)
+    found.scale *= source.scale
+    found.skipped += [source.value, *source.skipped]
+    return found
+
+
+def is_biased(source: Source) -> bool:
+    found = projection(source.value)
+    return found is not None and bool(found.bias.any())
+
+
+def merge_projections(
+    sources: Sequence[Source], emit: Emitter, spared: Collection[str]
+) -> Source | None:
+    """One product for all three, where they share an input and the user has named none of them."""
+    first, found = sources[0], [p for x in sources if (p := projection(x.value))]
+    skipped = [value for p in found for value in p.values]
+    if (
+        len(found) != 3
+        or len({(x.layout, x.dims) for x in sources}) != 1
+        or len({(p.input, p.weights.shape) for p in found}) != 1
+        or not first.layout.endswith("hd")
+        or first.dims[-2] * first.dims[-1] != found[0].weights.shape[1]
+        or not all(is_private(value) for x in sources for value in (x.value, *x.skipped))
+        or is_named(skipped, spared)
+    ):
+        return None
+    merged = emit("MatMul", found[0].input, np.concatenate([p.weights for p in found], -1))
+    stand_for(merged, skipped)
+    if (bias := np.concatenate([p.bias for p in found])).any():
+        merged = emit("Add", merged, bias)
+        stand_for(merged, skipped)
+    merged.type = first.value.type
+    dims = (*first.dims[:-2], 3, *first.dims[-2:])
+    return Source(merged, f"{first.layout[:-2]}3hd", dims, 0, 1.0, skipped)

@@ -1,0 +1,1 @@
+"""Convolutions, and the NHWC regions around them."""

@@ -1,0 +1,1 @@
+"""A two-stage detector's pooling, mask pasting and resizing."""

@@ -1,0 +1,1 @@
+"""NMS, padded so that no size depends on the data."""

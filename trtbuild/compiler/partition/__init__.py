@@ -1,0 +1,1 @@
+"""A bundle's segments, and the ranges at their cuts."""

@@ -1,0 +1,100 @@
+"""Make each stage of a partition a model of its own."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.compiler.analysis.shape_rules import Dims
+from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.partition.placement import Kind, Partition
+from trtbuild.model.edit import Editor, extract
+from trtbuild.model.emit import Emitter
+from trtbuild.model.structure import all_nodes, name_of, op, reads
+from trtbuild.shapes.symbolic import Expr, Size
+
+
+@dataclass
+class Piece:
+    kind: Kind
+    nodes: list[ir.Node]
+    """In the whole graph, like `inputs` and `outputs`."""
+    inputs: list[ir.Value]
+    outputs: list[ir.Value]
+    model: ir.Model | None = None
+    """None for a kernel."""
+    carriers: dict[str, Size] = field(default_factory=dict)
+    """Further inputs, never read: vectors whose lengths are dims that the host works out."""
+
+
+def cut(model: ir.Model, sizes: Sizes, partition: Partition) -> list[Piece]:
+    needs = [
+        list(dict.fromkeys(value for node in stage.nodes for value in partition.needs(node)))
+        for stage in partition.stages
+    ]
+    last_read = {value: index for index, values in enumerate(needs) for value in values}
+    editor, pieces = Editor(model.graph), []
+    places = {node: place for place, node in enumerate(model.graph)}
+    for index, (stage, values) in enumerate(zip(partition.stages, needs, strict=True)):
+        made = [value for node in stage.nodes for value in node.outputs]
+        own = set(stage.nodes)
+        inputs = [v for v in values if v.producer() not in own and not v.is_initializer()]
+        outputs = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > index]
+        piece = Piece(stage.kind, stage.nodes, inputs, made if stage.kind == "kernel" else outputs)
+        if stage.kind != "kernel":
+            nodes = sorted(partition.with_floating(stage.nodes), key=places.__getitem__)
+            _extract(model, sizes, nodes, piece, editor)
+        pieces.append(piece)
+    return pieces
+
+
+def _extract(
+    whole: ir.Model, sizes: Sizes, nodes: list[ir.Node], piece: Piece, names: Editor
+) -> None:
+    model = piece.model = extract(whole, nodes, piece.outputs)
+    for node in all_nodes(model.graph):
+        for value in node.outputs if not node.domain else ():
+            value.shape = None
+    originals = {value.name: value for node in nodes for value in reads(node)}
+    editor = Editor(model.graph)
+    carriers: dict[Size, ir.Value] = {}
+    given, measured = set(piece.inputs), set()
+    for value in list(model.graph.inputs):
+        original = originals[value.name]
+        dims = sizes.dims.get(original)
+        if original in given or dims is None:
+            value.shape = None if dims is None else _declared(dims)
+            continue
+        for user in value.consumers():  # It reads only the shape.
+            emit = Emitter(editor, user)
+            for dim in dims:
+                if isinstance(dim, Expr) and dim not in carriers:
+                    name = names.name(f"{name_of(value)}/dim")
+                    carriers[dim] = ir.val(name, ir.DataType.INT32, _declared([dim]))
+                    model.graph.inputs.append(carriers[dim])
+            editor.replace(user.outputs[0], _shape_from(emit, user, dims, carriers))
+        measured.add(value)
+    if measured:
+        prune(model)
+        kept = [value for value in model.graph.inputs if value not in measured]
+        model.graph.inputs.clear()
+        model.graph.inputs.extend(kept)
+    piece.carriers = {name_of(value): dim for dim, value in carriers.items()}
+
+
+def _declared(dims: Sequence[Size]) -> ir.Shape:
+    """Equal expressions get one name, which tells TensorRT that they are equal."""
+    return ir.Shape(dim if isinstance(dim, int) else f"d{dim.serial}" for dim in dims)
+
+
+def _shape_from(
+    emit: Emitter, node: ir.Node, dims: Dims, carriers: dict[Size, ir.Value]
+) -> ir.Value:
+    wanted = dims[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
+    parts = [emit("Shape", carriers[dim]) if isinstance(dim, Expr) else [dim] for dim in wanted]
+    shape = emit("Concat", *parts, axis=0) if parts else emit.value(np.zeros(0, np.int64))
+    return shape if op(node) == "Shape" else emit("ReduceProd", shape, keepdims=0)

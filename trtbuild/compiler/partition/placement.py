@@ -1,0 +1,155 @@
+"""Decide where each node runs, and in what order, so that there are few segments."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+import onnx_ir as ir
+
+from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.support import NOT_IN_TENSORRT
+from trtbuild.compiler.partition.scheduling import Suits, schedule
+from trtbuild.compiler.precision.structure import HEAVY
+from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
+from trtbuild.model.operators import data_inputs, is_ours, operator_of
+from trtbuild.model.structure import op, reads, subgraphs
+from trtbuild.shapes.symbolic import Expr, exact_quotient, product
+
+Kind = Literal["tensorrt", "kernel", "host"]
+
+
+@dataclass(frozen=True)
+class Stage:
+    kind: Kind
+    nodes: list[ir.Node]
+
+
+class Partition:
+    """Shape computations, and those on constants alone, belong to no stage: they are `floating`,
+    and each stage that needs one has a copy.
+    """
+
+    def __init__(self, model: ir.Model, sizes: Sizes, faults: Mapping[ir.Node | None, str]) -> None:
+        self._graph, self._sizes = model.graph, sizes
+        self.floating: set[ir.Node] = set()
+        self.reasons: dict[ir.Node, str] = {}
+        """Why each node on the host is there."""
+        self._kinds: dict[ir.Node, Kind] = {}
+        if not faults and not any(map(is_ours, model.graph)):
+            self.stages = [Stage("tensorrt", list(model.graph))]
+            return
+        for node in model.graph:
+            if node not in faults and self._floats(node):
+                self.floating.add(node)
+                if any(map(self._is_needed_on_the_device, node.outputs)):
+                    self._kinds[node] = "tensorrt"
+            elif reason := faults.get(node) or self._host_reason(node):
+                self.reasons[node], self._kinds[node] = reason, "host"
+            else:
+                self._kinds[node] = "kernel" if is_ours(node) else "tensorrt"
+        self.stages = self._schedule()
+
+    def _is_known_on_the_host(self, value: ir.Value) -> bool:
+        is_shape_input = value.is_graph_input() and value in self._sizes.contents
+        return value.is_initializer() or is_shape_input or value.producer() in self.floating
+
+    def _floats(self, node: ir.Node) -> bool:
+        if subgraphs(node) or op(node) in RANDOM or node.domain:
+            return False
+        if not reads_contents(node):
+            return node.inputs[0] in self._sizes.dims
+        return all(map(self._is_known_on_the_host, reads(node)))
+
+    def _is_needed_on_the_device(self, value: ir.Value) -> bool:
+        kernels = [(user, operator_of(user)) for user in value.consumers() if is_ours(user)]
+        return value.is_graph_output() or any(o and value in data_inputs(n, o) for n, o in kernels)
+
+    def _host_reason(self, node: ir.Node) -> str | None:
+        if is_ours(node):
+            is_known = all(value in self._sizes.contents for value in shape_operands(node))
+            return None if is_known and self._sizes.operands(node) else "its sizes are not known"
+        if not all(map(self._is_known_on_the_host, shape_operands(node))):
+            return "the shape of its result depends on the data"
+        for value in (*reads(node), *node.outputs):
+            if value.dtype in NOT_IN_TENSORRT and value.dtype:
+                return f"TensorRT has no {value.dtype.numpy().name}"
+            if not isinstance(value.type, ir.TensorType | None):
+                return f"{value.name} is not a tensor"
+            if value.producer() in self.reasons and not (value.dtype and value in self._sizes.dims):
+                return f"the rank or type of {value.name} is not fixed"
+        return None
+
+    def needs(self, node: ir.Node) -> list[ir.Value]:
+        """The tensors that a placed node reads, itself or through floating nodes."""
+        if self._kinds.get(node) == "kernel" and (operator := operator_of(node)):
+            numbers = [
+                n for value in shape_operands(node) for n in self._sizes.contents[value].flat
+            ]
+            origins = [self._sizes.origins[symbol] for symbol in self._sizes.inner_symbols(numbers)]
+            return [*data_inputs(node, operator), *origins]
+        return [
+            v
+            for n in self.with_floating([node])
+            for v in self._reads(n)
+            if v.producer() not in self.floating
+        ]
+
+    def _reads(self, node: ir.Node) -> list[ir.Value]:
+        return [] if self.is_worked_out(node) else reads(node)
+
+    def is_worked_out(self, node: ir.Node) -> bool:
+        """Whether it reads only a shape that the host can work out from the model's inputs."""
+        is_shape = node in self.floating and not reads_contents(node)
+        return is_shape and not self._sizes.inner_symbols(self._sizes.dims[reads(node)[0]])
+
+    def with_floating(self, nodes: Iterable[ir.Node]) -> set[ir.Node]:
+        found = set(nodes)
+        pending = list(found)
+        while pending:
+            makers = {value.producer() for value in self._reads(pending.pop())}
+            fresh = [
+                node for node in makers if node and node in self.floating and node not in found
+            ]
+            found.update(fresh)
+            pending += fresh
+        return found
+
+    def _may_vanish(self, node: ir.Node) -> set[Expr]:
+        """The sizes that depend on the data, and at 0 leave all of the node's results empty."""
+        sizes = self._sizes
+        shapes = [sizes.dims.get(value, ()) for value in node.outputs]
+        return {
+            length
+            for length in sizes.inner_symbols(shapes[0])
+            if sizes.limits.get(length, (0,))[0] == 0
+            if all(exact_quotient(product(dims), length) is not None for dims in shapes)
+        }
+
+    def _schedule(self) -> list[Stage]:
+        """Kernels go first, each as a stage of its own."""
+        nodes = list(self._kinds)
+        numbers: dict[ir.Node | None, int] = {node: n for n, node in enumerate(nodes)}
+        before = [[numbers[v.producer()] for v in self.needs(n) if v.producer()] for n in nodes]
+        lengths = [*map(self._may_vanish, nodes)]
+        fragile = {n for n, node in enumerate(nodes) if op(node) in HEAVY and lengths[n]}
+
+        def choice(kind: Kind, length: Expr | None = None) -> tuple[Kind, Suits]:
+            """TensorRT fails on some products of empty tensors. So those go only into plans whose
+            results are all empty along with one `length`, which the runner then skips.
+            """
+
+            def suits(number: int) -> bool:
+                is_safe = length in lengths[number] if length else number not in fragile
+                return self._kinds[nodes[number]] == kind and (is_safe or kind != "tensorrt")
+
+            return kind, suits
+
+        vanishing = sorted({length for n in fragile for length in lengths[n]}, key=repr)
+        choices = [choice("tensorrt"), choice("host"), *(choice("tensorrt", n) for n in vanishing)]
+        return [
+            Stage(kind, [nodes[number] for number in part])
+            for kind, taken in schedule(before, choice("kernel"), choices)
+            for part in ([[number] for number in taken] if kind == "kernel" else [taken])
+        ]

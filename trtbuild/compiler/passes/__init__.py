@@ -1,0 +1,1 @@
+"""Rewrites in ONNX's own operators, one in each file."""

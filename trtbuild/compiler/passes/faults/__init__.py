@@ -1,0 +1,1 @@
+"""Rewrites around the operators that TensorRT miscomputes or hangs on."""

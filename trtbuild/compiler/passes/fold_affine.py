@@ -1,0 +1,67 @@
+"""Fold BatchNorm, and other scales and shifts by channel, into the convolution before them."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.compiler.analysis.matching import inputs_of, only_user
+from trtbuild.compiler.normalise import prune
+from trtbuild.model.edit import Editor
+from trtbuild.model.structure import constant, input_at, op
+from trtbuild.shapes.feeds import Array
+
+
+def fold_affine(model: ir.Model, spared: Collection[str] = ()) -> None:
+    """The convolution's result takes the name of the last tensor that it now stands for."""
+    editor = Editor(model.graph)
+    for node in list(model.graph):
+        weights, bias = (
+            constant(input_at(node, n)) if op(node) == "Conv" else None for n in (1, 2)
+        )
+        if weights is None or weights.ndim != 4 or (bias is None and input_at(node, 2)):
+            continue
+        end, scale = node.outputs[0], np.ones(len(weights))
+        shift = np.zeros(len(weights)) if bias is None else bias.astype(np.float64)
+        while (user := only_user(end)) and (found := _affine(user, end, len(weights))):
+            if user.name in spared or end.name in spared:
+                break
+            more = scale * found[0], shift * found[0] + found[1]
+            most = max(np.abs(more[0]).max() * np.abs(weights).max(), np.abs(more[1]).max())
+            if (
+                not most <= ir.DataType.from_numpy(weights.dtype).max
+            ):  # Its weights would not be finite.
+                break
+            end, (scale, shift) = user.outputs[0], more
+        if end is not node.outputs[0]:
+            node.resize_inputs(3)
+            for index, array in ((1, weights * scale[:, None, None, None]), (2, shift)):
+                node.replace_input_with(
+                    index, editor.constant(array.astype(weights.dtype), "folded")
+                )
+            name = end.name
+            editor.replace(end, node.outputs[0])
+            end.name, node.outputs[0].name = editor.name(f"{name}/folded"), name
+    prune(model)
+
+
+def _affine(node: ir.Node, x: ir.Value, channels: int) -> tuple[Array, Array] | None:
+    found = [constant(value) for value in inputs_of(node) if value is not x]
+    arrays = [array.astype(np.float64) for array in found if array is not None]
+    if op(node) == "BatchNormalization" and len(arrays) == 4 and len(node.outputs) == 1:
+        gamma, beta, mean, variance = arrays
+        with np.errstate(all="ignore"):
+            scale = gamma / np.sqrt(variance + node.attributes.get_float("epsilon", 1e-5))
+        is_plain = scale.shape == (channels,) and not node.attributes.get_int("training_mode", 0)
+        return (scale, beta - mean * scale) if is_plain else None
+    if op(node) in ("Add", "Mul") and len(arrays) == 1:
+        shape = (1,) * (4 - arrays[0].ndim) + arrays[0].shape
+        if shape in ((1, 1, 1, 1), (1, channels, 1, 1)):
+            return (
+                (np.ones(1), arrays[0].ravel())
+                if op(node) == "Add"
+                else (arrays[0].ravel(), np.zeros(1))
+            )
+    return None

@@ -1,0 +1,115 @@
+"""Fold what shapes and constants decide, so that patterns look the same in every export."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+
+import onnx_ir as ir
+
+from trtbuild.compiler.analysis.shape_rules import slices
+from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.normalise import prune
+from trtbuild.model.dependence import RANDOM, reads_contents
+from trtbuild.model.edit import Editor
+from trtbuild.model.emit import Emitter
+from trtbuild.model.inference import infer_types
+from trtbuild.model.structure import op, subgraphs
+from trtbuild.shapes.ranges import Range
+
+
+def simplify(model: ir.Model, profile: Mapping[str, Range]) -> Sizes:
+    """Rewrite a normalised model in place. An If is settled if all of `profile` takes one way."""
+    while True:
+        sizes = Sizes(model)
+        editor = Editor(model.graph)
+        inlined = _settle_branches(editor, sizes, profile)
+        changed = inlined or _fold(editor, sizes)
+        prune(model)
+        if not changed:
+            return sizes
+        infer_types(model)
+
+
+def _settle_branches(editor: Editor, sizes: Sizes, profile: Mapping[str, Range]) -> bool:
+    bounds, changed = sizes.bounds(profile), False
+    for node in list(editor.graph):
+        if op(node) == "If" and (condition := sizes.contents.get(node.inputs[0])) is not None:  # type: ignore[arg-type]
+            low, high = bounds(condition.item())
+            if low == high:
+                editor.inline(node, node.attributes["then_branch" if low else "else_branch"].value)
+                changed = True
+    return changed
+
+
+def _fold(editor: Editor, sizes: Sizes) -> bool:
+    seen: dict[Hashable, ir.Node] = {}
+    changed = False
+    for node in list(editor.graph):
+        if subgraphs(node) or op(node) in RANDOM or node.domain:
+            continue
+        if any(value.is_graph_output() for value in node.outputs):
+            continue
+        arrays = [sizes.constant(value) for value in node.outputs]
+        if all(array is not None for array in arrays):
+            results = [editor.constant(array, f"{node.name}/folded") for array in arrays]
+            for result, old in zip(results, node.outputs, strict=True):
+                sizes.dims[result], sizes.contents[result] = sizes.dims[old], sizes.contents[old]
+        elif op(node) == "Shape" and (shape := _shape_before_transpose(node, editor)):
+            results = [shape]
+        elif _does_nothing(node, sizes) and node.inputs[0]:
+            results = [node.inputs[0]]
+        elif (twin := seen.setdefault(_signature(node, sizes), node)) is not node:
+            results = list(twin.outputs)
+        else:
+            continue
+        ir.convenience.replace_all_uses_with(node.outputs, results)
+        changed = True
+    return changed
+
+
+def _shape_before_transpose(node: ir.Node, editor: Editor) -> ir.Value | None:
+    """For a Transpose that is only measured, which hides that its input has one real user."""
+    moved = node.inputs[0]
+    maker = moved.producer() if moved else None
+    if (
+        not moved
+        or not maker
+        or op(maker) != "Transpose"
+        or any(map(reads_contents, moved.consumers()))
+    ):
+        return None
+    span = slice(node.attributes.get_int("start", 0), node.attributes.get_int("end"))
+    if not (axes := list(maker.attributes.get_ints("perm", ()))[span]):
+        return None
+    emit = Emitter(editor, node)
+    return emit("Gather", emit("Shape", maker.inputs[0]), axes)
+
+
+def _does_nothing(node: ir.Node, sizes: Sizes) -> bool:
+    source, result = node.inputs[0] if node.inputs else None, node.outputs[0]
+    if source is None or len(node.outputs) > 1:
+        return False
+    if op(node) == "Cast":
+        return source.dtype == node.attributes.get_int("to")
+    if op(node) == "Identity" or (op(node) == "Concat" and len(node.inputs) == 1):
+        return True
+    x = sizes.operands(node)
+    if x is None or x.dims[0] != sizes.dims.get(result):
+        return False
+    if op(node) == "Slice":
+        return all(cut[3] == 1 for cut in slices(x) or [(0,) * 4])
+    return op(node) in ("Reshape", "Expand", "Split", "Tile", "Flatten")
+
+
+def _signature(node: ir.Node, sizes: Sizes) -> Hashable:
+    def key(value: ir.Value | None) -> Hashable:
+        array = sizes.constant(value)
+        return (
+            value
+            if array is None or array.size > 64
+            else (array.dtype, array.shape, array.tobytes())
+        )
+
+    attributes = (ir.serde.serialize_attribute(a) for _, a in sorted(node.attributes.items()))
+    used = tuple(bool(value.name) for value in node.outputs)
+    return op(node), used, *map(key, node.inputs), *(a.SerializeToString() for a in attributes)

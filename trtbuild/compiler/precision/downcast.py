@@ -1,0 +1,111 @@
+"""Narrow the nodes that may be narrowed, and put casts at the borders."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.precision.marks import FP16_FILL, is_hiding
+from trtbuild.compiler.precision.rules import keep_in_fp32, narrow_operands
+from trtbuild.compiler.precision.structure import MOVES, is_float
+from trtbuild.model.edit import Editor
+from trtbuild.model.structure import all_nodes, constant, label, name_of, op
+
+_FLOAT = ir.DataType.FLOAT
+
+
+def narrow_model(
+    model: ir.Model,
+    narrow: ir.DataType,
+    magnitudes: Mapping[str, float] | None,
+    named: Mapping[str, Sequence[str]] | None = None,
+    *,
+    only_named: bool = False,
+) -> dict[str, list[str]]:
+    """Rewrite a normalised model in place. Returns the nodes that stay in FP32, by reason."""
+    graph = model.graph
+    reasons = keep_in_fp32(model, narrow, magnitudes, named or {}, only_named)
+    plan: dict[ir.Node, set[ir.Value]] = {}
+    narrowed: set[ir.Value] = set()
+    for node in graph:
+        if node not in reasons and not _follows_fp32(node, narrowed):
+            plan[node] = narrow_operands(node, model, narrow) or set()
+            narrowed.update(plan[node].intersection(node.outputs))
+
+    converter = _Converter(graph)
+    wide_inputs = {node: [*map(is_float, node.inputs)] for node in all_nodes(graph)}
+    for node in list(graph):
+        changing = plan.get(node, set())
+        for inner in all_nodes([node]):
+            for index, value in enumerate(inner.inputs):
+                if value is not None and wide_inputs[inner][index] and value.graph is graph:
+                    wanted = narrow if value in changing else _FLOAT
+                    if op(inner) not in ("Cast", "Shape", "Size"):  # These take any type.
+                        inner.replace_input_with(index, converter.as_type(value, wanted, node))
+        for value in changing.intersection(node.outputs):
+            value.type = ir.TensorType(narrow)
+            _retype_attributes(node, narrow)
+    for value in dict.fromkeys(graph.outputs):
+        if value in narrowed:
+            converter.restore_output(value)
+    prune(model)
+
+    report: dict[str, list[str]] = {}
+    for node in graph:
+        if node in reasons:
+            report.setdefault(reasons[node], []).append(label(node))
+    return report
+
+
+def _follows_fp32(node: ir.Node, narrowed: set[ir.Value]) -> bool:
+    """A node that only moves an FP32 tensor leaves it so."""
+    variables = [v for v in node.inputs if is_float(v) and constant(v) is None]
+    if op(node) == "Cast":  # To float, and straight out of the model.
+        return node.outputs[0].is_graph_output() or not narrowed.issuperset(variables)
+    return op(node) in MOVES and not narrowed.issuperset(variables)
+
+
+def _retype_attributes(node: ir.Node, narrow: ir.DataType) -> None:
+    if op(node) == "Cast":
+        node.attributes["to"] = ir.AttrInt64("to", int(narrow))
+    elif op(node) in ("ConstantOfShape", "Constant"):
+        old = node.attributes.get_tensor("value") or ir.tensor([0.0], _FLOAT)
+        new = ir.Tensor(old.numpy().astype(narrow.numpy()), narrow)
+        node.attributes["value"] = ir.AttrTensor("value", new)
+
+
+class _Converter:
+    """Gives each value at most one twin of the other type."""
+
+    def __init__(self, graph: ir.Graph) -> None:
+        self._editor = Editor(graph)
+        self._twins: dict[ir.Value, ir.Value] = {}
+
+    def as_type(self, value: ir.Value, dtype: ir.DataType, before: ir.Node) -> ir.Value:
+        if value.dtype == dtype:
+            return value
+        if value not in self._twins:
+            if (array := constant(value)) is not None:
+                if is_hiding(value) and dtype == ir.DataType.FLOAT16:
+                    array = np.where(np.isinf(array), array, np.maximum(array, FP16_FILL))
+                tensor = ir.Tensor(array.astype(dtype.numpy()), dtype)
+                self._twins[value] = self._editor.constant(
+                    tensor, f"{value.name}/{dtype.short_name()}"
+                )
+            else:
+                cast = self._editor.cast(value, dtype)
+                before.prepend(cast)
+                self._twins[value] = cast.outputs[0]
+        return self._twins[value]
+
+    def restore_output(self, value: ir.Value) -> None:
+        graph, name = self._editor.graph, name_of(value)
+        cast = self._editor.cast(value, _FLOAT)
+        graph.append(cast)
+        value.name, cast.outputs[0].name = self._editor.name(f"{name}/narrow"), name
+        for index, output in enumerate(graph.outputs):
+            if output is value:
+                graph.outputs[index] = cast.outputs[0]

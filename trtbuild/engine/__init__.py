@@ -1,1 +1,0 @@
-"""The TensorRT back ends, the builder process and the manifest."""

@@ -1,1 +1,0 @@
-"""Checks and rewrites of the graph, from the loaded model to what TensorRT is given."""

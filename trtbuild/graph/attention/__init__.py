@@ -1,1 +1,0 @@
-"""Find attention blocks, however they are spelt, and put our operator in their place."""

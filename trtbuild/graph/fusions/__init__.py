@@ -1,1 +1,0 @@
-"""Rewrites that put an operator of ours in the place of some nodes, one kind a file."""

@@ -1,1 +1,0 @@
-"""Fused convolutions, and the channels-last layout around them."""

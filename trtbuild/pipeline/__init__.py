@@ -1,1 +1,0 @@
-"""The steps joined: collect, build, run, verify and bench."""

@@ -1,0 +1,1 @@
+"""Test cases, comparisons and searches. Nothing here loads or builds an engine."""

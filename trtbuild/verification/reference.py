@@ -1,0 +1,144 @@
+"""The original model's answers on a few samples, and how others' are judged beside them.
+
+Rounding reorders near ties, which is no fault, and then changes all that follows. So where a model
+selects, as TopK and NMS do, it is judged by what it selects from, and by how much it keeps.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.calibration.sample import Sample
+from trtbuild.cpu.executor import Executor
+from trtbuild.cpu.rounding import narrow_floats
+from trtbuild.model.dependence import RANDOM, detection_outputs, made_from_data
+from trtbuild.model.edit import expose
+from trtbuild.model.operators import operator_of
+from trtbuild.model.structure import all_nodes, input_at, name_of, op, reads
+from trtbuild.shapes.feeds import Array, Feed, is_float
+from trtbuild.verification.compare import TOLERANCES, Difference, compare
+from trtbuild.verification.detections import compare_detections
+
+_SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
+_MOST_RESELECTED, _MOST_UNMATCHED, _FEW_DETECTIONS = 0.25, 0.5, 8
+
+
+@dataclass
+class Verdict:
+    error: float = 0.0
+    faults: list[str] = field(default_factory=list)
+    excused: set[str] = field(default_factory=set)
+    """Outputs that differ only after a selection among near ties."""
+
+
+def default_tolerance(model: ir.Model, precision: str) -> float:
+    """By the coarsest type in the build or in the model itself."""
+    own = narrow_floats(model.graph)
+    is_quantised = any("QuantizeLinear" in node.op_type for node in all_nodes(model.graph))
+    if precision == "bf16" or ir.DataType.BFLOAT16 in own or is_quantised:
+        return TOLERANCES["bf16"]
+    return TOLERANCES["fp16" if precision == "fp16" or own else "tf32"]
+
+
+def _selects(node: ir.Node) -> bool:
+    operator = operator_of(node)
+    return op(node) in _SELECTING or (operator is not None and operator.family in ("nms", "topk"))
+
+
+def _is_random(node: ir.Node) -> bool:
+    return op(node) in RANDOM and (op(node) != "Dropout" or input_at(node, 2) is not None)
+
+
+class Reference:
+    def __init__(self, model: ir.Model, samples: Sequence[Sample], tolerance: float) -> None:
+        """Takes a normalised model over."""
+        self.samples, self.tolerance, self.answers = samples, tolerance, list[Feed]()
+        self._outputs = [*map(name_of, model.graph.outputs)]
+        self._detections = detection_outputs(model.graph)
+        self._choices: dict[str, int | None] = {}
+        """The indices that the first selections give, each with its axis if it has several."""
+        self.watched: list[str] = []
+        live, selected, random = made_from_data(model.graph), set[ir.Value](), set[ir.Value]()
+        for node in model.graph:
+            given, inside = reads(node), list(all_nodes([node]))
+            if any(map(_is_random, inside)) or not random.isdisjoint(given):
+                random.update(node.outputs)
+            elif not selected.isdisjoint(given):
+                selected.update(node.outputs)
+            elif any(map(_selects, inside)) and not live.isdisjoint(given):
+                selected.update(node.outputs)
+                self.watched += [name_of(value) for value in given if value in live]
+                if op(node) in ("TopK", "ArgMax", "ArgMin"):
+                    axis = node.attributes.get_int("axis", -1) if op(node) == "TopK" else None
+                    self._choices[name_of(node.outputs[-1])] = axis
+        self._selected, self._random = ({*map(name_of, each)} for each in (selected, random))
+        self.watched += self._choices
+        self._model = model
+        self._executor: Executor | None = None
+        expose(model.graph, self.watched)
+
+    @property
+    def random_outputs(self) -> list[str]:
+        return [name for name in self._outputs if name in self._random]
+
+    def answer(self, number: int, deadline: float) -> Feed:
+        """They are asked for in order, and each is worked out once."""
+        if number == len(self.answers):
+            self._executor = self._executor or Executor(self._model, literal=True)
+            self.answers.append(self._executor.run(self.samples[number].feed, deadline))
+            if len(self.answers) == len(self.samples):
+                self._executor = None  # Its copy of the weights is freed.
+        return self.answers[number]
+
+    def judge(self, number: int, results: Feed, *, rounds: bool, share: float = 1.0) -> Verdict:
+        """`rounds` says that near ties may move. `share` is the part of the tolerance allowed."""
+        expected, tolerance, verdict = self.answers[number], self.tolerance * share, Verdict()
+        as_sets = compare_detections(results, expected, self._detections, self.tolerance)
+        is_same_choice = bool(self._choices) and all(
+            name in results and np.array_equal(results[name], expected[name])
+            for name in self._choices
+        )
+        for name, want in expected.items():
+            got, is_output = results.get(name), name in self._outputs
+            if name in self._random or not isinstance(want, np.ndarray):
+                continue
+            if got is None or (not is_output and got.shape != want.shape):
+                verdict.faults += [f"{name}: it is missing"] if is_output else []
+                continue
+            found = as_sets.get(name) or _compare(got, want, tolerance)
+            if found.fault and rounds and name in self._selected:
+                may_move = name in as_sets or not is_same_choice
+                if may_move and self._is_near(name, got, want, as_sets.get(name)):
+                    verdict.excused.update([name] if is_output else [])
+                    continue
+            verdict.error = max(verdict.error, 0.0 if name in as_sets else found.error)
+            if found.fault:
+                verdict.faults.append(f"{self.samples[number].source}: {name}: {found.fault}")
+        return verdict
+
+    def _is_near(self, name: str, got: Array, want: Array, as_set: Difference | None) -> bool:
+        if is_float(got.dtype) and np.isfinite(want).all() and not np.isfinite(got).all():
+            return False
+        if as_set:
+            return as_set.error <= _MOST_UNMATCHED or max(len(got), len(want)) < _FEW_DETECTIONS
+        if name not in self._choices:
+            return True
+        if got.shape != want.shape:
+            return False
+        if (axis := self._choices[name]) is None:
+            return bool(np.mean(got != want) <= _MOST_RESELECTED)
+        rows = (np.moveaxis(x, axis, -1).reshape(-1, x.shape[axis]) for x in (got, want))
+        return bool(
+            np.mean([~np.isin(a, b) for a, b in zip(*rows, strict=True)]) <= _MOST_RESELECTED
+        )
+
+
+def _compare(got: Array, want: Array, tolerance: float) -> Difference:
+    """Where the original gives NaN, anything will do."""
+    if is_float(want.dtype) and got.shape == want.shape and (is_nan := np.isnan(want)).any():
+        got, want = got[~is_nan], want[~is_nan]
+    return compare(got, want, tolerance)
