@@ -8,7 +8,6 @@ runs when it likes and would be charged to whichever pass it met. It exits 1 abo
 """
 
 import collections
-import functools
 import gc
 import logging
 import re
@@ -20,30 +19,20 @@ from pathlib import Path
 import numpy as np
 
 from tests import models
+from tests.compiler.units import unit_of
 from tests.models import noise
-from trtbuild.api.recipe import Recipe
-from trtbuild.api.shaping import Shaping
 from trtbuild.compiler import normalise
-from trtbuild.compiler import pipeline as prepare
 from trtbuild.compiler.analysis import batching, runnable, support
-from trtbuild.compiler.analysis import shapes as sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.partition import cutting
 from trtbuild.compiler.partition import placement as partition
 from trtbuild.compiler.passes.faults import table
-from trtbuild.compiler.policy import Choice
+from trtbuild.compiler.pipeline import PASSES, run_passes
 from trtbuild.model import dependence, load
-from trtbuild.options import BuildOptions
-from trtbuild.progress import silent
 from trtbuild.shapes.ranges import Range
-from trtbuild.shapes.statistics import Collection
 
 LIMIT, FLOOR, ROUNDS = 13, 0.02, 3
 """A pass that takes less than FLOOR seconds on the large graph is too short to time."""
-PASSES = (
-    "fuse", "rewrite_attention", "learn_types", "rewrite_patches", "rewrite_gelus", "simplify",
-    "fold_affine", "narrow_model", "fp32_share", "fuse_convolutions", "avoid_faults",
-)  # fmt: skip
-TARGET = "tensorrt-rtx", (1, 7)
 # In a block, `@` is its input, `$` its result, and `#` its number.
 BLOCKS = {
     "residual": (
@@ -111,22 +100,19 @@ def times_of(path: Path) -> dict[str, float]:
         times[name] += time.process_time() - start
         return result
 
-    originals = {name: getattr(prepare, name) for name in PASSES}
-    vars(prepare).update({n: functools.partial(timed, n, f) for n, f in originals.items()})
     loaded = timed("load_model", load.load_model, path)
-    model, options = loaded.ir, BuildOptions(precision="fp16", plugins="all")
-    profile = {spec.name: _range(spec.shape) for spec in loaded.inputs}
+    model, profile = loaded.ir, {spec.name: _range(spec.shape) for spec in loaded.inputs}
     timed("normalise", normalise.normalise, model)
     timed("check the profile", lambda: runnable.Runnable(model).check(profile))
-    choice = Choice(options.families(), True, lambda kind: False, target=TARGET)
-    shaping = Shaping([profile], Collection({}))
-    model = prepare.prepare(model, shaping, options, Recipe(), silent, choice).model
-    vars(prepare).update(originals)
-    timed("faulty_nodes", table.faulty_nodes, model, TARGET)
+    backend = "tensorrt-rtx", "1.7"
+    unit = unit_of(model, profile, backend=backend, lacks=False, precision="fp16", plugins="all")
+    for each in PASSES:
+        model = timed(each.name, run_passes, unit, [each]).model
+    timed("faulty_nodes", table.faulty_nodes, model, unit.backend)
     timed("float64_nodes", support.float64_nodes, model.graph)
     timed("detection_outputs", dependence.detection_outputs, model.graph)
     timed("why_not_batched", batching.why_not_batched, model, profile)
-    known = timed("sizes", sizes.Sizes, model)
+    known = timed("sizes", ShapeAnalysis, model)
     stages = timed("partition", partition.Partition, model, known, {})
     timed("cut", cutting.cut, model, known, stages)
     return times

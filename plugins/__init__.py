@@ -2,7 +2,11 @@
 
 from __future__ import annotations
 
+import pkgutil
 from typing import Any
+
+FUSIONS = tuple(found.name for found in pkgutil.iter_modules(__path__) if found.ispkg)
+"""The families of operators, which `--plugins` chooses from. Each is a folder."""
 
 
 def register(tensorrt: Any = None) -> None:

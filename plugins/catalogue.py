@@ -6,18 +6,16 @@ import functools
 import importlib
 import pkgutil
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from trtbuild.errors import InputError
+from trtbuild.plugins.compiler import FOLDER
 from trtbuild.plugins.spec import Operator
 
 
 @functools.cache
 def operators() -> dict[str, type[Operator]]:
-    folders = [
-        found.name for found in pkgutil.iter_modules([str(Path(__file__).parent)]) if found.ispkg
-    ]
+    folders = (found.name for found in pkgutil.iter_modules([str(FOLDER)]) if found.ispkg)
     modules = (importlib.import_module(f"trtbuild.plugins.{name}") for name in folders)
     return {kind.name(): kind for module in modules for kind in module.OPERATORS}
 

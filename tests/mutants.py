@@ -7,24 +7,19 @@ import numpy as np
 import onnx_ir as ir
 
 from tests import models
+from tests.compiler.units import unit_of
 from tests.cut_models import CASES
 from tests.mask_models import LOWEST, feed, masked
 from tests.models import noise
-from trtbuild.api.recipe import Recipe
-from trtbuild.api.shaping import Shaping
 from trtbuild.compiler.normalise import normalise
-from trtbuild.compiler.pipeline import finish, rewrite
-from trtbuild.compiler.policy import Choice
+from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
 from trtbuild.cpu.executor import Executor
 from trtbuild.errors import InputError
 from trtbuild.model.edit import Editor, clone, expose
 from trtbuild.model.load import load_model
 from trtbuild.model.structure import all_nodes, constant, describe
-from trtbuild.options import BuildOptions
-from trtbuild.progress import silent
 from trtbuild.shapes.feeds import point_of
 from trtbuild.shapes.ranges import Range
-from trtbuild.shapes.statistics import Collection
 
 
 def _exported(how):
@@ -140,13 +135,9 @@ def rewritten(model, feeds, precision, plugins):
     """Every rewrite of such a build, but with nothing rounded unless our convolution needs it."""
     points = [point_of(one, ()) for one in feeds]
     profile = {name: functools.reduce(Range.widened, (p.range_of(name) for p in points)) for name in feeds[0]}  # fmt: skip
-    options = BuildOptions(precision=precision, plugins=plugins)
-    choice = Choice(
-        options.families(), True, lambda kind: True, {}, precision == "fp32", ("tensorrt", (10, 16))
-    )
-    settings = Shaping([profile], Collection({})), options, Recipe()
-    start = rewrite(clone(model), *settings, silent, choice)
-    return finish(start, *settings).model if "conv" in start.rewrites or precision == "fp32" else start.model  # fmt: skip
+    unit = unit_of(clone(model), profile, precision=precision, plugins=plugins)
+    rounds = precision != "fp32" and plugins != "conv"
+    return run_passes(unit, PASSES[:ROUNDING] if rounds else PASSES).model
 
 
 def check_mutant(name, seed, builds):

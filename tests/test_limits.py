@@ -21,7 +21,7 @@ from tests.calibration.test_sources import LOGS
 from tests.conftest import ROOT
 from tests.models import noise
 from tests.project.test_sync import ONE
-from trtbuild.artifact.manifest import read_engine
+from trtbuild.artifact.storage import read_engine
 from trtbuild.calibration.sources import Samples
 from trtbuild.model.load import load_model
 from trtbuild.project import trtexec

@@ -5,6 +5,9 @@ from __future__ import annotations
 import importlib
 from typing import TYPE_CHECKING
 
+from trtbuild import moved
+from trtbuild.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from trtbuild.api.bench import bench
     from trtbuild.api.build import build
@@ -15,13 +18,11 @@ if TYPE_CHECKING:
     from trtbuild.artifact.manifest import Manifest
     from trtbuild.calibration.image_options import ImageOptions, Images
     from trtbuild.errors import CheckError, InputError, MachineError, TrtbuildError
-    from trtbuild.options import BuildOptions
+    from trtbuild.options.build import BuildOptions
     from trtbuild.runtime.admission import OutOfRangeError
     from trtbuild.runtime.gpu_session import GpuSession
     from trtbuild.runtime.session import Session
     from trtbuild.shapes.statistics import Collection
-
-__version__ = "0.1.0"
 
 __all__ = [
     "BuildOptions",
@@ -47,21 +48,23 @@ __all__ = [
 
 # Imported on first use, so that nobody waits for ONNX, TensorRT or CUDA who does not need them.
 _HOMES = {
-    "engine.manifest": ("Manifest",),
+    "artifact.manifest": ("Manifest",),
     "errors": ("CheckError", "InputError", "MachineError", "TrtbuildError"),
-    "pipeline.bench": ("bench",),
-    "pipeline.build": ("build",),
-    "pipeline.collect": ("collect",),
-    "pipeline.options": ("BuildOptions",),
-    "pipeline.verify": ("Verification", "verify"),
+    "api.bench": ("bench",),
+    "api.build": ("build",),
+    "api.collect": ("collect",),
+    "options.build": ("BuildOptions",),
+    "api.verify": ("Verification", "verify"),
     "runtime.admission": ("OutOfRangeError",),
     "runtime.gpu_session": ("GpuSession",),
     "runtime.session": ("Session",),
-    "pipeline.loading": ("load",),
-    "pipeline.coverage": ("covers",),
+    "api.load": ("load",),
+    "api.covers": ("covers",),
     "calibration.image_options": ("ImageOptions", "Images"),
     "shapes.statistics": ("Collection",),
 }
+
+moved.install()
 
 if not TYPE_CHECKING:
 

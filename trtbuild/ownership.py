@@ -20,6 +20,7 @@ from trtbuild.files import MAX_TEXT_BYTES, PathLike, check_writable, is_sealed, 
 
 MODEL, RANGES, ENGINE, REPORT = "a model", "a range file", "an engine", "a report"
 TIMING_CACHE = "a timing cache"
+DUMP_MARK, DUMP_WEIGHTS = "written by trtbuild build --dump-passes", "weights.data"
 _KINDS = {
     ".onnx": MODEL,
     ".pbtxt": RANGES,
@@ -135,6 +136,21 @@ def is_result(path: Path, outputs: Iterable[str] = ()) -> bool:
         holds_outputs = bool(members) and members == set(archive.namelist())
         return archive.comment == result_mark(path) or holds_outputs
     return False
+
+
+def earlier_dump(folder: Path) -> list[Path]:
+    """Return the files of an earlier `--dump-passes`, and refuse any others with such names."""
+
+    def is_marked(path: Path) -> bool:
+        with suppress(OSError), path.open("rb") as file:
+            return DUMP_MARK.encode() in file.read(1024)
+        return False
+
+    check_writable(folder / DUMP_WEIGHTS)
+    paths = [*folder.glob("[0-9][0-9]-*.onnx"), *folder.glob(DUMP_WEIGHTS)]
+    for path in paths:
+        require_ours(path, is_marked)
+    return paths
 
 
 def draft_of(path: Path) -> str | None:

@@ -10,7 +10,7 @@ from tests import models
 from tests.models import noise
 from trtbuild.artifact.backends import RTX, TENSORRT, Backend, choose, gpu_conflict, installed
 from trtbuild.gpu.devices import Gpu, survey
-from trtbuild.settings import BuilderSettings
+from trtbuild.options.builder import BuilderSettings
 
 BUILD = "build model.onnx -o m.engine --opt-shapes x:2x32"
 needs_rtx = pytest.mark.skipif(not installed(RTX), reason="needs TensorRT-RTX")

@@ -9,11 +9,11 @@ import trtbuild
 from tests import models
 from tests.conftest import has_gpu
 from tests.models import noise, relative_error
-from trtbuild.artifact.manifest import read_manifest
+from trtbuild.artifact.storage import read_manifest
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.sample import Sample
 from trtbuild.compiler.passes import gelu
-from trtbuild.compiler.pipeline import BY_THE_CHECK
+from trtbuild.compiler.precision.named import BY_THE_CHECK
 
 FEEDS = [{"x": noise(n, 32, seed=n)} for n in (5, 1, 9, 3)]
 AGES = """(double[2,8] now, double[2,8] then) => (float[2,4] y) {

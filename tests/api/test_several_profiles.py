@@ -14,9 +14,9 @@ from tests.models import noise
 from trtbuild.api.rebuild import grow
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.shaping import settle_shapes
-from trtbuild.artifact.manifest import read_manifest
+from trtbuild.artifact.storage import read_manifest
 from trtbuild.model.load import load_model
-from trtbuild.options import BuildOptions
+from trtbuild.options.build import BuildOptions
 from trtbuild.progress import silent
 from trtbuild.runtime.admission import admit
 from trtbuild.shapes.feeds import synthesise

@@ -10,12 +10,12 @@ import trtbuild
 from tests import models
 from tests.models import noise
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.specialised import Suspect, Traces, name_departure
 from trtbuild.api.staging import workshop
 from trtbuild.model.load import load_model
 from trtbuild.progress import silent
 from trtbuild.runtime.tracing import Layer, read_layers
 from trtbuild.verification.compare import Difference
+from trtbuild.verification.traces import Suspect, Traces, name_departure
 
 
 def blamed(sound, faulty, tolerance=5e-3):

@@ -15,7 +15,7 @@ from tests.conftest import has_gpu
 from tests.cut_models import CASES
 from tests.models import noise
 from trtbuild.api.bench import Benchmark, against
-from trtbuild.artifact.manifest import read_manifest
+from trtbuild.artifact.storage import read_manifest
 from trtbuild.project.trtexec import parse
 from trtbuild.runtime.bench import Latency, Timing
 

@@ -18,7 +18,7 @@ from tests import models
 from tests.conftest import ROOT
 from tests.models import noise
 from tests.plugins.test_operators import needs_plugins
-from trtbuild.artifact.manifest import read_engine
+from trtbuild.artifact.storage import read_engine
 
 ONE = """
 cache = "cache"

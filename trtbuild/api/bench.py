@@ -8,10 +8,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtbuild import records
+from trtbuild import serial
 from trtbuild.artifact.backends import Backend
+from trtbuild.calibration.data import Data
 from trtbuild.calibration.sample import Sample
-from trtbuild.calibration.sources import Data, Samples
+from trtbuild.calibration.sources import Samples
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
@@ -83,7 +84,7 @@ class Regression:
 
 
 def read_benchmark(path: Path) -> Benchmark:
-    return records.read(Benchmark, path, hint="write it with `trtbuild bench --json`")
+    return serial.read(Benchmark, path, hint="write it with `trtbuild bench --json`")
 
 
 def against(baseline: Benchmark, result: Benchmark, allowed: float) -> list[Regression]:

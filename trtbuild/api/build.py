@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import os
 import shutil
@@ -15,13 +16,15 @@ from trtbuild import ownership
 from trtbuild.api.inputs import files_read
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.runner import Runner
-from trtbuild.api.staging import copy_engine, targets, workshop
+from trtbuild.api.staging import workshop
 from trtbuild.artifact.backends import choose, gpu_conflict
-from trtbuild.artifact.manifest import ENGINE_SUFFIXES, Manifest
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import ENGINE_SUFFIXES
 from trtbuild.errors import InputError, MachineError, suggest
 from trtbuild.files import PathLike, replacing
 from trtbuild.gpu.devices import find_gpu, survey
-from trtbuild.options import BuildOptions
+from trtbuild.options.build import BuildOptions
+from trtbuild.options.builder import targets
 from trtbuild.progress import Progress, silent
 
 log = logging.getLogger(__name__)
@@ -65,7 +68,7 @@ def build(
         manifest = replace(draft.manifest, sources=sources(model, output, options))
         if draft.graph and options.save_onnx:
             _keep_graph(draft.graph, Path(options.save_onnx))
-        copy_engine(draft.path, output, manifest)
+        draft.write(output, manifest)
     if (manifest.fp32_share or 0) > _MOST_IN_FP32:
         log.warning(
             "%.0f%% of the model's multiply-adds stay in FP32; the first cause is: %s",
@@ -95,7 +98,7 @@ def _prepare_convolutions(
 
         with Context(options.device):
             prepare_kernels(manifest, progress)
-    elif options.precision == "fp16":
+    elif options.number_format.has_convolution:
         log.info("on most GPUs its convolutions need `pip install 'trtbuild[cutlass]'` to run")
 
 
@@ -145,19 +148,12 @@ def check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
 
 
 def check_files(model: Path, output: Path | None, options: BuildOptions) -> None:
-    ownership.check_outputs(
-        [
-            (output, ownership.ENGINE),
-            (options.save_onnx, ownership.MODEL),
-            (options.timing_cache, ownership.TIMING_CACHE),
-        ],
-        files_read(
-            model,
-            options.ranges,
-            *options.plugin_libraries,
-            data=[options.data, options.verify_data],
-        ),
-    )
+    given = model, options.ranges, *options.plugin_libraries
+    inputs = functools.partial(files_read, *given, data=[options.data, options.verify_data])
+    others = (options.save_onnx, ownership.MODEL), (options.timing_cache, ownership.TIMING_CACHE)
+    ownership.check_outputs([(output, ownership.ENGINE), *others], inputs())
+    if options.dump_passes:
+        ownership.refuse_inputs(ownership.earlier_dump(Path(options.dump_passes)), inputs())
 
 
 def _keep_graph(graph: Path, target: Path) -> None:

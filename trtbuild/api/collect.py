@@ -8,8 +8,8 @@ from pathlib import Path
 
 from trtbuild import interrupts, ownership
 from trtbuild.api.inputs import files_read
+from trtbuild.calibration.data import Data
 from trtbuild.calibration.run import MAGNITUDE_SAMPLES, Finish, observe
-from trtbuild.calibration.sources import Data
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike, locked, sidecar
 from trtbuild.model.load import Model, load_model

@@ -6,12 +6,14 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from trtbuild.artifact.manifest import ENGINE_SUFFIXES, read_manifest
+from trtbuild.artifact.storage import ENGINE_SUFFIXES, read_manifest
 from trtbuild.calibration import shape_logs
 from trtbuild.calibration.arrays import read_arrays
+from trtbuild.calibration.data import LOADER, Data, Item, data_files, items_of
+from trtbuild.calibration.finding import LOG_SUFFIXES
 from trtbuild.calibration.image_options import Images
 from trtbuild.calibration.loaders import Loader
-from trtbuild.calibration.sources import LOADER, Data, Item, Samples, data_files, items_of
+from trtbuild.calibration.sources import Samples
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
@@ -85,7 +87,7 @@ def _keys(item: object, known: Sequence[str]) -> list[str]:
         file = data_files(str(item))[0]
         if match := LOADER.fullmatch(str(item)):
             item = next(iter(Loader(Path(file), match[2] or "load_data")), None)
-        elif file.lower().endswith(shape_logs.SUFFIXES):
+        elif file.lower().endswith(LOG_SUFFIXES):
             row = next(shape_logs.rows(Path(file), known), (0, {}))[1]
             item = {shape_logs.column(heading, known): None for heading in row}
         elif file.lower().endswith(".npz"):

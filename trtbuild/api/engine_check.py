@@ -47,7 +47,11 @@ def check_engine(shop: Workshop, draft: Draft, runner: Runner) -> Draft:
         faults = list(dict.fromkeys(verdict.faults))
         return None if failing is None else Failure(faults, failing, reference.tolerance)
 
-    other = "--no-tf32" if options.precision == "fp32" and options.tf32 else "another --precision"
+    other = (
+        "another --precision"
+        if options.number_format.is_reduced or options.is_exact
+        else "--no-tf32"
+    )
     hint = f"try {other}; raise --tolerance; or build with --no-check, and run `verify --bisect`"
     draft, remedies = remedied(shop, draft, check, hint)
     checked, why = latest[0]

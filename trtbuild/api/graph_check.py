@@ -8,22 +8,20 @@ import time
 from collections.abc import Iterator
 from dataclasses import replace
 
-import onnx_ir as ir
-
-from trtbuild.api.recipe import Recipe
-from trtbuild.api.shaping import Shaping
 from trtbuild.artifact.manifest import Checked
+from trtbuild.calibration.picks import Picks
 from trtbuild.compiler.analysis.support import float64_nodes
-from trtbuild.compiler.passes.append_nms import append_nms
-from trtbuild.compiler.pipeline import BY_THE_CHECK, Prepared, Rewritten, finish, rewrite
-from trtbuild.compiler.policy import Choice
+from trtbuild.compiler.decisions import Decisions
+from trtbuild.compiler.passes.append_nms import with_nms
+from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
+from trtbuild.compiler.precision.named import BY_THE_CHECK
+from trtbuild.compiler.unit import Unit
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.ort import RunError, UnrunnableError
 from trtbuild.cpu.rounding import round_float64
 from trtbuild.errors import CheckError
 from trtbuild.model.edit import clone, expose
-from trtbuild.options import BuildOptions
-from trtbuild.progress import Progress, silent
+from trtbuild.progress import Progress
 from trtbuild.verification.fewest import ever_fewer
 from trtbuild.verification.reference import Reference, Verdict, default_tolerance
 
@@ -35,33 +33,28 @@ _LISTED = 5
 
 
 class GraphCheck:
-    def __init__(
-        self, model: ir.Model, shaping: Shaping, options: BuildOptions, choice: Choice
-    ) -> None:
-        """`model` is normalised and not yet rewritten. It is not kept."""
-        self._original, self._shaping = clone(model), shaping
-        self._options, self._choice = options, choice
-        model, appended = clone(model), options.appended_nms()
-        tolerance = options.tolerance
+    def __init__(self, unit: Unit, picks: Picks) -> None:
+        """Keep a copy of `unit`, which no pass has run on yet."""
+        self._original, self._picks = unit.varied(unit.decisions), picks
+        options = self._options = unit.options
+        model, appended, tolerance = clone(unit.model), options.appended_nms(), options.tolerance
         self.reference = Reference(
-            append_nms(model, *appended) if appended else model,
-            shaping.picks.samples(),
-            default_tolerance(model, options.precision) if tolerance is None else tolerance,
+            with_nms(model, *appended) if appended else model,
+            picks.samples(),
+            default_tolerance(model, unit.precision) if tolerance is None else tolerance,
         )
         self._order = list(range(len(self.reference.samples)))
         self._deadline, self._notes = 0.0, list[str]()
 
-    def run(
-        self, prepared: Prepared, recipe: Recipe, progress: Progress
-    ) -> tuple[Prepared, Recipe, Checked]:
-        """Return the graph to build, which may be a mended one, and the recipe that makes it."""
+    def run(self, unit: Unit, progress: Progress) -> tuple[Unit, Checked]:
+        """Return the compiled unit, or a mended one, and what was checked."""
         progress("Checking the graph", 0, None)
         self._deadline = time.monotonic() + self._options.check_seconds
-        verdict = self._first_verdict(prepared)
+        verdict = self._first_verdict(unit)
         if verdict.faults:
             log.info("the rewritten graph differs, so it is being mended: %s", verdict.faults[0])
             self._deadline = time.monotonic() + self._options.check_seconds
-            prepared, recipe, verdict = self._mended(prepared, recipe, verdict, progress)
+            unit, verdict = self._mended(unit, verdict, progress)
         scores = (answer.get("det_scores") for answer in self.reference.answers)
         if self._options.append_nms and any(x is not None and x.max(initial=0) > 1 for x in scores):
             log.warning("--append-nms gives scores above 1; see --nms-classes")
@@ -69,20 +62,20 @@ class GraphCheck:
         self._notes += [excuse(name) for name in sorted(verdict.excused)]
         checked = Checked(
             len(self._order),
-            self._shaping.picks.offered,
+            self._picks.offered,
             self.reference.tolerance,
             verdict.error,
             self._notes,
-            list(recipe.dropped),
+            list(unit.decisions.dropped),
         )
-        return prepared, recipe, checked
+        return unit, checked
 
-    def _first_verdict(self, prepared: Prepared) -> Verdict:
+    def _first_verdict(self, unit: Unit) -> Verdict:
         """The samples that it has no time for, or that the original cannot run, are left out."""
         verdicts: list[Verdict] = []
         try:
             self.reference.answer(0, self._deadline)
-            verdicts.extend(self._verdicts(prepared, 1.0))
+            verdicts.extend(self._verdicts(unit, 1.0))
         except TimeoutError:
             limit = self._options.check_seconds
             self._notes.append(f"further samples, as --check-seconds {limit:g} ran out")
@@ -94,15 +87,13 @@ class GraphCheck:
             log.warning("not checked: %s", self._notes[0])
         return joined(verdicts)
 
-    def _verdicts(
-        self, prepared: Prepared, share: float, *, exact: bool = False
-    ) -> Iterator[Verdict]:
+    def _verdicts(self, unit: Unit, share: float, *, exact: bool = False) -> Iterator[Verdict]:
         """With `exact`, float64 is kept even where TensorRT would not keep it."""
-        model = clone(prepared.model)
+        model = clone(unit.model)
         if not exact:
-            round_float64(model.graph, float64_nodes(model.graph) if self._choice.is_bundle else ())
+            round_float64(model.graph, float64_nodes(model.graph) if unit.is_bundle else ())
         expose(model.graph, self.reference.watched)
-        executor, rounds = Executor(model, literal=True), self._options.precision != "fp32"
+        executor, rounds = Executor(model, literal=True), unit.precision.is_reduced
         for number in self._order:
             self.reference.answer(number, self._deadline)
             sample = self.reference.samples[number]
@@ -113,31 +104,27 @@ class GraphCheck:
             else:
                 yield self.reference.judge(number, results, rounds=rounds, share=share)
 
-    def _passing(
-        self, prepared: Prepared, share: float = 1.0, exact: bool = False
-    ) -> Verdict | None:
+    def _passing(self, unit: Unit, share: float = 1.0, exact: bool = False) -> Verdict | None:
         verdicts = []
-        for place, verdict in enumerate(self._verdicts(prepared, share, exact=exact)):
+        for place, verdict in enumerate(self._verdicts(unit, share, exact=exact)):
             if verdict.faults:  # The sample that failed is the likeliest to fail again.
                 self._order.insert(0, self._order.pop(place))
                 return None
             verdicts.append(verdict)
         return joined(verdicts)
 
-    def _mended(
-        self, prepared: Prepared, recipe: Recipe, failure: Verdict, progress: Progress
-    ) -> tuple[Prepared, Recipe, Verdict]:
+    def _mended(self, unit: Unit, failure: Verdict, progress: Progress) -> tuple[Unit, Verdict]:
         best, tried, is_whole = None, [], False
         hint = "raise --tolerance if that error is harmless, or build with --no-check"
-        used = [*prepared.rewrites]
+        used, decided = [*unit.report.rewrites], unit.decisions
         with contextlib.suppress(TimeoutError):
-            if float64_nodes(prepared.model.graph) and self._passing(prepared, exact=True):
+            if float64_nodes(unit.model.graph) and self._passing(unit, exact=True):
                 tried.append("TensorRT computes float64 in float32, and the model needs more")
                 hint = "build a bundle (.trtb), which runs such nodes on the host"
                 used, is_whole = [], True
             drops = [[], *([name] for name in used), *([used] if used[1:] else [])]
             for dropped in drops if not tried else ():
-                varied = replace(recipe, dropped=[*recipe.dropped, *dropped])
+                varied = replace(decided, dropped=[*decided.dropped, *dropped])
                 tried += [f"tried without: {', '.join(dropped)}"] if dropped else []
                 for best in self._remedies(varied, bool(dropped), progress):  # noqa: B007
                     pass
@@ -151,30 +138,29 @@ class GraphCheck:
                 *(tried if is_whole else ["--check-seconds ran out before a remedy was found"]),
                 hint=hint,
             )
-        _say(best[1], recipe, is_whole)
+        _say(best[0].decisions, decided, is_whole)
         return best
 
     def _remedies(
-        self, recipe: Recipe, is_new: bool, progress: Progress
-    ) -> Iterator[tuple[Prepared, Recipe, Verdict]]:
+        self, decided: Decisions, is_new: bool, progress: Progress
+    ) -> Iterator[tuple[Unit, Verdict]]:
         """Yield ever cheaper ones."""
-        if not is_new and self._options.precision == "fp32":
+        if not is_new and not self._original.precision.is_reduced:
             return
-        settings = self._shaping, self._options
-        start: Rewritten = rewrite(clone(self._original), *settings, recipe, silent, self._choice)
-        passed: list[tuple[Prepared, Recipe, Verdict]] = []
+        start = run_passes(self._original.varied(decided), PASSES[:ROUNDING])
+        passed: list[tuple[Unit, Verdict]] = []
 
         def passes(names: list[str], share: float = _MARGIN) -> bool:
             progress("Mending the graph", 0, None)
-            varied = replace(recipe, mended=[*recipe.mended, *names])
-            prepared = finish(replace(start, model=clone(start.model)), *settings, varied)
-            if verdict := self._passing(prepared, share):
-                passed[:] = [(prepared, varied, verdict)]
+            varied = replace(decided, mended=[*decided.mended, *names])
+            unit = run_passes(start.varied(varied), PASSES[ROUNDING:])
+            if verdict := self._passing(unit, share):
+                passed[:] = [(unit, verdict)]
             return verdict is not None
 
         if is_new and passes([], 1.0):
             yield passed[0]
-        elif self._options.precision != "fp32":
+        elif start.precision.is_reduced:
             yield from (passed[0] for _ in ever_fewer(list(start.model.graph), passes))
 
 
@@ -190,10 +176,10 @@ def joined(verdicts: list[Verdict]) -> Verdict:
     )
 
 
-def _say(recipe: Recipe, before: Recipe, is_whole: bool) -> None:
-    if dropped := recipe.dropped[len(before.dropped) :]:
+def _say(decided: Decisions, before: Decisions, is_whole: bool) -> None:
+    if dropped := decided.dropped[len(before.dropped) :]:
         log.warning("left out, as it changed the model's answers: %s", ", ".join(dropped))
-    if names := recipe.mended[len(before.mended) :]:
+    if names := decided.mended[len(before.mended) :]:
         log.warning(
             "%d kept in FP32, %s: %s%s%s",
             len(names),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
-from trtbuild.calibration.sources import Data, data_files, paths_of
+from trtbuild.calibration.data import Data, data_files, paths_of
 from trtbuild.errors import TrtbuildError
 from trtbuild.files import PathLike
 from trtbuild.model.outline import EXTERNAL_KEY

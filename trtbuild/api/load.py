@@ -5,11 +5,13 @@ from __future__ import annotations
 import functools
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from trtbuild import ownership
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
+from trtbuild.runtime.opening import open_session
 from trtbuild.runtime.session import MAX_GROWTH, Session, Specialization, is_onnx
 
 
@@ -38,21 +40,20 @@ def load(
         from trtbuild.api.inputs import files_read
 
         ownership.check_outputs([(record, ownership.RANGES)], files_read(path, *plugin_libraries))
-    if is_onnx(path):
-        from trtbuild.runtime.cpu_session import CpuSession
-
-        if rebuild:
-            raise InputError(f"{path} is a model, not an engine", hint="leave --rebuild out")
-        return CpuSession(path, record=record)
-    from trtbuild.runtime.gpu_session import GpuSession
-
+    if rebuild and is_onnx(path):
+        raise InputError(f"{path} is a model, not an engine", hint="leave --rebuild out")
     start = functools.partial(
-        GpuSession, graphs=graphs, specialization=specialization, plugin_libraries=plugin_libraries
+        open_session,
+        graphs=graphs,
+        specialization=specialization,
+        plugin_libraries=plugin_libraries,
     )
     session = start(path, device=device, stream=stream, record=record, progress=progress)
     if not rebuild:
         return session
     from trtbuild.api.rebuild import GrowingSession
+    from trtbuild.runtime.gpu_session import GpuSession
 
-    again = functools.partial(start, stream=session.stream.handle)
+    assert isinstance(session, GpuSession)
+    again: Any = functools.partial(start, stream=session.stream.handle)
     return GrowingSession(path, session, again, max_growth, plugin_libraries)

@@ -11,10 +11,11 @@ from typing import TypeVar
 
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.shaping import declare_inputs
-from trtbuild.api.staging import copy_engine, workshop
+from trtbuild.api.staging import workshop
 from trtbuild.api.verify import verify
 from trtbuild.artifact import fingerprint
-from trtbuild.artifact.manifest import Manifest, read_manifest
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import read_manifest
 from trtbuild.compiler.analysis.headroom import Widener
 from trtbuild.compiler.analysis.runnable import Runnable
 from trtbuild.compiler.normalise import normalise
@@ -22,7 +23,7 @@ from trtbuild.errors import CheckError, InputError
 from trtbuild.files import PathLike, locked
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.model.load import Model, load_model
-from trtbuild.options import BuildOptions
+from trtbuild.options.build import BuildOptions
 from trtbuild.progress import silent
 from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.gpu_session import GpuSession
@@ -33,6 +34,10 @@ from trtbuild.shapes.statistics import Collection
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
+_REMADE = (
+    "profiles", "segments", "buffers", "outputs", "kernels", "fusions", "coverage", "regions",
+    "batched", "unbatched_because",
+)  # fmt: skip
 
 
 def source_model(engine: Path, manifest: Manifest) -> Model:
@@ -75,31 +80,21 @@ def grow(
         recipe = replace(Recipe.of(old), profiles=[*old.profiles[:-1], last], collection=collected)
         with workshop(model.path, engine, options, silent) as shop:
             draft = shop.draft(recipe)
-            made = draft.manifest
-            new = replace(old, profiles=made.profiles, segments=made.segments, buffers=made.buffers)
-            new = replace(
-                new,
-                outputs=made.outputs,
-                kernels=made.kernels,
-                fusions=made.fusions,
-                coverage=made.coverage,
-                grown_from=first,
-                batched=made.batched,
-                unbatched_because=made.unbatched_because,
-                checked=old.checked and replace(old.checked, gpu=None, gpu_error=None),
-            )
-            copy_engine(draft.path, draft.path, new)
+            made = {name: getattr(draft.manifest, name) for name in _REMADE}
+            checked = old.checked and replace(old.checked, gpu=None, gpu_error=None)
+            new = replace(old, **made, grown_from=first, checked=checked)
+            draft = replace(draft, manifest=new)
             if old.verified:
                 _verify_corners(draft.path, model.path, old.verified.tolerance, options)
             accept(draft.path)
             if ranges:
                 before, after = (
-                    fingerprint.of_request(model.digest, whole, engine, options, state)["ranges"]
+                    fingerprint.of_ranges(state, model.digest, whole, engine, old.options)["ranges"]
                     for state in _extend_ranges(ranges, whole, grown)
                 )
                 if before == old.fingerprint.get("ranges"):  # One that was stale stays so.
                     new = replace(new, fingerprint=old.fingerprint | {"ranges": after})
-            copy_engine(draft.path, engine, new)
+            draft.write(engine, new)
     return True
 
 

@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.calibration.picks import Picks
+from trtbuild.compiler.decisions import Decisions
+from trtbuild.options.build import BuildOptions
+from trtbuild.progress import Progress
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 from trtbuild.shapes.statistics import Collection
@@ -17,16 +21,11 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(Decisions):
     collection: Collection | None = None
     """So that the data is run only once."""
     profiles: Sequence[Ranges] = ()
     inputs: Sequence[TensorSpec] = ()
-    kept_in_fp32: Mapping[str, Sequence[str]] | None = None
-    """If given, these stay in FP32 whatever the magnitudes say, and no others."""
-    repaired: Sequence[str] = ()
-    """Further nodes for FP32."""
-    tuned: Mapping[str, bool] = field(default_factory=dict)
     exposed: Sequence[str] = ()
     """Tensors to make outputs too."""
     traced: bool = False
@@ -35,10 +34,6 @@ class Recipe:
     """The samples to check it on."""
     reference: Reference | None = None
     """The model's answers to them, once the graph has been checked."""
-    mended: Sequence[str] = ()
-    """Nodes of the rewritten graph that the check keeps in FP32."""
-    dropped: Sequence[str] = ()
-    """Rewrites that the check leaves out."""
 
     @classmethod
     def of(cls, manifest: Manifest) -> Recipe:
@@ -46,5 +41,16 @@ class Recipe:
         tuned = {
             name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
         }
-        recipe = cls(None, manifest.profiles, manifest.inputs, manifest.kept_in_fp32, (), tuned)
-        return replace(recipe, dropped=manifest.checked.dropped if manifest.checked else ())
+        dropped = manifest.checked.dropped if manifest.checked else ()
+        recipe = cls(manifest.kept_in_fp32, tuned=tuned, dropped=dropped)
+        return replace(recipe, profiles=manifest.profiles, inputs=manifest.inputs)
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a build was asked to do."""
+
+    model: Path
+    output: Path
+    options: BuildOptions
+    progress: Progress

@@ -67,7 +67,7 @@ def remedied(shop: Workshop, draft: Draft, check: Check, hint: str) -> tuple[Dra
             if not (failure := check(draft, "none")):
                 specialization = "none"
                 break
-        if shop.options.precision == "fp32" or len(draft.recipe.repaired) > 64 or not left:
+        if not shop.options.number_format.is_reduced or len(draft.recipe.repaired) > 64 or not left:
             break
         found = bisect_engine(shop, draft.recipe, failure.feed, failure.tolerance, "none")
         fresh = [

@@ -13,25 +13,16 @@ import numpy as np
 
 from trtbuild import interrupts, ownership
 from trtbuild.api.inputs import files_read
-from trtbuild.calibration.sample import Sample
-from trtbuild.calibration.sources import Data, Samples
-from trtbuild.errors import InputError
+from trtbuild.calibration.data import Data
+from trtbuild.calibration.sources import Samples
 from trtbuild.files import check_writable, os_error
 from trtbuild.progress import Progress, silent
-from trtbuild.runtime.session import Session
+from trtbuild.runtime.session import Session, run_sample
 from trtbuild.shapes.feeds import Feed
 
 log = logging.getLogger(__name__)
 
 _RESULT = re.compile(r"\d{6,}\.npz")
-
-
-def run_sample(session: Session, sample: Sample) -> Feed:
-    try:
-        return session.run(sample.feed)
-    except InputError as error:
-        error.message = f"{sample.source}: {error.message}"
-        raise
 
 
 def run_to_folder(session: Session, data: Data, folder: Path, progress: Progress = silent) -> int:

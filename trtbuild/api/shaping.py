@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import shlex
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -19,10 +19,10 @@ from trtbuild.errors import InputError
 from trtbuild.model.dependence import analyse
 from trtbuild.model.load import Model
 from trtbuild.model.structure import name_of
-from trtbuild.options import BuildOptions
+from trtbuild.options.build import BuildOptions
 from trtbuild.progress import Progress
 from trtbuild.shapes.profiles import MissingShapesError, profile_from_ranges, profile_from_shapes
-from trtbuild.shapes.ranges import Ranges, envelope, nearest_excesses, varies
+from trtbuild.shapes.ranges import Ranges, nearest_excesses, varies
 from trtbuild.shapes.signature import TensorSpec, dynamic_axes
 from trtbuild.shapes.splitting import split
 from trtbuild.shapes.statistics import Collection, Statistics
@@ -30,23 +30,10 @@ from trtbuild.shapes.statistics import Collection, Statistics
 log = logging.getLogger(__name__)
 
 
-@dataclass(frozen=True)
-class Shaping:
-    profiles: list[Ranges]
-    collection: Collection
-    """Empty for shapes given by hand. Its statistics, if any, are of this very model."""
-    picks: Picks = field(default_factory=Picks)
-
-    @property
-    def profile(self) -> Ranges:
-        """The bounds of them all."""
-        return envelope(self.profiles)
-
-
 def settle_shapes(
     model: Model, options: BuildOptions, recipe: Recipe, progress: Progress
-) -> Shaping:
-    """Also normalises the model, and shows that it runs at each profile's corners."""
+) -> Recipe:
+    """Normalise the model, and return the recipe with profiles at whose corners it runs."""
     picks = recipe.picks or Picks()
     is_picking = options.is_checked and not recipe.picks
     from_data = picks if is_picking and options.verify_data is None else None
@@ -78,7 +65,9 @@ def settle_shapes(
             runnable.check(profile)
     if is_picking and options.verify_data is not None:
         _pick(model, options, profiles, picks)
-    return Shaping(profiles, collection or Collection({}), picks)
+    return replace(
+        recipe, collection=collection, profiles=profiles, inputs=model.inputs, picks=picks
+    )
 
 
 def _pick(model: Model, options: BuildOptions, profiles: list[Ranges], picks: Picks) -> None:

@@ -8,31 +8,44 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from trtbuild.api.recipe import Recipe
-from trtbuild.artifact.backends import Backend, choose
-from trtbuild.artifact.manifest import Manifest, read_segments, write_engine
+from trtbuild.api.recipe import Recipe, Request
+from trtbuild.artifact.backends import choose
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import write_engine
 from trtbuild.backend.builder import Builder
 from trtbuild.files import os_error
-from trtbuild.gpu.devices import Gpu, find_gpu
-from trtbuild.options import BuildOptions
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.options.build import BuildOptions
+from trtbuild.options.builder import targets
 from trtbuild.progress import Progress
 
 
 @dataclass(frozen=True)
 class Draft:
-    path: Path
+    """A built engine, which has not reached its place."""
+
+    name: Path
+    files: list[Path]
     manifest: Manifest
     recipe: Recipe
     graph: Path | None
     """The rewritten model, if it was asked for."""
 
+    @property
+    def path(self) -> Path:
+        """A copy in the staging folder, which is written only if someone wants to run it."""
+        if not self.name.exists():
+            self.write(self.name, self.manifest)
+        return self.name
+
+    def write(self, path: Path, manifest: Manifest) -> None:
+        write_engine(path, manifest, [file.read_bytes() for file in self.files])
+
 
 @dataclass(frozen=True)
-class Workshop:
-    model: Path
-    output: Path
-    options: BuildOptions
-    progress: Progress
+class Workshop(Request):
+    """A temporary folder in which one request's engines are built."""
+
     folder: Path
 
     def draft(self, recipe: Recipe) -> Draft:
@@ -41,28 +54,14 @@ class Workshop:
         options.check(backend)
         folder = Path(tempfile.mkdtemp(dir=self.folder))
         graph = folder / "graph" / Path(options.save_onnx).name if options.save_onnx else None
-        with Builder(
-            backend,
-            self.progress,
-            options.device,
-            tf32=options.tf32,
-            traced=recipe.traced,
-            timeout=options.builder_timeout,
-        ) as builder:
+        with Builder(backend, options, self.progress, traced=recipe.traced) as builder:
             # Imported here, so that TensorRT and ONNX load side by side.
             from trtbuild.api.assemble import assemble
 
-            manifest, files, recipe = assemble(
-                self.model,
-                self.output,
-                replace(options, save_onnx=graph),
-                recipe,
-                builder,
-                self.progress,
-            )
-            manifest = replace(manifest, targets=targets(backend, options, gpu))
-            write_engine(folder / self.output.name, manifest, [file.read_bytes() for file in files])
-        return Draft(folder / self.output.name, manifest, recipe, graph)
+            manifest, files, recipe = assemble(self, recipe, builder, graph)
+            files = [file.rename(folder / f"{number}") for number, file in enumerate(files)]
+        manifest = replace(manifest, targets=targets(backend, options, gpu))
+        return Draft(folder / self.output.name, files, manifest, recipe, graph)
 
 
 @contextmanager
@@ -75,12 +74,3 @@ def workshop(
         raise os_error("make a temporary folder (TMPDIR chooses where)", error) from error
     with temporary as folder:
         yield Workshop(model, output, options, progress, Path(folder))
-
-
-def targets(backend: Backend, options: BuildOptions, gpu: Gpu | None) -> tuple[str, ...]:
-    return tuple(options.targets) if backend.is_rtx or gpu is None else (gpu.target,)
-
-
-def copy_engine(source: Path, output: Path, manifest: Manifest) -> None:
-    """Check `source` against `manifest`, and write it to `output` with that manifest."""
-    write_engine(output, manifest, read_segments(source, manifest))

@@ -9,8 +9,9 @@ from dataclasses import replace
 from trtbuild.api.bench import bench
 from trtbuild.api.staging import Draft, Workshop
 from trtbuild.artifact.bundle import is_bundle
-from trtbuild.artifact.manifest import FUSIONS, Tuning
+from trtbuild.artifact.manifest import Tuning
 from trtbuild.errors import MachineError
+from trtbuild.plugins import FUSIONS
 from trtbuild.shapes.feeds import synthesise
 from trtbuild.shapes.ranges import Point, nearest_excesses
 

@@ -8,23 +8,24 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from trtbuild import records
-from trtbuild.api.load import load
+from trtbuild import serial
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.run import run_sample
 from trtbuild.api.staging import workshop
 from trtbuild.calibration.arrays import read_arrays
+from trtbuild.calibration.data import Data, array_files
 from trtbuild.calibration.sample import Sample
-from trtbuild.calibration.sources import Data, Samples, array_files
+from trtbuild.calibration.sources import Samples
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
-from trtbuild.options import BuildOptions
+from trtbuild.options.build import BuildOptions
+from trtbuild.precisions import PRECISIONS, TF32_TOLERANCE
 from trtbuild.progress import Progress, silent
-from trtbuild.runtime.session import Session, Specialization
+from trtbuild.runtime.opening import open_session
+from trtbuild.runtime.session import Session, Specialization, run_sample
 from trtbuild.shapes.feeds import Feed, synthesise
 from trtbuild.shapes.ranges import CORNERS, Point, varies
 from trtbuild.verification.cases import Case, Cases
-from trtbuild.verification.compare import TOLERANCES, Departure
+from trtbuild.verification.compare import Departure
 
 log = logging.getLogger(__name__)
 
@@ -36,7 +37,7 @@ class Verification:
     cases: list[Case]
     departure: Departure | None = None
     """With `bisect`, where the first failing case goes wrong."""
-    first_failure: Feed | None = field(default=None, repr=False, metadata=records.UNSTORED)
+    first_failure: Feed | None = field(default=None, repr=False, metadata=serial.UNSTORED)
 
     def faults(self) -> list[str]:
         return [
@@ -85,8 +86,8 @@ def verify(
     if loads is not None and loads < 1:
         raise InputError(f"verify cannot load the engine {loads} times", hint="give 1 or more")
     start = functools.partial(
-        load,
-        engine,
+        open_session,
+        Path(engine),
         device=device,
         specialization=specialization,
         plugin_libraries=plugin_libraries,
@@ -123,18 +124,15 @@ def verify(
     result = Verification(failure is None, limit, cases.results, None, failure)
     if not (bisect and model and failure):
         return result
-    from trtbuild.api import bisect as search
+    from trtbuild.api.bisect import bisect_engine
+    from trtbuild.verification.bisect import bisect_graph
 
     if (manifest := session.manifest) is None:
-        return replace(
-            result, departure=search.bisect_graph(Path(engine), Path(model), failure, limit)
-        )
+        return replace(result, departure=bisect_graph(Path(engine), Path(model), failure, limit))
     options = replace(BuildOptions.of(manifest, plugin_libraries), device=device or 0)
     with workshop(Path(model), Path(engine), options, progress) as shop:
         strategy = specialization or manifest.specialization
-        found = search.bisect_engine(
-            shop, Recipe.of(manifest), failure, limit, strategy, cases.history
-        )
+        found = bisect_engine(shop, Recipe.of(manifest), failure, limit, strategy, cases.history)
     return replace(result, departure=found)
 
 
@@ -156,10 +154,8 @@ def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:
 
 
 def _tolerance(session: Session) -> float:
-    precision = session.precision
-    if precision == "fp32" and session.manifest and session.manifest.options.get("tf32"):
-        return TOLERANCES["tf32"]
-    return TOLERANCES[precision]
+    has_tf32 = session.manifest and session.manifest.options.get("tf32")
+    return max(PRECISIONS[session.precision].tolerance, TF32_TOLERANCE if has_tf32 else 0)
 
 
 def _from_model(path: Path, checked: Session) -> Callable[[Sample], Feed]:

@@ -8,22 +8,23 @@ import os
 from collections.abc import Collection as Names
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
-from trtbuild import __version__, records
+from trtbuild import plugins, serial
 from trtbuild.artifact.bundle import is_bundle
+from trtbuild.calibration.data import Data, data_files, items_of
 from trtbuild.calibration.image_options import Images
-from trtbuild.calibration.sources import data_files, items_of
 from trtbuild.files import file_digest, joint_digest
-from trtbuild.options import BuildOptions
-from trtbuild.plugins.compiler import FOLDER
-from trtbuild.shapes.statistics import Collection, Statistics, fits_fp16
+from trtbuild.precisions import PRECISIONS
+from trtbuild.shapes.statistics import Collection, fits_fp16
 
+FOLDER = Path(plugins.__file__).parent
 EXTERNAL = "external data "
 OPERATOR = "operator "
 
 
 def digest_of(value: object) -> str:
-    return hashlib.sha256(json.dumps(records.encode(value), sort_keys=True).encode()).hexdigest()
+    return hashlib.sha256(json.dumps(serial.plain(value), sort_keys=True).encode()).hexdigest()
 
 
 def of_model(digests: Mapping[str, str]) -> dict[str, str]:
@@ -32,40 +33,25 @@ def of_model(digests: Mapping[str, str]) -> dict[str, str]:
     return {"model": joint_digest(list(digests.values())), **parts}
 
 
-def of_request(
+def of_ranges(
+    collection: Collection,
     model_digest: str,
     inputs: Names[str],
     output: Path,
-    options: BuildOptions,
-    ranges: Collection | None,
+    options: Mapping[str, Any],
 ) -> dict[str, str]:
-    """`ranges` is what `options.ranges` holds. Only what the build would use of it counts."""
-    parts = {"trtbuild": __version__, "options": digest_of([is_bundle(output), options.recorded()])}
-    for library in options.plugin_libraries:
-        parts[f"plugin library {os.path.basename(library)}"] = file_digest(Path(library))
-    if options.data is not None:
-        parts["data"] = _of_data(options)
-    if ranges is not None:
-        used = {n: r for n, r in ranges.ranges.items() if n in inputs or is_bundle(output)}
-        parts["ranges"] = digest_of(used)
-        is_own = ranges.statistics and ranges.statistics.model_digest == model_digest
-        parts["statistics"] = digest_of(_used(ranges.statistics if is_own else None, options))
-    return parts
+    """Return the digests of what a build with those recorded options uses of a range file."""
+    used = {n: r for n, r in collection.ranges.items() if n in inputs or is_bundle(output)}
+    statistics, counts, fits = collection.statistics, None, None
+    if statistics and statistics.model_digest == model_digest:
+        counts = statistics.histogram if {"profiles", "tune"} & options.keys() else None
+        if PRECISIONS[options["precision"]].needs_magnitudes:
+            fits = {name: fits_fp16(size) for name, size in statistics.magnitudes.items()}
+    return {"ranges": digest_of(used), "statistics": digest_of([counts, fits])}
 
 
-def _used(statistics: Statistics | None, options: BuildOptions) -> object:
-    if statistics is None:
-        return None, None
-    needs_counts = options.profiles != 1 or options.tune
-    fits = {name: fits_fp16(size) for name, size in statistics.magnitudes.items()}
-    return (
-        statistics.histogram if needs_counts else None,
-        fits if options.precision == "fp16" else None,
-    )
-
-
-def _of_data(options: BuildOptions) -> str:
-    items = items_of(options.data) if options.data is not None else ()
+def of_data(data: Data) -> str:
+    items = items_of(data)
     paths = (
         [i.path if isinstance(i, Images) else i for i in items]
         if isinstance(items, Names)

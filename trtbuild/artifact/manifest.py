@@ -2,56 +2,30 @@
 
 from __future__ import annotations
 
-import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, field
-from pathlib import Path
-from typing import IO, Any, Literal
+from dataclasses import dataclass, field, replace
+from typing import Any, Literal
 
-from trtbuild import ownership, records
-from trtbuild.artifact import bundle
+from trtbuild import serial
 from trtbuild.artifact.backends import Backend
-from trtbuild.errors import InputError
-from trtbuild.files import os_error, read_text, replacing, sidecar, steady
+from trtbuild.artifact.segments import KINDS, Segment
+from trtbuild.plugins import FUSIONS
+from trtbuild.precisions import PRECISIONS
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 
 FORMAT = 1
-FUSIONS = ("nms", "topk", "fpn", "attention", "conv")
 PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
-ENGINE_SUFFIXES = (".engine", ".plan", ".trt", bundle.SUFFIX)
 _VERDICTS: dict[bool | None, str] = {True: "fused by TensorRT; ", False: "NOT fused by TensorRT; "}
-
-Precision = Literal["fp32", "fp16", "bf16"]
 
 
 @dataclass(frozen=True)
-class Segment:
-    """A single plan has only the first three fields. Sizes are as `symbolic.encode` writes them."""
+class Choice:
+    """What the policy chose for one region that a fusion found."""
 
-    kind: Literal["tensorrt", "kernel", "host"]
-    digest: str
-    """SHA-256 of its file. Two files cannot be replaced at once, so this detects a torn pair."""
-    size: int
-    inputs: list[str] | None = None
-    outputs: list[TensorSpec] | None = None
-    carriers: dict[str, Any] | None = None
-    """Further inputs, which are never read, and the length that the host gives to each."""
-    waits: bool | None = None
-    """Whether the host must wait for it to learn the shapes of its outputs."""
-
-    profiles: list[Ranges] | None = None
-    sized_by_data: bool | None = None
-    """Whether the shapes of a plan's inputs change with the data."""
-
-    operator: str | None = None
-    attributes: dict[str, Any] | None = None
-    operands: list[TensorSpec] | None = None
-    """A kernel's inputs in order, constants included."""
-    shape_values: list[list[Any]] | None = None
-
-    reasons: dict[str, str] | None = None
-    """Why each node is on the host."""
+    family: str
+    node: str
+    fused: bool
+    reason: str
 
 
 @dataclass(frozen=True)
@@ -124,7 +98,7 @@ class Checked:
 class Manifest:
     format: int
     backend: Backend
-    precision: Precision
+    precision: str
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
     profiles: list[Ranges]
@@ -165,9 +139,12 @@ class Manifest:
     None in a manifest from release 0.1.0.
     """
     unbatched_because: str | None = None
+    regions: list[Choice] | None = None
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}
+        if self.precision not in PRECISIONS:
+            raise ValueError(f"there is no precision '{self.precision}'")
         if not self.segments or not self.profiles:
             raise ValueError("it has no segments or no profiles")
         for profile in self.profiles:
@@ -191,6 +168,13 @@ class Manifest:
         return self.segments[0].inputs is None and any(self.fusions.values())
 
     @property
+    def headline(self) -> list[str]:
+        """Its precision, size, back end and targets, in words."""
+        size = sum(segment.size for segment in self.segments) / 2**20
+        targets = ", ".join(self.targets) or "sm80 and later"
+        return [self.precision.upper(), f"{size:,.1f} MiB", str(self.backend), f"for {targets}"]
+
+    @property
     def spread(self) -> dict[str, dict[int, int]]:
         return {
             name: dict(zip(*pair, strict=False))
@@ -198,70 +182,13 @@ class Manifest:
         }
 
     def to_json(self) -> str:
-        return records.dumps(self)
+        return serial.dumps(self)
 
     @classmethod
     def from_json(cls, text: str | bytes, source: str) -> Manifest:
-        return records.loads(cls, text, newest=FORMAT, source=source, hint="build the engine again")
-
-
-def read_manifest(engine: Path) -> Manifest:
-    if not engine.is_file():
-        raise InputError(f"no such engine: {engine}", hint="make it with `trtbuild build`")
-    if bundle.is_bundle(engine):
-        with bundle.opened(engine) as archive:
-            return Manifest.from_json(bundle.read_member(archive, bundle.MANIFEST), str(engine))
-    beside = sidecar(engine)
-    if not beside.is_file():
-        raise InputError(
-            f"{engine} has no manifest beside it",
-            hint=f"copy {beside.name} along with the engine, or build the engine again",
-        )
-    return Manifest.from_json(read_text(beside), str(beside))
-
-
-def write_engine(engine: Path, manifest: Manifest, contents: Sequence[bytes]) -> None:
-    if bundle.is_bundle(engine):
-        with replacing(engine) as (draft,), draft.open("wb") as file:
-            pack(file, manifest, contents)
-        return
-    ownership.check_sidecar(engine)
-    with replacing(engine, sidecar(engine)) as drafts:
-        drafts[0].write_bytes(contents[0])
-        drafts[1].write_bytes(manifest.to_json().encode())
-
-
-def pack(file: IO[bytes], manifest: Manifest, contents: Sequence[bytes]) -> None:
-    kinds = [segment.kind for segment in manifest.segments]
-    bundle.write_bundle(file, manifest.to_json(), list(zip(kinds, contents, strict=True)))
-
-
-def read_engine(engine: Path) -> tuple[Manifest, list[bytes]]:
-    with steady(engine):
-        manifest = read_manifest(engine)
-        return manifest, read_segments(engine, manifest)
-
-
-def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:
-    """Each segment's file, checked against its digest."""
-    if not bundle.is_bundle(engine):
-        return [read_plan(engine, manifest.segments[0])]
-    with bundle.opened(engine) as archive:
-        return [
-            bundle.read_member(archive, bundle.member(number, segment.kind), segment.digest)
-            for number, segment in enumerate(manifest.segments)
-        ]
-
-
-def read_plan(engine: Path, segment: Segment) -> bytes:
-    try:
-        plan = engine.read_bytes()
-    except OSError as error:
-        raise os_error(f"read {engine}", error) from error
-    if hashlib.sha256(plan).hexdigest() != segment.digest:
-        raise InputError(
-            f"{engine} is not the engine that its manifest describes",
-            "it is truncated or altered, or the two files come from different builds",
-            hint="copy both files again, or build the engine again",
-        )
-    return plan
+        with serial.parsed(
+            text, newest=FORMAT, source=source, hint="build the engine again"
+        ) as data:
+            manifest = serial.convert(data, cls)
+            segments = [serial.convert(own, KINDS[own["kind"]]) for own in data["segments"]]
+            return replace(manifest, segments=segments)

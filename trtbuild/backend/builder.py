@@ -17,13 +17,13 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from trtbuild import records
+from trtbuild import serial
 from trtbuild.artifact.backends import Backend
 from trtbuild.backend.tf32 import write as write_tf32
 from trtbuild.errors import MachineError
 from trtbuild.files import os_error
+from trtbuild.options.build import BuildOptions
 from trtbuild.progress import Progress, silent
-from trtbuild.settings import BuilderSettings
 from trtbuild.shapes.ranges import Ranges
 
 if TYPE_CHECKING:
@@ -39,17 +39,13 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
     def __init__(
         self,
         backend: Backend,
+        options: BuildOptions,
         progress: Progress = silent,
-        device: int = 0,
         *,
-        tf32: bool = True,
         traced: bool = False,
-        timeout: float | None = None,
     ) -> None:
-        """With `traced`, its plans can show the tensors between their kernels. It is killed when
-        one request has taken `timeout` seconds.
-        """
-        self._timeout = timeout
+        """Start the process. With `traced`, plans can show the tensors between their kernels."""
+        self._timeout, self._settings = options.builder_timeout, options.settings()
         self.backend = backend
         self._traced = traced
         self._progress = progress
@@ -70,13 +66,13 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stack.enter_context((self.folder / "stderr").open("wb")),
-                    env=self._environment(device, tf32),
+                    env=self._environment(options.device, options.tf32),
                     text=True,
                 )
             except OSError as error:
                 raise os_error("start the builder", error) from error
             self._cleanup = stack.pop_all()
-        self._send("start", **records.encode(backend))
+        self._send("start", **serial.plain(backend))
 
     def __exit__(self, *exception: object) -> None:
         self._process.kill()
@@ -121,9 +117,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         names = [node.name for node in model.graph]
         return (names.index(name) if name and names.count(name) == 1 else index), reason
 
-    def build(
-        self, model: ir.Model, profiles: Sequence[Ranges], settings: BuilderSettings
-    ) -> tuple[Path, dict[str, str]]:
+    def build(self, model: ir.Model, profiles: Sequence[Ranges]) -> tuple[Path, dict[str, str]]:
         """A plan in `self.folder`, and the types of its inputs and outputs."""
         from trtbuild.model.structure import all_nodes, describe, parsed_name
 
@@ -134,8 +128,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             "build",
             model=self._stage(model),
             plan=str(plan),
-            profiles=records.encode(profiles),
-            settings=records.encode(settings),
+            profiles=serial.plain(profiles),
+            settings=serial.plain(self._settings),
             traced=self._traced,
             described=bool(nodes),
         )
@@ -173,7 +167,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             expired.set()
             self._process.kill()
 
-        timer = threading.Timer(self._timeout or 0, expire)
+        timer = threading.Timer(self._timeout, expire)
         if self._timeout:
             timer.start()
         try:

@@ -9,17 +9,11 @@ import os
 import re
 import subprocess
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
-from trtbuild.errors import InputError, MachineError
+from trtbuild.errors import MachineError
 from trtbuild.files import PathLike
-
-
-def check_libraries(paths: Iterable[PathLike]) -> None:
-    for path in paths:
-        if not Path(path).is_file():
-            raise InputError(f"no such plugin library: {path}", hint="check --plugin-library")
+from trtbuild.options.builder import check_libraries
 
 
 def find_library(name: str) -> str:

@@ -14,10 +14,11 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.artifact.manifest import KernelUse, Segment
+from trtbuild.artifact.manifest import KernelUse
+from trtbuild.artifact.segments import KINDS, Kind, Segment
 from trtbuild.backend.builder import Builder
 from trtbuild.compiler.analysis.matching import explanation
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.partition.cut_ranges import CutRanges
 from trtbuild.compiler.partition.cutting import Piece, cut
 from trtbuild.compiler.partition.placement import Partition
@@ -29,7 +30,6 @@ from trtbuild.model.dependence import shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import constant, describe, name_of, parsed_name, signature
 from trtbuild.progress import Progress
-from trtbuild.settings import BuilderSettings
 from trtbuild.shapes import symbolic
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
@@ -45,23 +45,16 @@ class Built:
     """Of the plans' inputs and outputs, as TensorRT built them."""
     buffers: dict[str, int] | None = None
 
-    def add(self, file: Path, kind: Any, **details: Any) -> None:
+    def add(self, file: Path, kind: Kind, **details: Any) -> None:
         self.files.append(file)
-        self.segments.append(Segment(kind, file_digest(file), file.stat().st_size, **details))
+        self.segments.append(
+            KINDS[kind](digest=file_digest(file), size=file.stat().st_size, **details)
+        )
 
 
 def explained(node: ir.Node | None, reason: str) -> str:
     why = node and explanation(node)
     return f"{reason}; {why}" if why else reason
-
-
-def build_plan(
-    model: ir.Model, profiles: Sequence[Ranges], builder: Builder, settings: BuilderSettings
-) -> Built:
-    built = Built()
-    plan, built.dtypes = builder.build(model, profiles, settings)
-    built.add(plan, "tensorrt")
-    return built
 
 
 def build_bundle(
@@ -70,13 +63,12 @@ def build_bundle(
     collected: Ranges,
     faults: Faults,
     builder: Builder,
-    settings: BuilderSettings,
     progress: Progress,
 ) -> Built:
     """A node that parses, but that the builder then blames, goes to the host too."""
     while True:
         try:
-            return _build_bundle(model, profiles, collected, faults, builder, settings, progress)
+            return _build_bundle(model, profiles, collected, faults, builder, progress)
         except MachineError as error:
             blamed = re.search(r"(\S+?)(?:_\d+)? has no runners", str(error))
             names = {parsed_name(n): n for n in model.graph if n not in faults}
@@ -92,10 +84,9 @@ def _build_bundle(
     collected: Ranges,
     faults: Faults,
     builder: Builder,
-    settings: BuilderSettings,
     progress: Progress,
 ) -> Built:
-    sizes = Sizes(model)
+    sizes = shapes_of(model)
     partition = Partition(model, sizes, faults)
     pieces = cut(model, sizes, partition)
     ranges = [CutRanges(model, sizes, profile, collected) for profile in profiles]
@@ -128,7 +119,7 @@ def _build_bundle(
                 | {name: r.of_dims([dim]) for name, dim in piece.carriers.items()}
                 for r in ranges
             ]
-            file, dtypes = builder.build(piece.model, own, settings)
+            file, dtypes = builder.build(piece.model, own)
             built.dtypes |= dtypes
             details["outputs"] = [replace(s, dtype=dtypes[s.name]) for s in details["outputs"]]
             details |= {"profiles": own, **_dependence(piece, sizes)}
@@ -144,7 +135,7 @@ def kernel_uses(model: ir.Model, profiles: Sequence[Ranges], collected: Ranges) 
     ]
     if not ours:
         return []
-    sizes, found = Sizes(model), dict[str, KernelUse]()
+    sizes, found = shapes_of(model), dict[str, KernelUse]()
     for ranges in (CutRanges(model, sizes, profile, collected) for profile in profiles):
         for node, operator in ours:
             with contextlib.suppress(InputError):  # Then it is made ready at its first call.
@@ -164,7 +155,7 @@ def _specs(values: Sequence[ir.Value]) -> list[TensorSpec]:
     return [replace(spec, shape=None) for spec in signature(values)]
 
 
-def _dependence(piece: Piece, sizes: Sizes) -> dict[str, bool | None]:
+def _dependence(piece: Piece, sizes: ShapeAnalysis) -> dict[str, bool | None]:
     given, made = (
         sizes.inner_symbols(dim for value in values for dim in sizes.dims.get(value, ()))
         for values in (piece.inputs, piece.outputs)
@@ -176,7 +167,7 @@ def _dependence(piece: Piece, sizes: Sizes) -> dict[str, bool | None]:
     }
 
 
-def _kernel(node: ir.Node, sizes: Sizes, file: Path) -> dict[str, Any]:
+def _kernel(node: ir.Node, sizes: ShapeAnalysis, file: Path) -> dict[str, Any]:
     operator = operator_of(node)
     assert operator is not None
     inputs, stored = data_inputs(node, operator), io.BytesIO()
@@ -206,7 +197,9 @@ def _check_runs_on_the_host(piece: Piece, reasons: Mapping[ir.Node, str], builde
         ) from error
 
 
-def _share_buffers(pieces: Sequence[Piece], sizes: Sizes, ranges: CutRanges) -> dict[str, int]:
+def _share_buffers(
+    pieces: Sequence[Piece], sizes: ShapeAnalysis, ranges: CutRanges
+) -> dict[str, int]:
     """Each cut tensor's buffer. Tensors that are never live together share one."""
     last_read = {value: index for index, piece in enumerate(pieces) for value in piece.inputs}
     homes: dict[str, int] = {}

@@ -10,15 +10,15 @@ import sys
 from pathlib import Path
 from typing import Any, TextIO
 
-from trtbuild import plugins, records
+from trtbuild import plugins, serial
 from trtbuild.artifact.backends import Backend
 from trtbuild.backend import layers
 from trtbuild.backend.libraries import load_libraries
 from trtbuild.backend.log import Log
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error
+from trtbuild.options.builder import BuilderSettings
 from trtbuild.plugins.dtypes import numpy_name
-from trtbuild.settings import BuilderSettings
 from trtbuild.shapes.ranges import Ranges
 
 
@@ -77,7 +77,7 @@ class Worker:
 
         With `described`, also send the nodes that are in TensorRT's fused attention.
         """
-        options: BuilderSettings = records.decode(BuilderSettings, settings)
+        options = serial.convert(settings, BuilderSettings)
         network, parser = self._new_parser()
         if not parser.parse_from_file(model):
             raise MachineError(f"{self._backend} cannot parse the model", self._log.cause())
@@ -88,7 +88,7 @@ class Worker:
             network.mark_unfused_tensors_as_debug_tensors()
         if options.version_compatible:  # Some of ONNX's operators are plugins of TensorRT's own.
             config.plugins_to_serialize = parser.get_used_vc_plugin_libraries()
-        for ranges in records.decode(list[Ranges], profiles):
+        for ranges in serial.convert(profiles, list[Ranges]):
             config.add_optimization_profile(self._profile(network, ranges))
         cache = self._attach_timing_cache(config, options.timing_cache)
         monitor = config.progress_monitor = self._monitor()

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import re
 import warnings
 import zipfile
 import zlib
@@ -16,11 +15,11 @@ from typing import IO
 import numpy as np
 
 from trtbuild import limits
+from trtbuild.calibration.finding import PB_INPUT
 from trtbuild.errors import InputError
 from trtbuild.files import os_error
 from trtbuild.shapes.feeds import Array, Feed
 
-PB_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
 _DAMAGE = (
     ValueError, EOFError, RuntimeError, SyntaxError, TypeError, OverflowError, TokenError,
     zipfile.BadZipFile, zlib.error,

@@ -9,8 +9,6 @@ import re
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
-from trtbuild.calibration import shape_logs
-from trtbuild.calibration.arrays import PB_INPUT
 from trtbuild.errors import InputError
 
 ARRAYS, TEST_SETS, PICTURES, LOGS = KINDS = "arrays", "test data sets", "pictures", "shape logs"
@@ -18,6 +16,8 @@ ACCEPTED = (
     "give .npz or .npy files, pictures, test_data_set folders, .csv or .jsonl shape logs, "
     "a folder or glob of those, or file.py[:function]"
 )
+PB_INPUT = re.compile(r"input_(\d+)\.pb", re.IGNORECASE)
+LOG_SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _NO_PICTURES = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 """Pillow knows these, but hands them to another program or cannot decode them."""
 
@@ -35,7 +35,7 @@ def kind_of(path: str) -> str | None:
     suffix = os.path.splitext(path)[1].lower()
     if suffix in (".npz", ".npy"):
         return ARRAYS
-    if suffix in shape_logs.SUFFIXES:
+    if suffix in LOG_SUFFIXES:
         return LOGS
     if PB_INPUT.fullmatch(os.path.basename(path)):
         return TEST_SETS

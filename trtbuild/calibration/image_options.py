@@ -2,37 +2,41 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from trtbuild import flags
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 
 _RESIZE = re.compile(r"([1-9]\d{0,4})[x×]([1-9]\d{0,4})|(max:)?([1-9]\d{0,4})", re.IGNORECASE)
+_option = flags.section("Pictures (a float input gets pixels from 0 to 1)")
+_channels = functools.partial(_option, read=flags.numbers, metavar="R,G,B")
 
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions:
     """For a float input, pixels go from 0 to 1 before `mean` and `std` apply."""
 
-    resize: str | None = None
-    """`HxW`, `N` for the shorter side, or `max:N` to shrink the longer side to at most N."""
-    pad_to_multiple: int = 1
-    mean: Sequence[float] = (0.0,)
-    std: Sequence[float] = (1.0,)
-    bgr: bool = False
-    images_per_sample: int | None = None
-    """By default the model's batch size where it fixes one, or else 1."""
+    resize: str | None = _option(
+        None, "HxW, N for the shorter side, or max:N to shrink the longer.", metavar="SIZE",
+        read=flags.one(int, str),
+    )  # fmt: skip
+    pad_to_multiple: int = _option(1, "With zeros.", int, limits=(1, math.inf))
+    mean: Sequence[float] = _channels((0.0,), "Subtract this.", typed="0")
+    std: Sequence[float] = _channels((1.0,), "Then divide by this.", typed="1")
+    bgr: bool = _option(False, "Put blue first.", bool)
+    images_per_sample: int | None = _option(
+        None, "By default the model's fixed batch size, or else 1.", int, limits=(1, math.inf)
+    )
 
     def __post_init__(self) -> None:
         if self.resize is not None and not _RESIZE.fullmatch(str(self.resize)):
             raise InputError(f"--resize cannot take '{self.resize}'", hint="give HxW, N or max:N")
-        if self.pad_to_multiple < 1 or (self.images_per_sample or 1) < 1:
-            raise InputError(
-                "--pad-to-multiple or --images-per-sample is below 1", hint="give 1 or more"
-            )
+        flags.check(self)
         if not all(self.std) or not all(map(math.isfinite, (*self.mean, *self.std))):
             raise InputError(
                 "--mean or --std cannot be used", hint="give finite numbers, and no std of 0"

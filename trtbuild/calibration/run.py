@@ -12,10 +12,11 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+from trtbuild.calibration.data import Data
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.probe import Observation, Probe
 from trtbuild.calibration.sample import Sample
-from trtbuild.calibration.sources import Data, Samples
+from trtbuild.calibration.sources import Samples
 from trtbuild.calibration.spread import Spread
 from trtbuild.calibration.tally import Tally
 from trtbuild.cpu.ort import RunError

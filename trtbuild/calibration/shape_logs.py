@@ -24,7 +24,6 @@ from trtbuild.shapes.syntax import parse_shape
 
 log = logging.getLogger(__name__)
 
-SUFFIXES = (".csv", ".tsv", ".jsonl", ".ndjson")
 _SEPARATORS = ",;\t"
 _FORM = "write a header with the inputs' names and perhaps `count`, then rows such as 1x3x48x320"
 Row = dict[str, str]

@@ -6,43 +6,25 @@ import itertools
 import logging
 import operator
 import os
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from trtbuild.calibration import finding, shape_logs
 from trtbuild.calibration.arrays import read_arrays, read_test_data_set
+from trtbuild.calibration.data import LOADER, Data, Item, items_of
 from trtbuild.calibration.image_options import ImageOptions, Images
 from trtbuild.calibration.loaders import Loader
 from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
-from trtbuild.files import PathLike
 from trtbuild.shapes.feeds import Array, Feed, conform
 from trtbuild.shapes.signature import TensorSpec
 
 log = logging.getLogger(__name__)
 
-Item = PathLike | Images | Mapping[str, Any] | Array
-Data = Item | Iterable[Item]
-"""A path or a sample, or any iterable of them."""
 
-LOADER = re.compile(r"(.+\.py)(?::(\w+))?")
 _Pending = Callable[[], Sample]
-
-
-def items_of(data: Data) -> Iterable[Item]:
-    is_one = isinstance(data, str | os.PathLike | Images | Mapping | np.ndarray)
-    return [data] if is_one else data  # type: ignore[return-value, list-item]
-
-
-def with_image_options(data: Data, options: ImageOptions) -> Data:
-    items = items_of(data)
-    wrapped = (Images(x, options) if isinstance(x, str | os.PathLike) else x for x in items)
-    return list(wrapped) if isinstance(items, Sequence) else wrapped
 
 
 class _Files(list[str]):
@@ -161,20 +143,3 @@ def _grouped(items: Iterable[Item]) -> Iterator[tuple[int, object, ImageOptions]
         if isinstance(key, tuple):
             first.extend(file for _, (_, files, _) in group for file in files)
         yield number, first, options
-
-
-def paths_of(data: Data) -> list[str]:
-    """The paths and globs in it. An iterator is not spent on this."""
-    items = listed if isinstance(listed := items_of(data), list | tuple | set) else ()
-    given = (item.path if isinstance(item, Images) else item for item in items)
-    return [os.fspath(path) for path in given if isinstance(path, str | os.PathLike)]
-
-
-def data_files(text: str) -> list[str]:
-    """The files that a path or glob stands for. They are all of one kind."""
-    match = LOADER.fullmatch(text)
-    return [match[1]] if match else finding.find(text).files
-
-
-def array_files(paths: Iterable[str]) -> list[str]:
-    return [file for file in finding.walk(paths).files if finding.kind_of(file) == finding.ARRAYS]

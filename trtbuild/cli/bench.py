@@ -34,7 +34,7 @@ def command(
     engine: Path, data: tuple[str, ...], as_json: bool, verbose: bool, **options: Any
 ) -> None:
     """Time an engine on samples, or at its profile's corners."""
-    from trtbuild import records
+    from trtbuild import serial
     from trtbuild.api.bench import against, bench, read_benchmark
     from trtbuild.cli.terminal import reporting
     from trtbuild.project.reports import Outcome
@@ -48,7 +48,7 @@ def command(
     with reporting(verbose) as progress:
         result = bench(engine, samples if data else None, progress=progress, **options)
         compared = against(baseline, result, allowed) if baseline else []
-    click.echo(records.dumps(result).rstrip() if as_json else f"{engine}: {summary(result)}")
+    click.echo(serial.dumps(result).rstrip() if as_json else f"{engine}: {summary(result)}")
     outcomes = [
         Outcome(
             str(Point(r.shapes)),

@@ -34,16 +34,14 @@ def command() -> None:
 @common.as_json
 def info(folder: Path | None, as_json: bool) -> None:
     """Say where the cache is, and what it holds."""
-    from trtbuild import records
+    from trtbuild import serial
     from trtbuild.cli.summaries import count, mebibytes, table
 
     cache = _cache(folder)
     usage = cache.usage()
     rows = [(kind, count(own.files, "file"), mebibytes(own.bytes)) for kind, own in usage.items()]
     record = {"folder": str(cache.folder), **usage}
-    click.echo(
-        records.dumps(record).rstrip() if as_json else f"{cache.folder}\n{table(rows, '  ')}"
-    )
+    click.echo(serial.dumps(record).rstrip() if as_json else f"{cache.folder}\n{table(rows, '  ')}")
 
 
 @command.command()

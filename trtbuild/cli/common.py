@@ -2,14 +2,20 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 
+from trtbuild import flags
+from trtbuild.artifact.backends import Backend
+from trtbuild.calibration.data import Data, with_image_options
+from trtbuild.calibration.image_options import ImageOptions
+from trtbuild.options.builder import BuilderSettings
+
 if TYPE_CHECKING:
-    from trtbuild.calibration.sources import Data
     from trtbuild.project.reports import Outcome
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -22,26 +28,15 @@ DATA_HELP = (
 )
 
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
-verbose = click.option("-v", "--verbose", is_flag=True, help="Show TensorRT's whole log.")
+verbose = click.option("-v", "--verbose", is_flag=True, help="Show each pass, and TensorRT's log.")
 
 
 def data_argument(*, required: bool = True) -> Callable[[F], F]:
     return click.argument("data", nargs=-1, required=required, type=click.Path(readable=False))
 
 
-def plugin_library(option: Callable[..., Any]) -> Callable[[F], F]:
-    decorator: Callable[[F], F] = option(
-        "--plugin-library",
-        "plugin_libraries",
-        multiple=True,
-        metavar="FILE",
-        help="Load your own TensorRT plugins. Repeatable.",
-    )
-    return decorator
-
-
 def session_options(command: F) -> F:
-    command = plugin_library(click.option)(command)
+    command = option(BuilderSettings, "plugin_libraries", section="Options")(command)
     command = click.option(
         "--specialization",
         type=click.Choice(["eager", "none"]),
@@ -86,42 +81,47 @@ class _SectionOption(click.Option):
         self.section = section
 
 
-def section(title: str) -> Callable[..., Callable[[F], F]]:
-    """Like `click.option`, for the options under one heading."""
-    return lambda *names, **settings: click.option(
-        *names, cls=_SectionOption, section=title, **settings
+def option(options: type, name: str, section: str | None = None) -> Callable[[F], F]:
+    """Return the click option for one field of a dataclass of options."""
+    flag, default = flags.of(options)[name], getattr(options, name)
+
+    def read(context: click.Context, param: click.Parameter, value: Any) -> Any:
+        try:
+            return default if value in (None, ()) else flag.read(value)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from error
+
+    only = flag.only and f" {Backend(flag.only[0], 'only.')}"
+    shown: dict[str, Any] = {} if default in (None, ()) else {"default": flag.typed or default}
+    return click.option(
+        f"--{flag.name}" + f"/--no-{flag.name}" * (default is True),
+        name,
+        cls=_SectionOption,
+        section=section or flag.section,
+        type=click.Choice(flag.choices, case_sensitive=False) if flag.choices else flag.kind,
+        is_flag=flag.kind is bool,
+        multiple=flag.repeats,
+        metavar=flag.metavar or ("PATH" if flag.path else "N" if flag.kind is int else None),
+        help=flag.help + " Repeatable." * flag.repeats + (only or ""),
+        show_default=bool(default),
+        callback=read,
+        shell_complete=PATH.shell_complete if flag.path else None,
+        **shown,
     )
 
 
-def _numbers(context: click.Context, param: click.Parameter, text: str) -> tuple[float, ...]:
-    try:
-        return tuple(map(float, text.split(",")))
-    except ValueError:
-        raise click.BadParameter("give numbers with commas, as in 0.485,0.456,0.406") from None
+def options_of(kind: type) -> Callable[[F], F]:
+    """Give a command every flag of a dataclass of options, those of its bases last."""
+    names = [n for base in kind.__mro__ for n in vars(base).get("__annotations__", ())]
+    options: list[Any] = [option(kind, name) for name in reversed(names) if name in flags.of(kind)]
+    return lambda command: functools.reduce(lambda inner, add: add(inner), options, command)
 
 
-def image_options(command: F) -> F:
-    option = section("Pictures (a float input gets pixels from 0 to 1)")
-    numbers = {"callback": _numbers, "metavar": "R,G,B"}
-    for decorator in (
-        option("--images-per-sample", type=click.IntRange(1), metavar="N", help="The batch size."),
-        option("--bgr", is_flag=True, help="Put blue first."),
-        option("--std", default="1", help="Then divide by this.", **numbers),
-        option("--mean", default="0", help="Subtract this.", **numbers),
-        option(
-            "--pad-to-multiple", type=click.IntRange(1), default=1, metavar="N", help="With zeros."
-        ),
-        option("--resize", metavar="SIZE", help="HxW, N for the shorter side, or max:N."),
-    ):
-        command = decorator(command)
-    return command
+image_options: Callable[[Any], Any] = options_of(ImageOptions)
 
 
 def samples(data: Sequence[str], options: dict[str, Any]) -> Data:
     """Takes the options for pictures out of `options`."""
-    from trtbuild.calibration.image_options import ImageOptions
-    from trtbuild.calibration.sources import with_image_options
-
     given = {name: options.pop(name) for name in vars(ImageOptions())}
     return with_image_options(data, ImageOptions(**given))
 

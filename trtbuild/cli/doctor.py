@@ -13,13 +13,13 @@ from trtbuild.errors import MachineError
 @common.as_json
 def command(require_gpu: bool, as_json: bool) -> None:
     """Say which back end and GPU work together, and what to install."""
-    from trtbuild import records
+    from trtbuild import serial
     from trtbuild.api.doctor import diagnose
     from trtbuild.cli.summaries import table
 
     diagnosis = diagnose()
     if as_json:
-        click.echo(records.dumps(diagnosis), nl=False)
+        click.echo(serial.dumps(diagnosis), nl=False)
     else:
         gpus = [(f"GPU {gpu.index}", str(gpu)) for gpu in diagnosis.gpus]
         click.echo(table([*diagnosis.versions.items(), *gpus]) + "\n")

@@ -33,8 +33,8 @@ def command(
     **results: Path | None,
 ) -> None:
     """Describe a model, a range file or an engine. Needs no GPU."""
-    from trtbuild import records
-    from trtbuild.artifact.manifest import ENGINE_SUFFIXES
+    from trtbuild import serial
+    from trtbuild.artifact.storage import ENGINE_SUFFIXES
     from trtbuild.errors import InputError
 
     if any(results.values()) and not html:
@@ -61,7 +61,7 @@ def command(
         from trtbuild.project.flags import flags_for
 
         return click.echo(flags_for(flags, file, record, model))
-    return click.echo(records.dumps(record).rstrip() if as_json else f"{file}: {text}")
+    return click.echo(serial.dumps(record).rstrip() if as_json else f"{file}: {text}")
 
 
 def _model(path: Path) -> tuple[object, str]:
@@ -98,7 +98,7 @@ def _model(path: Path) -> tuple[object, str]:
 
 
 def _engine(path: Path, everything: bool) -> tuple[object, str]:
-    from trtbuild.artifact.manifest import read_engine
+    from trtbuild.artifact.storage import read_engine
     from trtbuild.cli.summaries import manifest_summary
 
     manifest, _ = read_engine(path)

@@ -7,7 +7,7 @@ from typing import Any
 
 import click
 
-from trtbuild import __version__, interrupts
+from trtbuild import interrupts
 from trtbuild.cli import (
     bench,
     build,
@@ -23,6 +23,7 @@ from trtbuild.cli import (
     verify,
 )
 from trtbuild.errors import MachineError, TrtbuildError
+from trtbuild.version import __version__
 
 
 class _Group(click.Group):

@@ -44,7 +44,7 @@ def merge(files: tuple[Path, ...], output: Path) -> None:
 @common.as_json
 def diff(before: Path, after: Path, everything: bool, as_json: bool) -> None:
     """List the ranges that differ; exit 1 if any do."""
-    from trtbuild import records
+    from trtbuild import serial
     from trtbuild.cli.summaries import count, table
     from trtbuild.shapes import merging
     from trtbuild.shapes.ranges import CORNERS, Range, format_shape
@@ -73,7 +73,7 @@ def diff(before: Path, after: Path, everything: bool, as_json: bool) -> None:
     lines = [f"the ranges of {count(len(changes), 'tensor')} differ"]
     lines += [table([["tensor", *CORNERS], *rows], "  ")] if rows else []
     lines += ["  --all lists those that are not inputs"] if len(shown) < len(changes) else []
-    click.echo(records.dumps(changes).rstrip() if as_json else "\n".join(lines))
+    click.echo(serial.dumps(changes).rstrip() if as_json else "\n".join(lines))
     click.get_current_context().exit(CheckError.exit_status if changes else 0)
 
 
@@ -87,7 +87,7 @@ def covers(
     source: Path, data: tuple[str, ...], model: Path | None, as_json: bool, **options: Any
 ) -> None:
     """Check that samples lie within the ranges; exit 1 if not."""
-    from trtbuild import records
+    from trtbuild import serial
     from trtbuild.api import covers as coverage
     from trtbuild.cli.summaries import count, table
     from trtbuild.cli.terminal import reporting
@@ -115,7 +115,7 @@ def covers(
         else f"{share(found.outside)} are outside"
     )
     lines = [f"{source}: {status}", *table(([line] for line in details), "  ").splitlines()]
-    click.echo(records.dumps(found).rstrip() if as_json else "\n".join(lines))
+    click.echo(serial.dumps(found).rstrip() if as_json else "\n".join(lines))
     report([Outcome(str(source), status, bool(found), details)])
     if not found:
         raise CheckError(

@@ -10,6 +10,7 @@ from rich.cells import cell_len
 
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES
+from trtbuild.artifact.segments import HostSegment, KernelSegment
 from trtbuild.errors import printable
 from trtbuild.shapes.distributions import alike, binned, distributions
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
@@ -77,9 +78,7 @@ def collection_summary(collection: Collection, *, everything: bool = False) -> s
 
 
 def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
-    size = sum(segment.size for segment in manifest.segments)
-    targets = ", ".join(manifest.targets) or "sm80 and later"
-    lines = [f"{manifest.precision.upper()}, {mebibytes(size)}, {manifest.backend}, for {targets}"]
+    lines = [", ".join(manifest.headline)]
     tensors = [("input", spec) for spec in manifest.inputs]
     lines.append(table(tensors + [("output", spec) for spec in manifest.outputs], "  "))
     for number, profile in enumerate(manifest.profiles):
@@ -142,10 +141,13 @@ def _segments(manifest: Manifest, everything: bool) -> list[str]:
     rows: list[Sequence[object]] = []
     for number, segment in enumerate(manifest.segments):
         waits = "; the host waits for its sizes" if segment.waits else ""
-        reasons = [f"{node}: {reason}" for node, reason in (segment.reasons or {}).items()]
+        reasons = (
+            [*map(": ".join, segment.reasons.items())] if isinstance(segment, HostSegment) else []
+        )
         if len(reasons) > _REASONS and not everything:
             reasons[_REASONS:] = [f"and {len(reasons) - _REASONS} more; `inspect --all` lists them"]
-        first, *rest = reasons or [f"{segment.operator or mebibytes(segment.size)}{waits}"]
+        what = segment.operator if isinstance(segment, KernelSegment) else mebibytes(segment.size)
+        first, *rest = reasons or [what + waits]
         rows += [(number, segment.kind, first), *(("", "", reason) for reason in rest)]
     heading = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
     return [f"Segments: {heading}", table(rows, "  ")]

@@ -26,8 +26,8 @@ def command(
     names: tuple[str, ...], config: Path, check: bool, as_list: bool, **options: Any
 ) -> None:
     """Build the engines in trtbuild.toml that are stale."""
-    from trtbuild import records
-    from trtbuild.calibration.sources import paths_of
+    from trtbuild import serial
+    from trtbuild.calibration.data import paths_of
     from trtbuild.cli.summaries import table
     from trtbuild.cli.terminal import reporting, say
     from trtbuild.project.cache import Cache
@@ -52,9 +52,9 @@ def command(
             {"name": r.name, "key": r.key, "output": r.output, "stale": r.status != "up to date"}
             for r in results
         ]
-        click.echo(records.dumps(listed), nl=False)
+        click.echo(serial.dumps(listed), nl=False)
     elif options["as_json"]:
-        click.echo(records.dumps(results), nl=False)
+        click.echo(serial.dumps(results), nl=False)
     else:
         rows = [("engine", "result", "time", "why")]
         for r in results:

@@ -39,7 +39,7 @@ def command(
     engine: Path, data: tuple[str, ...], as_json: bool, verbose: bool, **options: Any
 ) -> None:
     """Check an engine's answers; exit 1 on a mismatch or a NaN."""
-    from trtbuild import records
+    from trtbuild import serial
     from trtbuild.api.verify import verify
     from trtbuild.cli.terminal import reporting
     from trtbuild.project.reports import Outcome
@@ -49,7 +49,7 @@ def command(
     samples = common.samples(data, options)
     with reporting(verbose) as progress:
         result = verify(engine, samples, progress=progress, **options)
-    click.echo(records.dumps(result).rstrip() if as_json else f"{engine}: {_summary(result)}")
+    click.echo(serial.dumps(result).rstrip() if as_json else f"{engine}: {_summary(result)}")
     outcomes = []
     for case in result.cases:
         faults = [f"{name}: {found.fault}" for name, found in case.outputs.items() if found.fault]

@@ -13,6 +13,7 @@ import onnx_ir as ir
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, op, subgraphs
+from trtbuild.precisions import Precision, coarsest
 
 _NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _EXACT = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "Shape", "Size", "Gather"}
@@ -61,3 +62,8 @@ def _is_plain(node: ir.Node) -> bool:
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
     typed_by_attribute = "dtype" in node.attributes or "output_dtype" in node.attributes
     return not typed_by_attribute and all(isinstance(v.type, ir.TensorType) for v in values)
+
+
+def own_precision(graph: ir.Graph) -> Precision:
+    """Return the coarsest precision in which a graph computes."""
+    return coarsest({dtype.numpy().name for dtype in narrow_floats(graph)})

@@ -18,6 +18,7 @@ class Editor:
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
         self._taken = {value.name for node in all_nodes(graph) for value in node.outputs}
+        self._taken.update(node.name for node in all_nodes(graph))  # New nodes take those names.
         for inner in (graph, *graph.subgraphs()):
             self._taken.update(inner.initializers, (value.name for value in inner.inputs))
         self._numbers = itertools.count(1)

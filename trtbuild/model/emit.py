@@ -54,6 +54,11 @@ class Emitter:
         self._anchor.prepend(node)
         return node.outputs
 
+    def replace_anchor(self, operator: Operator, *inputs: Any) -> None:
+        """Put an operator of ours in the place of the anchor."""
+        for old, new in zip(self._anchor.outputs, self.operator(operator, *inputs), strict=True):
+            self.editor.replace(old, new)
+
     def cast(self, value: ir.Value, to: ir.DataType) -> ir.Value:
         if value.dtype == to:
             return value

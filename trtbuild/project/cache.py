@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtbuild.artifact.manifest import Manifest, read_engine, write_engine
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import read_engine, write_engine
 from trtbuild.errors import TrtbuildError
 from trtbuild.files import cache_folder, locked
 from trtbuild.ownership import is_cached

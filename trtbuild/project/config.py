@@ -5,21 +5,18 @@ from __future__ import annotations
 import itertools
 import os
 import tomllib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from trtbuild.artifact.manifest import ENGINE_SUFFIXES
+from trtbuild import flags
+from trtbuild.artifact.storage import ENGINE_SUFFIXES
 from trtbuild.errors import InputError, suggest
 from trtbuild.files import read_text
-from trtbuild.options import BuildOptions
-from trtbuild.shapes.syntax import parse_shape, parse_size
+from trtbuild.options.build import BuildOptions
 
 _AXES = ("precision", "target")
-_FIELDS = {"target": "targets", "plugin-library": "plugin_libraries"}
-_PATHS = ("model", "output", "ranges", "save-onnx", "timing-cache")
-_PATH_LISTS = ("data", "verify-data", "plugin-library")
 
 
 @dataclass(frozen=True)
@@ -45,65 +42,23 @@ class Project:
         return [e for e in self.entries if not names or e.name in names or e.table in names]
 
 
-def _of(*kinds: type) -> Callable[[Any], Any]:
-    def check(value: Any) -> Any:
-        if type(value) not in kinds:
-            words = {
-                str: "a string",
-                bool: "true or false",
-                int: "a whole number",
-                float: "a number",
-            }
-            raise ValueError(f"it should be {' or '.join(words.get(k, 'a table') for k in kinds)}")
-        if isinstance(value, str) and "\0" in value:
-            raise ValueError("it holds a null character")
-        return value
-
-    return check
-
-
-def _list(*kinds: type) -> Callable[[Any], tuple[Any, ...]]:
-    return lambda value: tuple(map(_of(*kinds), value if isinstance(value, list) else [value]))
-
-
-def _words(value: Any) -> tuple[str, ...]:
-    return tuple(word.strip().lower() for text in _list(str)(value) for word in text.split(","))
-
-
-def _numbers(value: Any) -> tuple[float, ...]:
-    return tuple(map(float, _words(value) if isinstance(value, str) else _list(float, int)(value)))
-
-
-def _shapes(value: Any) -> Any:
-    if isinstance(_of(str, dict)(value), str):
-        return value
-    return {name: parse_shape(str(shape)) for name, shape in value.items()}
-
-
-_READERS: dict[str, Callable[[Any], Any]] = {
-    **dict.fromkeys((*_PATHS, "backend", "nms-head", "hardware-compatibility"), _of(str)),
-    **dict.fromkeys((*_PATH_LISTS, "keep-fp32"), _list(str)),
-    **dict.fromkeys(("precision", "target", "plugins"), _words),
-    **dict.fromkeys(("min-shapes", "opt-shapes", "max-shapes"), _shapes),
-    **dict.fromkeys(
-        ("tf32", "tune", "verify", "append-nms", "version-compatible", "bgr", "check"), _of(bool)
-    ),
-    **dict.fromkeys(("device", "optimization-level", "max-detections", "nms-classes"), _of(int)),
-    **dict.fromkeys(("pad-to-multiple", "images-per-sample"), _of(int)),
-    **dict.fromkeys(
-        ("score-threshold", "iou-threshold", "tolerance", "builder-timeout", "check-seconds"),
-        _of(float, int),
-    ),
-    **dict.fromkeys(("profiles", "batch", "resize"), _of(int, str)),
-    **dict.fromkeys(("mean", "std"), _numbers),
-    "headroom": _of(str, float, int),
-    "workspace": parse_size,
-    **dict.fromkeys(("no-tf32", "no-check"), _of(bool)),
-    "matrix": _of(dict),
+_FLAGS = {flag.name: (name, flag) for name, flag in flags.of(BuildOptions).items()}
+_OPPOSITES = {
+    key.removeprefix("no-") if key.startswith("no-") else f"no-{key}": key
+    for key, (name, _) in _FLAGS.items()
+    if key.startswith("no-") or getattr(BuildOptions, name) is True
 }
+_READERS: dict[str, flags.Reader] = {
+    **{key: flag.read for key, (_, flag) in _FLAGS.items()},
+    **dict.fromkeys(_OPPOSITES, flags.one(bool)),
+    **dict.fromkeys(("model", "output"), flags.one(str)),
+    **dict.fromkeys(_AXES, flags.words),
+    "matrix": flags.one(dict),
+}
+_PATHS = {"model": "input", "output": "output"} | {k: f.path for k, (_, f) in _FLAGS.items()}
 
 
-def _read_table(table: Any, readers: dict[str, Callable[[Any], Any]], where: str) -> dict[str, Any]:
+def _read_table(table: Any, readers: dict[str, flags.Reader], where: str) -> dict[str, Any]:
     """Keys may be in any letter case, and have underscores for dashes."""
     if not isinstance(table, dict):
         raise InputError(f"{where} is not a table", hint="see docs/ci.md")
@@ -120,7 +75,7 @@ def _read_table(table: Any, readers: dict[str, Callable[[Any], Any]], where: str
             raise InputError(
                 f"{where}: {given} cannot be {value!r}", str(error), hint="see docs/ci.md"
             ) from error
-    for key, opposite in (("no-tf32", "tf32"), ("check", "no-check")):
+    for key, opposite in _OPPOSITES.items():
         if key in found:
             found[opposite] = not found.pop(key)
     return found
@@ -135,7 +90,9 @@ def read_project(path: Path) -> Project:
         raise InputError(
             f"{path} is not valid TOML", str(error)[:300], hint="mend that line"
         ) from error
-    sections = dict.fromkeys(("defaults", "engines", "matrix"), _of(dict)) | {"cache": _of(str)}
+    sections = dict.fromkeys(("defaults", "engines", "matrix"), flags.one(dict)) | {
+        "cache": flags.one(str)
+    }
     top = _read_table(document, sections, str(path))
     defaults = _read_table(top.get("defaults", {}), _READERS, f"{path}: [defaults]")
     defaults.setdefault("matrix", top.get("matrix", {}))
@@ -147,7 +104,9 @@ def read_project(path: Path) -> Project:
         sources = {"ranges", "data", "min-shapes", "opt-shapes", "max-shapes"}
         shared = {k: v for k, v in defaults.items() if k not in sources or not sources & own.keys()}
         matrices = [
-            _read_table(t.get("matrix", {}), dict.fromkeys(_AXES, _words), f"the matrix of {where}")
+            _read_table(
+                t.get("matrix", {}), dict.fromkeys(_AXES, flags.words), f"the matrix of {where}"
+            )
             for t in (defaults, own)
         ]
         matrix = {
@@ -181,28 +140,26 @@ def _expand(
     for choice in itertools.product(*(matrix[axis] for axis in axes)):
         own = {key: value for key, value in keys.items() if key != "matrix"}
         own |= {axis: (value,) for axis, value in zip(axes, choice, strict=True)}
-        (own["precision"],) = own.get("precision", ("fp32",))
+        (own["precision"],) = own.get("precision", (BuildOptions.precision,))
         words = {
             "name": name,
             "precision": own["precision"],
             "target": "-".join(own.get("target", ("any",))),
         }
-        for key in ("output", "save-onnx"):
-            if key in own:
-                own[key] = _filled(own[key], words, axes)
-        own |= {key: folder / own[key] for key in _PATHS if key in own}
-        own |= {
-            key: tuple(str(folder / part) for part in own[key]) for key in _PATH_LISTS if key in own
-        }
+        for key, value in own.items():
+            if _PATHS[key] and isinstance(value, tuple):
+                own[key] = tuple(str(folder / part) for part in value)
+            elif _PATHS[key]:
+                own[key] = folder / (
+                    _filled(value, words, axes) if _PATHS[key] == "output" else value
+                )
         model, output = own.pop("model"), own.pop("output")
         try:
             if output.suffix.lower() not in ENGINE_SUFFIXES:
                 raise InputError(
                     f"cannot build {output.name!r}", hint="end it in .engine, .plan or .trtb"
                 )
-            options = BuildOptions(
-                **{_FIELDS.get(k, k.replace("-", "_")): v for k, v in own.items()}
-            )
+            options = BuildOptions(**{_FLAGS[k][0]: v for k, v in own.items()})
         except InputError as error:
             error.message = f"{where}: {error.message}"
             raise

@@ -7,13 +7,15 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
 
-from trtbuild import records
+from trtbuild import serial
 from trtbuild.api.inputs import files_read
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES, Manifest
+from trtbuild.artifact.segments import HostSegment, KernelSegment
 from trtbuild.errors import printable
 from trtbuild.files import write_bytes
 from trtbuild.ownership import REPORT, check_outputs
+from trtbuild.precisions import PRECISIONS
 from trtbuild.project.histogram import histogram
 from trtbuild.shapes.distributions import by_axis, distributions
 from trtbuild.shapes.ranges import CORNERS, Point, Ranges, format_shape
@@ -31,10 +33,7 @@ def write_page(
 ) -> None:
     check_outputs([(path, REPORT)], files_read(source, verification, benchmark))
     if isinstance(record, Manifest):
-        size = sum(segment.size for segment in record.segments) / 2**20
-        targets = ", ".join(record.targets) or "sm80 and later"
-        lead = f"{record.precision.upper()} · {size:,.1f} MiB · {record.backend} · for {targets}"
-        sections = list(_engine(record))
+        lead, sections = " · ".join(record.headline), list(_engine(record))
     elif isinstance(record, Collection):
         counts = record.statistics.counts() if record.statistics else {}
         inputs = {name: record.ranges[name] for name in record.inputs if name in record.ranges}
@@ -116,12 +115,16 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
     yield "Shapes", _shapes(manifest.spread, manifest.profiles)
     boxes, on_host = [], []
     for number, segment in enumerate(manifest.segments):
-        name = {"tensorrt": "TensorRT", "host": "Host"}.get(segment.kind) or segment.operator or ""
+        name = "TensorRT"
+        if isinstance(segment, KernelSegment):
+            name = segment.operator
+        elif isinstance(segment, HostSegment):
+            name = "Host"
+            on_host += [(number, *reason) for reason in segment.reasons.items()]
         tip = f"{number}: {segment.size:,} bytes{'; the host waits' * bool(segment.waits)}"
         boxes.append(
             f'<li class="{segment.kind}" title="{tip}">{_text(name.removeprefix("Trtbuild"))}</li>'
         )
-        on_host += [(number, *reason) for reason in (segment.reasons or {}).items()]
     reasons = _table(("Segment", "On the host", "Why"), on_host) if on_host else ""
     yield "Segments", f'<ol class="segments">{"".join(boxes)}</ol>{reasons}'
 
@@ -142,7 +145,7 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
         rows = [(family, t.ours, t.tensorrt, t.gpu) for family, t in manifest.tuning.items()]
         fused.append(_table(("Timed", "With ours, µs", "With TensorRT's, µs", "GPU"), rows))
     yield "Fusions", "".join(fused)
-    if manifest.precision != "fp32":
+    if PRECISIONS[manifest.precision].is_reduced:
         kept, share = _by_reason(manifest.kept_in_fp32) or "<p>None.</p>", manifest.fp32_share
         lead = "" if share is None else f"<p>They do {share:.1%} of the multiply-adds.</p>"
         yield "Nodes kept in FP32", lead + kept
@@ -171,7 +174,7 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
 def _verification(path: Path) -> Section:
     from trtbuild.api.verify import Verification
 
-    result = records.read(Verification, path, hint="write it with `trtbuild verify --json`")
+    result = serial.read(Verification, path, hint="write it with `trtbuild verify --json`")
     rows = [
         (case.source, name, f"{found.error:.2e}", found.fault or "matches")
         for case in result.cases

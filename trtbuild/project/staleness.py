@@ -9,14 +9,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from trtbuild.api.staging import targets
 from trtbuild.artifact import backends, fingerprint
 from trtbuild.artifact.backends import Backend
 from trtbuild.artifact.bundle import MANIFEST, is_bundle, opened, read_member, write_bundle
-from trtbuild.artifact.manifest import Manifest, read_engine, read_manifest
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import read_engine, read_manifest
 from trtbuild.errors import InputError
 from trtbuild.files import file_digest, steady
 from trtbuild.gpu.devices import find_gpu
+from trtbuild.options.builder import targets
 from trtbuild.project.config import Entry
 from trtbuild.shapes.statistics import Collection
 
@@ -61,7 +62,11 @@ def assess(entry: Entry, *, to_build: bool) -> Assessment:
     digests, inputs = _model(entry.model, own, manifest)
     parts, options = fingerprint.of_model(digests), entry.options
     ranges = Collection.read(Path(options.ranges)) if options.ranges else None
-    parts |= fingerprint.of_request(parts["model"], inputs, entry.output, options, ranges)
+    parts |= options.fingerprint(entry.output)
+    if ranges:
+        parts |= fingerprint.of_ranges(
+            ranges, parts["model"], inputs, entry.output, options.recorded()
+        )
     wanted = Wanted(parts, *_platform(entry, None if to_build else manifest, to_build))
     if options.save_onnx and manifest and not Path(options.save_onnx).exists():
         damage.append(f"{options.save_onnx} is missing")

@@ -13,7 +13,7 @@ from pathlib import Path
 from typing import Literal
 
 from trtbuild.api.build import build, check_files, sources
-from trtbuild.artifact.manifest import read_engine, write_engine
+from trtbuild.artifact.storage import read_engine, write_engine
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error, sidecar
 from trtbuild.ownership import draft_of

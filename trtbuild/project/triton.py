@@ -12,7 +12,8 @@ from pathlib import Path
 
 from trtbuild import ownership
 from trtbuild.artifact.bundle import is_bundle
-from trtbuild.artifact.manifest import Manifest, pack, read_engine
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import pack, read_engine
 from trtbuild.errors import InputError
 from trtbuild.files import file_digest, replacing, sidecar
 from trtbuild.shapes.ranges import Point, envelope, nearest_excesses

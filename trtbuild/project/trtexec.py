@@ -12,13 +12,14 @@ from typing import Any
 
 from trtbuild.api.bench import Benchmark, bench
 from trtbuild.api.build import build, check_files, sources
-from trtbuild.api.staging import copy_engine
 from trtbuild.artifact.bundle import is_bundle
 from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.storage import copy_engine
 from trtbuild.backend.libraries import find_library
 from trtbuild.errors import InputError, TrtbuildError, did_you_mean
 from trtbuild.gpu.devices import find_gpu, survey
-from trtbuild.options import BuildOptions
+from trtbuild.options.build import BuildOptions
+from trtbuild.precisions import FP32, PRECISIONS
 from trtbuild.progress import Progress
 from trtbuild.runtime.admission import admit
 from trtbuild.shapes.feeds import synthesise
@@ -27,8 +28,9 @@ from trtbuild.shapes.syntax import parse_shapes, parse_size
 
 log = logging.getLogger(__name__)
 
+_REDUCED = [f"--{name}" for name, precision in PRECISIONS.items() if precision.is_reduced]
 SWITCHES = (
-    "--fp16", "--bf16", "--noTF32", "--stronglyTyped", "--explicitBatch", "--versionCompatible",
+    *_REDUCED, "--noTF32", "--stronglyTyped", "--explicitBatch", "--versionCompatible",
     "--vc", "--skipInference", "--verbose",
 )  # fmt: skip
 VALUED = (
@@ -152,14 +154,16 @@ def _pair(argument: str) -> tuple[str, str]:
     return flag, value
 
 
-def _precision(given: Iterable[str]) -> Any:
-    asked = [flag for flag in ("--fp16", "--bf16") if flag in given]
+def _precision(given: Iterable[str]) -> str:
+    asked = [flag for flag in _REDUCED if flag in given]
     if asked and "--stronglyTyped" in given:
         log.warning("%s has no effect with --stronglyTyped, as in trtexec", " and ".join(asked))
-        return "fp32"
+        return FP32.name
     if asked[1:]:
-        log.warning("an engine has one narrow type, so of --fp16 and --bf16 the first is used")
-    return asked[0].removeprefix("--") if asked else "fp32"
+        log.warning(
+            "an engine has one reduced type, so of %s the first is used", " and ".join(asked)
+        )
+    return asked[0].removeprefix("--") if asked else FP32.name
 
 
 def _workspace(pools: str) -> int | None:

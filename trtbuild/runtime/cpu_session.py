@@ -7,12 +7,10 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import onnx_ir as ir
-
 from trtbuild.compiler.normalise import normalise
-from trtbuild.compiler.passes import append_nms as yolo
+from trtbuild.compiler.passes.append_nms import with_nms
 from trtbuild.cpu.executor import Executor
-from trtbuild.cpu.rounding import narrow_floats
+from trtbuild.cpu.rounding import own_precision
 from trtbuild.files import PathLike
 from trtbuild.model.dependence import analyse, detection_outputs
 from trtbuild.model.load import load_model
@@ -29,15 +27,14 @@ class CpuSession(Session):
         self.model = load_model(path)
         if append_nms and not detection_outputs(self.model.ir.graph):
             normalise(self.model.ir)
-            self.model.ir = yolo.append_nms(self.model.ir, *append_nms)
+            self.model.ir = with_nms(self.model.ir, *append_nms)
         self.inputs, self.outputs = self.model.inputs, self.model.outputs
         self._executor = Executor(self.model.ir)
         self.detections = detection_outputs(self.model.ir.graph)
         self.appended_nms = json.loads(self.model.ir.metadata_props.get(APPENDED_NMS, "null"))
         self.shape_inputs = analyse(self.model.ir.graph).shape_inputs
         self._recorder = None if record is None else Recorder(Path(record), self.model.digest)
-        used = narrow_floats(self.model.ir.graph)
-        self.precision = "bf16" if ir.DataType.BFLOAT16 in used else "fp16" if used else "fp32"
+        self.precision = own_precision(self.model.ir.graph).name
 
     def run(self, inputs: object) -> Feed:
         feed = conform(inputs, self.inputs, "the call")

@@ -14,7 +14,9 @@ import numpy as np
 from trtbuild import plugins
 from trtbuild.artifact.backends import gpu_conflict, loader_for
 from trtbuild.artifact.bundle import damaged
-from trtbuild.artifact.manifest import Manifest, Segment, read_engine
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.segments import PlanSegment
+from trtbuild.artifact.storage import read_engine
 from trtbuild.backend.libraries import load_libraries
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
@@ -112,17 +114,16 @@ class GpuSession(Session):
         self.context_memory: int = 0
         """Bytes of working memory that TensorRT needs for the engine's profiles."""
 
-        def load_plan(segment: Segment, data: bytes) -> Plan:
+        def load_plan(segment: PlanSegment, data: bytes) -> Plan:
             plan = Plan(
                 data,
-                segment.digest,
+                segment,
                 segment.outputs or list(self._results.values()),
                 backend=backend,
                 gpu=self.gpu,
                 specialization=specialization or ("none" if segment.sized_by_data else "eager"),
                 version_compatible=portable,
                 uses_tf32=manifest.options.get("tf32", True),
-                segment=segment,
                 trace=trace,
             )
             self.context_memory = max(self.context_memory, plan.engine.device_memory_size_v2)

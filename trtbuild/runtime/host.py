@@ -9,7 +9,7 @@ import onnx
 import onnx_ir as ir
 from google.protobuf.message import DecodeError
 
-from trtbuild.artifact.manifest import Segment
+from trtbuild.artifact.segments import Segment
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.structure import all_nodes, name_of
 from trtbuild.runtime.memory import Memory

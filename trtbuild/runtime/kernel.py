@@ -6,7 +6,8 @@ import io
 
 import numpy as np
 
-from trtbuild.artifact.manifest import Manifest, Segment
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.segments import KernelSegment
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins import catalogue, tuning
@@ -31,9 +32,9 @@ def prepare_kernels(manifest: Manifest, progress: Progress) -> None:
 
 
 class KernelStep:
-    def __init__(self, segment: Segment, data: bytes) -> None:
-        self.operator = catalogue.create(segment.operator or "", segment.attributes or {})
-        self.operands = [(spec.name, np.dtype(spec.dtype)) for spec in segment.operands or ()]
+    def __init__(self, segment: KernelSegment, data: bytes) -> None:
+        self.operator = catalogue.create(segment.operator, segment.attributes)
+        self.operands = [(spec.name, np.dtype(spec.dtype)) for spec in segment.operands]
         with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
             self.constants = {
                 self.operands[int(n)][0]: DeviceArray.upload(arrays[n]) for n in arrays

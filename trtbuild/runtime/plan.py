@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.artifact.backends import Backend
-from trtbuild.artifact.manifest import Segment
+from trtbuild.artifact.segments import PlanSegment
 from trtbuild.backend import tf32
 from trtbuild.backend.log import Log
 from trtbuild.errors import InputError, MachineError
@@ -44,7 +44,7 @@ class Plan:
     def __init__(
         self,
         data: bytes,
-        digest: str,
+        segment: PlanSegment,
         outputs: Sequence[TensorSpec],
         *,
         backend: Backend,
@@ -52,7 +52,6 @@ class Plan:
         specialization: Specialization,
         version_compatible: bool = False,
         uses_tf32: bool = True,
-        segment: Segment | None = None,
         trace: Trace | None = None,
     ) -> None:
         self.trace = trace
@@ -75,16 +74,16 @@ class Plan:
             )
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.fed = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
-        carriers = (segment and segment.carriers) or {}
+        carriers = segment.carriers or {}
         self.carriers, self.lengths = list(carriers), WorkedOut([list(carriers.values())])
-        self.profiles = segment and segment.profiles
+        self.profiles = segment.profiles
         self.inputs = [name for name in self.fed if name not in carriers] + self.lengths.shapes_read
         on_host = {n for n in names if engine.get_tensor_location(n) == trt.TensorLocation.HOST}
         self.fed_on_host = [name for name in self.fed if name in on_host]
         self.host_inputs = self.fed_on_host + self.lengths.contents_read
         self.host_outputs = on_host.difference(self.fed)
         self.outputs = {spec.name: np.dtype(spec.dtype) for spec in outputs if spec.name in names}
-        self.waits = bool(segment and segment.waits)
+        self.waits = bool(segment.waits)
 
         self._config: Any = trt.ExecutionContextAllocationStrategy.USER_MANAGED
         self._cache = None
@@ -97,8 +96,8 @@ class Plan:
             self._config.dynamic_shapes_kernel_specialization_strategy = getattr(
                 trt.DynamicShapesKernelSpecializationStrategy, specialization.upper()
             )
-            key = f"{digest[:32]}-{gpu.target}-{backend.version}-{specialization}-{tf32.in_force()}"
-            self._cache = KernelCache(self._config, key)
+            key = segment.digest[:32], gpu.target, backend.version, specialization, tf32.in_force()
+            self._cache = KernelCache(self._config, "-".join(map(str, key)))
 
     def bind(self) -> PlanBinding:
         return PlanBinding(self, self.new_context())

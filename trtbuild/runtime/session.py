@@ -7,7 +7,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
-from trtbuild.artifact.manifest import Manifest, Precision
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.calibration.sample import Sample
+from trtbuild.errors import InputError
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.signature import TensorSpec
 
@@ -23,7 +25,7 @@ class Session(abc.ABC):
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
-    precision: Precision
+    precision: str
     manifest: Manifest | None = None
     """None for an ONNX file."""
     shape_inputs: Sequence[str] = ()
@@ -52,3 +54,11 @@ class Session(abc.ABC):
 
 def is_onnx(path: Path) -> bool:
     return path.suffix.lower() == ".onnx"
+
+
+def run_sample(session: Session, sample: Sample) -> Feed:
+    try:
+        return session.run(sample.feed)
+    except InputError as error:
+        error.message = f"{sample.source}: {error.message}"
+        raise

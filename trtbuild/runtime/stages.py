@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Protocol
 
-from trtbuild.artifact.manifest import Manifest, Segment
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.segments import HostSegment, KernelSegment, PlanSegment
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.steps import Call, Step
@@ -30,7 +31,7 @@ def read_on_the_device(manifest: Manifest) -> set[str]:
 def load_stages(
     manifest: Manifest,
     files: Sequence[bytes],
-    load_plan: Callable[[Segment, bytes], Plan],
+    load_plan: Callable[[PlanSegment, bytes], Plan],
     memory: Memory,
     graphs: int,
 ) -> list[Stage]:
@@ -43,16 +44,16 @@ def load_stages(
             steps.clear()
 
     for segment, data in zip(manifest.segments, files, strict=True):
-        if segment.kind == "host":
+        if isinstance(segment, HostSegment):
             from trtbuild.runtime.host import HostStage  # ONNX Runtime is slow to import.
 
             end_stretch()
             stages.append(HostStage(segment, data, memory, read_on_the_device(manifest)))
-        elif segment.kind == "kernel":
+        elif isinstance(segment, KernelSegment):
             from trtbuild.runtime.kernel import KernelStep
 
             steps.append(KernelStep(segment, data))
-        else:
+        elif isinstance(segment, PlanSegment):
             steps.append(load_plan(segment, data))
         if steps and steps[-1].waits:
             end_stretch()

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from trtbuild import ownership, records
+from trtbuild import ownership, serial
 from trtbuild.errors import InputError
 from trtbuild.files import read_text, replacing, sidecar, steady
 from trtbuild.shapes.pbtxt import format_ranges, read_ranges
@@ -88,15 +88,14 @@ class Collection:
                 return cls(ranges)
             text = read_text(beside)
         hint = "delete it, or run `trtbuild collect` again"
-        return cls(
-            ranges, records.loads(Statistics, text, newest=FORMAT, source=str(beside), hint=hint)
-        )
+        with serial.parsed(text, newest=FORMAT, source=str(beside), hint=hint) as data:
+            return cls(ranges, serial.convert(data, Statistics))
 
     def write(self, path: Path) -> None:
         ownership.check_outputs([(path, ownership.RANGES)])
         texts = {path: format_ranges(self.ranges)}
         if self.statistics:
-            texts[sidecar(path)] = records.dumps(self.statistics)
+            texts[sidecar(path)] = serial.dumps(self.statistics)
         with replacing(*texts) as drafts:
             for draft, text in zip(drafts, texts.values(), strict=True):
                 draft.write_bytes(text.encode())

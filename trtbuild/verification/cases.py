@@ -7,10 +7,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from trtbuild.api.run import run_sample
 from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
-from trtbuild.runtime.session import Session
+from trtbuild.runtime.session import Session, run_sample
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Point, Shape
 from trtbuild.verification.compare import Difference, compare

@@ -6,10 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from trtbuild.precisions import TF32_TOLERANCE
 from trtbuild.shapes.feeds import Array, is_float
 from trtbuild.shapes.ranges import format_shape
-
-TOLERANCES = {"fp32": 1e-4, "tf32": 5e-3, "fp16": 2e-2, "bf16": 1e-1}
 
 _OUTLIER = 10
 """One element may be this many tolerances off, relative to the largest expected one."""
@@ -50,7 +49,7 @@ def compare(actual: Array, expected: Array | None, tolerance: float) -> Differen
         unequal = 0 if expected is None else int(np.count_nonzero(actual != expected))
         share = unequal / max(actual.size, 1)
         # Rounding may reorder near ties, but only in the narrow types.
-        fails = share > (tolerance if tolerance > TOLERANCES["tf32"] else 0)
+        fails = share > (tolerance if tolerance > TF32_TOLERANCE else 0)
         return Difference(share, fault=f"{unequal} of {actual.size} differ" if fails else None)
 
     got = actual.astype(np.float64).ravel()

@@ -14,13 +14,14 @@ import onnx_ir as ir
 
 from trtbuild.calibration.sample import Sample
 from trtbuild.cpu.executor import Executor
-from trtbuild.cpu.rounding import narrow_floats
+from trtbuild.cpu.rounding import own_precision
 from trtbuild.model.dependence import RANDOM, detection_outputs, made_from_data
 from trtbuild.model.edit import expose
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, input_at, name_of, op, reads
+from trtbuild.precisions import BF16, TF32_TOLERANCE, Precision
 from trtbuild.shapes.feeds import Array, Feed, is_float
-from trtbuild.verification.compare import TOLERANCES, Difference, compare
+from trtbuild.verification.compare import Difference, compare
 from trtbuild.verification.detections import compare_detections
 
 _SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
@@ -35,13 +36,11 @@ class Verdict:
     """Outputs that differ only after a selection among near ties."""
 
 
-def default_tolerance(model: ir.Model, precision: str) -> float:
-    """By the coarsest type in the build or in the model itself."""
-    own = narrow_floats(model.graph)
-    is_quantised = any("QuantizeLinear" in node.op_type for node in all_nodes(model.graph))
-    if precision == "bf16" or ir.DataType.BFLOAT16 in own or is_quantised:
-        return TOLERANCES["bf16"]
-    return TOLERANCES["fp16" if precision == "fp16" or own else "tf32"]
+def default_tolerance(model: ir.Model, precision: Precision) -> float:
+    """Return the tolerance of the coarsest type in the build, or in the model itself."""
+    if any("QuantizeLinear" in node.op_type for node in all_nodes(model.graph)):
+        return BF16.tolerance
+    return max(precision.tolerance, own_precision(model.graph).tolerance, TF32_TOLERANCE)
 
 
 def _selects(node: ir.Node) -> bool:

@@ -9,7 +9,7 @@ import pytest
 import trtbuild
 from tests import models
 from tests.models import noise
-from trtbuild.artifact.manifest import read_engine, write_engine
+from trtbuild.artifact.storage import read_engine, write_engine
 from trtbuild.compiler.analysis.batching import why_not_batched
 from trtbuild.compiler.normalise import normalise
 from trtbuild.model.load import load_model

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from tests import models
 from tests.models import noise
 from trtbuild.calibration.probe import Probe
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.normalise import normalise
 from trtbuild.model.load import load_model
 from trtbuild.shapes import intervals, symbolic
@@ -56,7 +56,7 @@ def test_an_expression_has_the_value_of_its_arithmetic_and_keeps_its_bounds(tree
 def analysed(text, opset=19, **weights):
     model = load_model(models.save(text, opset=opset, **weights)).ir
     normalise(model)
-    return model, Sizes(model)
+    return model, shapes_of(model)
 
 
 @pytest.mark.parametrize(

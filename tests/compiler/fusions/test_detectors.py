@@ -12,11 +12,11 @@ from benchmarks.detectors import SMALL, few_images
 from tests.cut_models import pyramid
 from tests.models import noise
 from tests.plugins.test_operators import needs_plugins
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.partition.cut_ranges import CutRanges
 from trtbuild.compiler.partition.cutting import cut
 from trtbuild.compiler.partition.placement import Partition
-from trtbuild.compiler.pipeline import BY_THE_CHECK
+from trtbuild.compiler.precision.named import BY_THE_CHECK
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.load import load_model
 from trtbuild.shapes.ranges import Point, excesses
@@ -117,7 +117,7 @@ def test_the_segments_run_one_after_another_within_their_profiles():
         model, "m.trtb", data=feeds, save_onnx="m.onnx", no_check=True
     ).profiles[0]
     graph = load_model("m.onnx").ir
-    sizes = Sizes(graph)
+    sizes = shapes_of(graph)
     pieces, ranges = (
         cut(graph, sizes, Partition(graph, sizes, {})),
         CutRanges(graph, sizes, profile, {}),

@@ -1,18 +1,17 @@
 from pathlib import Path
 
 import numpy as np
-import onnx_ir as ir
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import trtbuild
 from tests import models
+from tests.compiler.units import named, unit_of
 from tests.mask_models import CONDITIONS, LEVELS, LOWEST, USES, feed, masked
 from tests.models import heavy_types, noise
-from trtbuild.compiler.fusions.attention.fusion import rewrite_attention
 from trtbuild.compiler.normalise import normalise
-from trtbuild.compiler.precision.downcast import narrow_model
+from trtbuild.compiler.pipeline import run_passes
 from trtbuild.model.load import load_model
 from trtbuild.model.operators import operator_of
 from trtbuild.model.save import save_model
@@ -20,7 +19,7 @@ from trtbuild.shapes.ranges import Range
 
 FEEDS = [feed(1, 1), feed(13, 13), feed(24, 24), feed(1, 17), feed(7, 20)]
 PROFILE = {name: Range(*(FEEDS[corner][name].shape for corner in range(3))) for name in FEEDS[0]}
-TYPES = {"float16": (ir.DataType.FLOAT16, 5e-3), "bfloat16": (ir.DataType.BFLOAT16, 4e-2)}
+TYPES = {"float16": ("fp16", 5e-3), "bfloat16": ("bf16", 4e-2)}
 steps = st.tuples(*map(st.sampled_from, (list(CONDITIONS), list(USES), LEVELS)))
 
 
@@ -28,10 +27,12 @@ def rewritten(path, *, fuses, dtype=None, feeds=FEEDS):
     """Check the rewritten graph's answers, row by row, and return our operators in it."""
     model = load_model(path).ir
     normalise(model)
-    rewrite_attention(model, PROFILE, fuses=fuses, respells=dtype is not None)
-    narrow, tolerance = TYPES.get(dtype, (None, 3e-3))  # FP32 rounds a score beside -1e4.
-    if narrow:
-        narrow_model(model, narrow, trtbuild.collect(path, FEEDS[1]).statistics.magnitudes)
+    precision, tolerance = TYPES.get(dtype, ("fp32", 3e-3))  # FP32 rounds a score beside -1e4.
+    unit = unit_of(model, PROFILE, precision=precision, plugins="attention" if fuses else "none")
+    unit.magnitudes = dtype and trtbuild.collect(path, FEEDS[1]).statistics.magnitudes
+    model = run_passes(
+        unit, named("simplify", "fuse-attention", "respell-attention", "downcast")
+    ).model
     save_model(model, Path("new.onnx"))
     with trtbuild.load(path) as old, trtbuild.load("new.onnx") as new:
         for one in feeds:

@@ -6,8 +6,8 @@ import pytest
 
 from tests import mutants
 from tests.mutants import GRAPHS, builds_for, check_mutant, original, rewritten
+from trtbuild.api.assemble import count_fusions
 from trtbuild.compiler.normalise import normalise
-from trtbuild.compiler.policy import count_fusions
 from trtbuild.model.edit import Editor, clone
 from trtbuild.model.structure import all_nodes
 

@@ -1,4 +1,4 @@
-"""The table of TensorRT's faults. That each remedy works on a GPU is for tests/gpu/test_node_tests.py."""
+"""The table of TensorRT's faults. That each remedy works on a GPU is for test_node_tests_on_gpu.py."""
 
 import random
 from pathlib import Path
@@ -10,14 +10,16 @@ import pytest
 from benchmarks import node_tests
 from benchmarks.node_sweeps import sweeps
 from tests import models
+from tests.compiler.units import unit_of
 from tests.cut_models import boxes_and_scores
 from tests.models import noise
 from trtbuild.compiler.normalise import normalise
 from trtbuild.compiler.passes.faults.table import FAULTS, avoid_faults, faulty_nodes
+from trtbuild.compiler.pipeline import run_passes
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.load import load_model
 
-RTX, TENSORRT = ("tensorrt-rtx", (1, 6, 1)), ("tensorrt", (10, 13))
+RTX, TENSORRT = ("tensorrt-rtx", "1.6.1"), ("tensorrt", "10.13")
 LOOP = """(float[4] x) => (float[K,4] steps) {
     end, steps = Loop<body = b (int64 i, bool go, float[4] h) => (bool more, float[4] next, float[4] step) {
         next = Mul(h, half)  m = ReduceMax<keepdims=0>(next)  more = Greater(m, half)  step = Identity(next)
@@ -29,10 +31,11 @@ def remedied(path, feeds, target=RTX):
     model = load_model(path).ir
     normalise(model)
     expected = [Executor(model, literal=True).run(feed) for feed in feeds]
-    model, avoided = avoid_faults(model, target)
+    unit = run_passes(unit_of(model, backend=target), [avoid_faults])
+    model, avoided = unit.model, unit.report.avoided
     for feed, answers in zip(feeds, expected, strict=True):
         assert node_tests.fault_in(Executor(model, literal=True).run(feed), answers, 1e-5) is None
-    return model, " ".join(avoided), faulty_nodes(model, target)
+    return model, " ".join(avoided), faulty_nodes(model, unit.backend)
 
 
 def test_each_remedy_keeps_the_answers_of_the_sweeps():

@@ -10,10 +10,10 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError, expect, inputs_of
+from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of
 from trtbuild.compiler.analysis.rowwise import PER_IMAGE, touched_axes
 from trtbuild.compiler.analysis.shape_rules import ELEMENTWISE, RESHAPES, Operands, slices
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.model.dependence import reads_contents, shape_operands
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import ancestors, describe, op, reads
@@ -41,14 +41,14 @@ class _Place:
 def why_not_batched(model: ir.Model, profile: Ranges) -> str | None:
     try:
         _Proof(model, profile).run()
-    except MismatchError as why:
+    except NoMatchError as why:
         return str(why)
     return None
 
 
 class _Proof:
     def __init__(self, model: ir.Model, profile: Ranges) -> None:
-        self._graph, self._sizes = model.graph, Sizes(model, within=profile)
+        self._graph, self._sizes = model.graph, shapes_of(model, within=profile)
         firsts = {self._sizes.dims.get(value, ())[:1] for value in model.graph.inputs}
         (batch,) = (firsts.pop() if len(firsts) == 1 else ()) or (0,)
         expect(isinstance(batch, Expr), "the inputs do not start with one varying axis")
@@ -64,8 +64,8 @@ class _Proof:
         for node in (node for node in self._graph if not read.isdisjoint(node.outputs)):
             try:
                 self._visit(node)
-            except MismatchError as why:
-                raise MismatchError(f"{describe(node)} {why}") from why
+            except NoMatchError as why:
+                raise NoMatchError(f"{describe(node)} {why}") from why
         for value in self._graph.outputs:
             is_whole = self._sizes.dims.get(value, ())[:1] == (self._batch,)
             is_own = self._places.get(value) == _Place(0) and value not in self._rows

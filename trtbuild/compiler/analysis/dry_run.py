@@ -35,16 +35,15 @@ class Trace:
 class DryRun:
     """For a model whose types have been inferred."""
 
-    def __init__(self, model: ir.Model, *, contents_of: Sequence[ir.Value] = ()) -> None:
+    def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
-        self._limit = _MAX_ELEMENTS << 5 if contents_of else _MAX_ELEMENTS
         nodes = list(all_nodes(model.graph))
         self._onnx = {node: OnnxNode(node, model.opset_imports) for node in nodes}
         wanted = [value for node in nodes for value in shape_operands(node)]
         wanted += [
             v for n in nodes if op(n) in ("If", "Gather") and (v := n.inputs[-1]) is not None
         ]
-        self._wanted = ancestors([*wanted, *contents_of], reads_contents)
+        self._wanted = ancestors(wanted, reads_contents)
         self._on_data = analyse(model.graph).on_data
 
     def trace(self, point: Point) -> Trace:
@@ -97,7 +96,7 @@ class DryRun:
                 trace.shapes[value] = tuple(dim for dim in dims if isinstance(dim, int))
         result = trace.shapes.get(node.outputs[0])
         _check(node, [shape or () for shape in shapes], contents, result)
-        if result is None or math.prod(result) > self._limit:
+        if result is None or math.prod(result) > _MAX_ELEMENTS:
             return None
         if not self._wanted.isdisjoint(node.outputs):
             if not reads_contents(node):

@@ -19,13 +19,13 @@ VIEWS = RESHAPES | {"Transpose"}
 _WHY = "trtbuild.why"
 
 
-class MismatchError(Exception):
+class NoMatchError(Exception):
     """Why a region is not what a fusion looks for."""
 
 
 def expect(holds: object, otherwise: str) -> None:
     if not holds:
-        raise MismatchError(otherwise)
+        raise NoMatchError(otherwise)
 
 
 def explain(node: ir.Node, why: str) -> None:
@@ -49,7 +49,7 @@ def source(value: ir.Value | None, through: Collection[str]) -> ir.Value:
 def maker(value: ir.Value | None, *kinds: str, through: Collection[str] = ()) -> ir.Node:
     node = source(value, through).producer()
     if node is None or op(node) not in kinds:
-        raise MismatchError(f"{value and value.name} does not come from {' or '.join(kinds)}")
+        raise NoMatchError(f"{value and value.name} does not come from {' or '.join(kinds)}")
     return node
 
 
@@ -132,7 +132,7 @@ def region(
     try:
         executor = Executor(part, literal=True)
     except InputError as error:
-        raise MismatchError(f"it cannot be tried out: {' '.join(error.details)}") from error
+        raise NoMatchError(f"it cannot be tried out: {' '.join(error.details)}") from error
 
     def run(arrays: Sequence[Array]) -> Array:
         pairs = zip(inputs, arrays, strict=True)
@@ -140,7 +140,7 @@ def region(
         try:
             return executor.run({name: feed[name] for name in used})[name_of(output)]
         except InputError as error:
-            raise MismatchError(f"it cannot be tried out: {' '.join(error.details)}") from error
+            raise NoMatchError(f"it cannot be tried out: {' '.join(error.details)}") from error
 
     return run
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.model.structure import signature
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
@@ -21,7 +21,7 @@ def output_specs(
     specs = signature(model.graph.outputs)
     if all(spec.static_shape() is not None for spec in specs):
         return specs
-    sizes = Sizes(model)
+    sizes = shapes_of(model)
     bounds, names = sizes.bounds(profile), dict[Size, int | str]()
     for value, spec in zip(model.graph.inputs, signature(model.graph.inputs), strict=True):
         names |= dict(zip(sizes.dims[value], spec.shape or (), strict=True))

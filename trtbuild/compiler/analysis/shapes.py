@@ -1,4 +1,4 @@
-"""Every tensor's dims as expressions in the dims of the model's inputs.
+"""The shape analysis: every tensor's dims, as expressions in the dims of the model's inputs.
 
 The expressions hold for any input. A dim that depends on the data, or that no rule can give, is a
 symbol of its own, named after the first tensor that has it.
@@ -18,21 +18,47 @@ from trtbuild.compiler.analysis.shape_rules import Dims, Operands, Partial, data
 from trtbuild.compiler.analysis.value_rules import TYPES, output_contents
 from trtbuild.model.dependence import MAX_SHAPE_TENSOR, analyse
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import constant, name_of, op, subgraphs
+from trtbuild.model.structure import all_nodes, constant, name_of, op, subgraphs
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import Bounds, maximum
-from trtbuild.shapes.ranges import Range
-from trtbuild.shapes.symbolic import Expr, Size, symbols
+from trtbuild.shapes.ranges import Range, Shape
+from trtbuild.shapes.symbolic import Expr, Size, substitute, symbols
 
+_CACHE = "trtbuild.shapes"
 _FOLDED = 1 << 16
 """The most elements that are worked out from constants."""
 
 
-class Sizes:
-    """For a model whose types have been inferred."""
+def revision(model: ir.Model) -> object:
+    """Return something that compares equal for as long as the graph is not edited."""
+    graph = model.graph
+    nodes = [*all_nodes(graph)]
+    values = [*graph.inputs, *graph.initializers.values(), *(v for n in nodes for v in n.outputs)]
+    return (
+        [(node, node.inputs, *node.attributes.values()) for node in nodes],
+        [(v.name, v.dtype, v.shape and v.shape.dims, v.const_value) for v in values],
+        [*graph.outputs],
+    )
+
+
+def shapes_of(model: ir.Model, within: Mapping[str, Range] | None = None) -> ShapeAnalysis:
+    """Return the analysis of a typed model as it is now, which is redone only after an edit.
+
+    With a profile as `within`, the expressions are simpler, and hold only inside it.
+    """
+    now = revision(model)
+    if model.meta.get(_CACHE, (None,))[0] != now:
+        model.meta[_CACHE] = now, {}
+    known: dict[object, ShapeAnalysis] = model.meta[_CACHE][1]
+    if (key := tuple((within or {}).items())) not in known:
+        known[key] = ShapeAnalysis(model, within)
+    return known[key]
+
+
+class ShapeAnalysis:
+    """What is known of each tensor's dims, and of the contents of the small ones."""
 
     def __init__(self, model: ir.Model, within: Mapping[str, Range] | None = None) -> None:
-        """With a profile as `within`, the expressions are simpler, and hold only inside it."""
         self.dims: dict[ir.Value, Dims] = {}
         self.contents: dict[ir.Value, Array] = {}
         """Arrays of objects where they hold expressions."""
@@ -98,6 +124,21 @@ class Sizes:
             return (seen.min[index] if low is None else low, seen.max[index]) if seen else None
 
         return Bounds(known)
+
+    def at(
+        self, sizes: Iterable[Size], given: Mapping[str, Range], otherwise: Callable[[Expr], int]
+    ) -> Shape:
+        """Return those sizes at the opt of `given`. `otherwise` settles a symbol that it lacks."""
+
+        def typical(symbol: Expr) -> int:
+            seen, index = given.get(name_of(self.origins[symbol])), symbol.args[1]
+            seen = seen.values if seen and symbol.op == "value" else seen
+            if seen and index < len(seen.opt):
+                return int(seen.opt[index])
+            most = self.limits.get(symbol, (0, None))[1]
+            return otherwise(symbol) if most is None else int(substitute(most, typical))
+
+        return tuple(substitute(size, typical) for size in sizes)
 
     def _symbol(self, value: ir.Value, index: int, kind: str = "dim") -> Expr:
         symbol = Expr(kind, name_of(value), index)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Protocol
 
 import onnx_ir as ir
@@ -11,7 +11,7 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import source
 from trtbuild.model.dependence import made_from_data, reads_contents
 from trtbuild.model.edit import extract
-from trtbuild.model.structure import all_nodes, constant, describe, input_at, op, reads, subgraphs
+from trtbuild.model.structure import all_nodes, describe, op, reads, subgraphs
 
 MAX_TOPK = 3840
 MAX_NMS_BOXES = 5000
@@ -55,17 +55,8 @@ def float64_nodes(graph: ir.Graph) -> list[ir.Node]:
     return [node for node in wide if not live.isdisjoint(reads(node))]
 
 
-def topk_count(node: ir.Node) -> int | None:
-    count = constant(input_at(node, 1))
-    return node.attributes.get_int("k") if count is None else int(count.item())
-
-
 def unsupported_nodes(
-    model: ir.Model,
-    parser: Parser,
-    *,
-    skip: Collection[ir.Node] = (),
-    largest_k: Callable[[ir.Node], int | None] = topk_count,
+    model: ir.Model, parser: Parser, skip: Collection[ir.Node], largest_k: Mapping[ir.Node, int]
 ) -> dict[ir.Node | None, str]:
     """The reason for each node of the main graph. The key None is a fault of no one node."""
     kinds = {node.op_type for node in all_nodes(model.graph) if node not in skip}
@@ -78,7 +69,7 @@ def unsupported_nodes(
             inside = "" if inner is node else f"it holds {describe(inner)}: "
             if inner.op_type in unknown:
                 faults.setdefault(node, f"{inside}this TensorRT has no such operator")
-            elif op(inner) == "TopK" and (count := largest_k(inner) or 0) > MAX_TOPK:
+            elif op(inner) == "TopK" and (count := largest_k.get(inner, 0)) > MAX_TOPK:
                 faults.setdefault(node, f"{inside}K is {count}, and TensorRT's limit is {MAX_TOPK}")
             elif op(inner) == "If" and _ranks_differ(inner):
                 faults.setdefault(node, f"{inside}its branches give different ranks")

@@ -2,22 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-
-import onnx_ir as ir
+import functools
+from collections.abc import Iterator
 
 from trtbuild.compiler.analysis.matching import inputs_of
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.operators import is_ours, operator_of
-from trtbuild.plugins.spec import Operator
 
 
-def fuse_stand_ins(model: ir.Model, wanted: Callable[[ir.Node, Operator], bool]) -> None:
-    """Nodes that name an operator of ours are made afresh too, with all that the parser needs."""
-    editor = Editor(model.graph)
-    for node in list(model.graph):
-        if (operator := operator_of(node)) and (is_ours(node) or wanted(node, operator)):
-            results = Emitter(editor, node).operator(operator, *inputs_of(node))
-            for old, new in zip(node.outputs, results, strict=True):
-                editor.replace(old, new)
+@fusion("", when=lambda unit: any(map(operator_of, unit.model.graph)))
+def fuse_stand_ins(unit: Unit) -> Iterator[Region]:
+    """Yield each such node. One of ours is made afresh, with all that the parser needs."""
+    editor = Editor(unit.model.graph)
+    for node in list(unit.model.graph):
+        if operator := operator_of(node):
+            swap = functools.partial(
+                Emitter(editor, node).replace_anchor, operator, *inputs_of(node)
+            )
+            if is_ours(node):
+                swap()
+            else:
+                yield Region(node, swap, unit.lacks(node.op_type), family=operator.family)

@@ -10,17 +10,13 @@ from collections.abc import Sequence
 import onnx_ir as ir
 
 from trtbuild.calibration.probe import Probe
-from trtbuild.compiler.analysis.shapes import Sizes
-from trtbuild.cpu.executor import Executor
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.errors import InputError
-from trtbuild.model.edit import extract
-from trtbuild.model.inference import infer_types
-from trtbuild.model.operators import is_ours
-from trtbuild.model.structure import name_of, op, signature
+from trtbuild.model.structure import name_of, signature
 from trtbuild.shapes.feeds import synthesise
 from trtbuild.shapes.intervals import LARGEST_DIM
 from trtbuild.shapes.ranges import Point, Range, Ranges
-from trtbuild.shapes.symbolic import Expr, Size, substitute
+from trtbuild.shapes.symbolic import Expr, Size
 
 log = logging.getLogger(__name__)
 
@@ -28,19 +24,21 @@ log = logging.getLogger(__name__)
 class CutRanges:
     """Bounds are proved where they can be. Otherwise they are what was collected and probed."""
 
-    def __init__(self, model: ir.Model, sizes: Sizes, profile: Ranges, collected: Ranges) -> None:
+    def __init__(
+        self, model: ir.Model, sizes: ShapeAnalysis, profile: Ranges, collected: Ranges
+    ) -> None:
         self._model, self._sizes = model, sizes
         self._profile, self._collected = profile, collected
+        self._given = collected | profile
         self._bounds = sizes.bounds(profile, self._observed)
 
     def of_dims(self, dims: Sequence[Size]) -> Range:
-        low, opt, high = [], [], []
-        for dim in dims:
-            least, most = self._bounds(dim)
-            low.append(max(least, 0))
-            high.append(min(most, LARGEST_DIM))
-            opt.append(min(max(substitute(dim, self._typical), least, 1), high[-1]))
-        return Range(tuple(low), tuple(opt), tuple(high))
+        bounds = [*map(self._bounds, dims)]
+        low = tuple(max(least, 0) for least, _ in bounds)
+        high = tuple(min(most, LARGEST_DIM) for _, most in bounds)
+        usual = self._sizes.at(dims, self._given, self._observed_opt)
+        opt = (min(max(size, a, 1), b) for a, size, b in zip(low, usual, high, strict=True))
+        return Range(low, tuple(opt), high)
 
     def of(self, value: ir.Value) -> Range:
         if value.is_graph_input():
@@ -58,16 +56,8 @@ class CutRanges:
         )
         return proved.widened(seen)
 
-    def _typical(self, symbol: Expr) -> int:
-        value, index = self._sizes.origins[symbol], symbol.args[1]
-        seen = (self._collected if value.producer() else self._profile).get(name_of(value))
-        seen = seen.values if seen and symbol.op == "value" else seen
-        if seen and index < len(seen.opt):
-            return int(seen.opt[index])
-        most = self._sizes.limits.get(symbol, (0, None))[1]
-        return int(
-            self._observed(value).opt[index] if most is None else substitute(most, self._typical)
-        )
+    def _observed_opt(self, symbol: Expr) -> int:
+        return int(self._observed(self._sizes.origins[symbol]).opt[symbol.args[1]])
 
     def _observed(self, value: ir.Value) -> Range:
         found = [
@@ -96,30 +86,3 @@ def _unknown(value: ir.Value) -> InputError:
         f"cannot tell how large {value.name} gets, and the model must be cut there",
         hint="build with --data, or with --ranges from `trtbuild collect`",
     )
-
-
-def learn_types(model: ir.Model, profile: Ranges) -> None:
-    """Run the operators that only ONNX Runtime knows, so that what follows can leave the host."""
-    unknown = [
-        value
-        for node in model.graph
-        if not is_ours(node)
-        for value in node.outputs
-        if (node.domain or op(node) in ("Loop", "Scan")) and value.uses()
-        if isinstance(value.type, ir.TensorType | None) and (value.shape is None or not value.dtype)
-    ]
-    if not unknown:
-        return
-    part = extract(model, list(model.graph), unknown)
-    feed = synthesise(signature(part.graph.inputs), Point.at(profile, "opt"))
-    try:
-        results = Executor(part).run(feed)
-    except InputError:
-        return  # What follows stays on the host, and the report says why.
-    for value in unknown:
-        if hasattr(array := results[name_of(value)], "dtype"):
-            value.dtype, value.shape = (
-                ir.DataType.from_numpy(array.dtype),
-                ir.Shape([None] * array.ndim),
-            )
-    infer_types(model)

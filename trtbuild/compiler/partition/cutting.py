@@ -8,10 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 import onnx_ir as ir
 
+from trtbuild.artifact.segments import Kind
 from trtbuild.compiler.analysis.shape_rules import Dims
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.normalise import prune
-from trtbuild.compiler.partition.placement import Kind, Partition
+from trtbuild.compiler.partition.placement import Partition
 from trtbuild.model.edit import Editor, extract
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, name_of, op, reads
@@ -31,7 +32,7 @@ class Piece:
     """Further inputs, never read: vectors whose lengths are dims that the host works out."""
 
 
-def cut(model: ir.Model, sizes: Sizes, partition: Partition) -> list[Piece]:
+def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Piece]:
     needs = [
         list(dict.fromkeys(value for node in stage.nodes for value in partition.needs(node)))
         for stage in partition.stages
@@ -53,7 +54,7 @@ def cut(model: ir.Model, sizes: Sizes, partition: Partition) -> list[Piece]:
 
 
 def _extract(
-    whole: ir.Model, sizes: Sizes, nodes: list[ir.Node], piece: Piece, names: Editor
+    whole: ir.Model, sizes: ShapeAnalysis, nodes: list[ir.Node], piece: Piece, names: Editor
 ) -> None:
     model = piece.model = extract(whole, nodes, piece.outputs)
     for node in all_nodes(model.graph):

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.artifact.segments import Kind
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.analysis.support import NOT_IN_TENSORRT
 from trtbuild.compiler.partition.scheduling import Suits, schedule
 from trtbuild.compiler.precision.structure import HEAVY
@@ -16,8 +16,6 @@ from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import op, reads, subgraphs
 from trtbuild.shapes.symbolic import Expr, exact_quotient, product
-
-Kind = Literal["tensorrt", "kernel", "host"]
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,9 @@ class Partition:
     and each stage that needs one has a copy.
     """
 
-    def __init__(self, model: ir.Model, sizes: Sizes, faults: Mapping[ir.Node | None, str]) -> None:
+    def __init__(
+        self, model: ir.Model, sizes: ShapeAnalysis, faults: Mapping[ir.Node | None, str]
+    ) -> None:
         self._graph, self._sizes = model.graph, sizes
         self.floating: set[ir.Node] = set()
         self.reasons: dict[ir.Node, str] = {}

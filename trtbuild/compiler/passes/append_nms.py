@@ -5,8 +5,9 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.heads import why_not_plain
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.normalise import prune, raise_opset
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.errors import InputError
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
@@ -17,7 +18,12 @@ from trtbuild.plugins.nms.detections import Detections
 OUTPUTS = ("num_dets", "det_boxes", "det_scores", "det_classes")
 
 
-def append_nms(
+@compiler_pass(when=lambda unit: unit.options.append_nms)
+def append_nms(unit: Unit) -> None:
+    unit.model = with_nms(unit.model, *unit.options.appended_nms() or ())
+
+
+def with_nms(
     model: ir.Model,
     head: str,
     score_threshold: float,
@@ -31,7 +37,7 @@ def append_nms(
     class, and `yolov5` has one for the box before those. `auto` tells them apart by their layouts.
     """
     model = raise_opset(model, 11)
-    graph, dims = model.graph, Sizes(model).dims
+    graph, dims = model.graph, shapes_of(model).dims
     heads = [
         value
         for value in graph.outputs

@@ -2,25 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import inputs_of, only_user
-from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
 from trtbuild.model.structure import constant, input_at, op
 from trtbuild.shapes.feeds import Array
 
 
-def fold_affine(model: ir.Model, spared: Collection[str] = ()) -> None:
+def _is_wanted(unit: Unit) -> bool:
+    """Return whether weights will be rounded, which should happen once, or go to our kernel."""
+    is_ours = unit.options.is_exact and unit.policy.prefers("conv")
+    return unit.has("Conv") and (unit.precision.is_reduced or is_ours)
+
+
+@compiler_pass(when=_is_wanted, rewrite="folding")
+def fold_affine(unit: Unit) -> None:
     """The convolution's result takes the name of the last tensor that it now stands for."""
-    editor = Editor(model.graph)
-    for node in list(model.graph):
-        weights, bias = (
-            constant(input_at(node, n)) if op(node) == "Conv" else None for n in (1, 2)
-        )
+    editor, spared = Editor(unit.model.graph), unit.spared
+    for node in unit.nodes("Conv"):
+        weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
         if weights is None or weights.ndim != 4 or (bias is None and input_at(node, 2)):
             continue
         end, scale = node.outputs[0], np.ones(len(weights))
@@ -30,9 +33,7 @@ def fold_affine(model: ir.Model, spared: Collection[str] = ()) -> None:
                 break
             more = scale * found[0], shift * found[0] + found[1]
             most = max(np.abs(more[0]).max() * np.abs(weights).max(), np.abs(more[1]).max())
-            if (
-                not most <= ir.DataType.from_numpy(weights.dtype).max
-            ):  # Its weights would not be finite.
+            if not most <= ir.DataType.from_numpy(weights.dtype).max:  # They must stay finite.
                 break
             end, (scale, shift) = user.outputs[0], more
         if end is not node.outputs[0]:
@@ -44,7 +45,6 @@ def fold_affine(model: ir.Model, spared: Collection[str] = ()) -> None:
             name = end.name
             editor.replace(end, node.outputs[0])
             end.name, node.outputs[0].name = editor.name(f"{name}/folded"), name
-    prune(model)
 
 
 def _affine(node: ir.Node, x: ir.Value, channels: int) -> tuple[Array, Array] | None:

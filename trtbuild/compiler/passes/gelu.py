@@ -7,13 +7,13 @@ within 3e-5 of GELU everywhere, which is less than FP16 loses in `1 + Erf(x)` fr
 from __future__ import annotations
 
 import math
-from collections.abc import Collection
 
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import inputs_of, only_user, scaling
 from trtbuild.compiler.analysis.projections import projection
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, is_named, op
@@ -29,7 +29,13 @@ def may_be_gelu(node: ir.Node) -> bool:
     return is_exact or op(node) == "Erf"
 
 
-def rewrite_gelus(model: ir.Model, spared: Collection[str]) -> None:
+@compiler_pass(
+    when=lambda unit: unit.precision.is_reduced and any(map(may_be_gelu, unit.model.graph)),
+    opset=11,
+    rewrite="gelu",
+)
+def gelu_as_tanh(unit: Unit) -> None:
+    model, spared = unit.model, unit.spared
     editor = Editor(model.graph)
     for node in filter(may_be_gelu, list(model.graph)):
         x, made = _around(node) if op(node) == "Erf" else (inputs_of(node)[0], [*node.outputs])

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import inputs_of
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, input_at, is_named, op
@@ -30,12 +29,19 @@ def is_patch_embedding(node: ir.Node) -> bool:
     )
 
 
-def rewrite_patches(model: ir.Model, spared: Collection[str]) -> None:
+@compiler_pass(
+    when=lambda unit: (
+        unit.precision.is_reduced and any(map(is_patch_embedding, unit.nodes("Conv")))
+    ),
+    opset=11,
+    rewrite="patches",
+)
+def patches_as_matmul(unit: Unit) -> None:
     """Pixels that no whole patch covers are cut off, as the convolution ignores them."""
-    editor = Editor(model.graph)
-    for node in filter(is_patch_embedding, list(model.graph)):
+    editor = Editor(unit.model.graph)
+    for node in filter(is_patch_embedding, unit.nodes("Conv")):
         (x, *_), result, weights = inputs_of(node), node.outputs[0], constant(node.inputs[1])
-        if weights is None or is_named([result], spared):
+        if weights is None or is_named([result], unit.spared):
             continue
         emit, (count, channels, *patch) = Emitter(editor, node), weights.shape
         shape = emit("Shape", x)

@@ -7,30 +7,41 @@ from collections.abc import Hashable, Mapping
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.shape_rules import slices
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis, revision
 from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.dependence import RANDOM, reads_contents
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.inference import infer_types
+from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import op, subgraphs
 from trtbuild.shapes.ranges import Range
 
+_SIMPLIFIED = "trtbuild.simplified"
 
-def simplify(model: ir.Model, profile: Mapping[str, Range]) -> Sizes:
-    """Rewrite a normalised model in place. An If is settled if all of `profile` takes one way."""
+
+def may_select(unit: Unit) -> bool:
+    """Return whether it selects or branches, as a detector does, and has changed since this ran."""
+    kinds = "NonMaxSuppression", "NonZero", "TopK", "RoiAlign", "If", "Loop"
+    selects = unit.has(*kinds) or any(map(operator_of, unit.model.graph))
+    return selects and unit.model.meta.get(_SIMPLIFIED) != revision(unit.model)
+
+
+@compiler_pass()
+def simplify(unit: Unit) -> None:
+    """Fold until nothing changes. An If is settled if the whole profile takes one branch."""
+    model = unit.model
     while True:
-        sizes = Sizes(model)
-        editor = Editor(model.graph)
-        inlined = _settle_branches(editor, sizes, profile)
-        changed = inlined or _fold(editor, sizes)
+        editor, sizes = Editor(model.graph), unit.shapes
+        if not (_settle_branches(editor, sizes, unit.profile) or _fold(editor, sizes)):
+            break
         prune(model)
-        if not changed:
-            return sizes
         infer_types(model)
+    model.meta[_SIMPLIFIED] = revision(model)
 
 
-def _settle_branches(editor: Editor, sizes: Sizes, profile: Mapping[str, Range]) -> bool:
+def _settle_branches(editor: Editor, sizes: ShapeAnalysis, profile: Mapping[str, Range]) -> bool:
     bounds, changed = sizes.bounds(profile), False
     for node in list(editor.graph):
         if op(node) == "If" and (condition := sizes.contents.get(node.inputs[0])) is not None:  # type: ignore[arg-type]
@@ -41,7 +52,7 @@ def _settle_branches(editor: Editor, sizes: Sizes, profile: Mapping[str, Range])
     return changed
 
 
-def _fold(editor: Editor, sizes: Sizes) -> bool:
+def _fold(editor: Editor, sizes: ShapeAnalysis) -> bool:
     seen: dict[Hashable, ir.Node] = {}
     changed = False
     for node in list(editor.graph):
@@ -85,7 +96,7 @@ def _shape_before_transpose(node: ir.Node, editor: Editor) -> ir.Value | None:
     return emit("Gather", emit("Shape", maker.inputs[0]), axes)
 
 
-def _does_nothing(node: ir.Node, sizes: Sizes) -> bool:
+def _does_nothing(node: ir.Node, sizes: ShapeAnalysis) -> bool:
     source, result = node.inputs[0] if node.inputs else None, node.outputs[0]
     if source is None or len(node.outputs) > 1:
         return False
@@ -101,7 +112,7 @@ def _does_nothing(node: ir.Node, sizes: Sizes) -> bool:
     return op(node) in ("Reshape", "Expand", "Split", "Tile", "Flatten")
 
 
-def _signature(node: ir.Node, sizes: Sizes) -> Hashable:
+def _signature(node: ir.Node, sizes: ShapeAnalysis) -> Hashable:
     def key(value: ir.Value | None) -> Hashable:
         array = sizes.constant(value)
         return (

@@ -7,14 +7,35 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.normalise import prune, raise_opset
 from trtbuild.compiler.precision.marks import FP16_FILL, is_hiding
+from trtbuild.compiler.precision.named import BY_THE_CHECK
 from trtbuild.compiler.precision.rules import keep_in_fp32, narrow_operands
+from trtbuild.compiler.precision.share import fp32_share
 from trtbuild.compiler.precision.structure import MOVES, is_float
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
 from trtbuild.model.structure import all_nodes, constant, label, name_of, op
 
 _FLOAT = ir.DataType.FLOAT
+
+
+@compiler_pass(when=lambda unit: unit.precision.opset)
+def convert_opset(unit: Unit) -> None:
+    """Convert the model to an opset whose heavy operators take the build's type."""
+    unit.model = raise_opset(unit.model, unit.precision.opset)
+
+
+@compiler_pass(when=lambda unit: unit.precision.is_reduced)
+def downcast(unit: Unit) -> None:
+    """Downcast all but the nodes that must stay in FP32, and report those."""
+    report, dtype = unit.report, ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
+    named = unit.named | {BY_THE_CHECK: [*unit.named.get(BY_THE_CHECK, ()), *unit.decisions.mended]}
+    is_settled = unit.decisions.kept_in_fp32 is not None
+    kept = report.kept_in_fp32 = narrow_model(
+        unit.model, dtype, unit.magnitudes, named, only_named=is_settled
+    )
+    report.fp32_share, report.fp32_cause = fp32_share(unit.model, unit.profile, kept)
 
 
 def narrow_model(

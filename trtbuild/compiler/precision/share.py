@@ -7,13 +7,12 @@ from collections.abc import Callable, Mapping, Sequence
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.precision.structure import HEAVY, is_float
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, describe, label, op
 from trtbuild.plugins.attention.attention import Attention
 from trtbuild.shapes.ranges import Range, Shape
-from trtbuild.shapes.symbolic import Expr, substitute
 
 
 def fp32_share(
@@ -33,26 +32,17 @@ def fp32_share(
     wide = [n for n in owners if is_float(n.inputs[0]) and reasons.get(label(n)) != "quantised"]
     if not wide:
         return 0.0, None
-    shape_of = _shapes_at_opt(Sizes(model), profile)
+    sizes = shapes_of(model)
+
+    def shape_of(value: ir.Value | None) -> Shape:
+        return sizes.at(sizes.dims.get(value, ()) if value else (), profile, lambda symbol: 1)
+
     counts = {node: _multiply_adds(node, shape_of) for node in owners}
     share = sum(counts[node] for node in wide) / max(sum(counts.values()), 1)
     # The first that matters: a rotary embedding's small product is in FP32 in most decoders.
     most = max(counts[node] for node in wide)
     first = next(node for node in wide if counts[node] * 100 >= most)
     return share, _cause(owners[first], reasons)
-
-
-def _shapes_at_opt(
-    sizes: Sizes, profile: Mapping[str, Range]
-) -> Callable[[ir.Value | None], Shape]:
-    def typical(symbol: Expr) -> int:
-        value, index = sizes.origins[symbol], symbol.args[1]
-        if seen := None if value.producer() else profile.get(value.name or ""):
-            return int((seen.values if symbol.op == "value" and seen.values else seen).opt[index])
-        most = sizes.limits.get(symbol, (0, None))[1]
-        return 1 if most is None else int(substitute(most, typical))
-
-    return lambda value: tuple(substitute(d, typical) for d in sizes.dims.get(value, ()))  # type: ignore[arg-type]
 
 
 def _multiply_adds(node: ir.Node, shape_of: Callable[[ir.Value | None], Shape]) -> int:

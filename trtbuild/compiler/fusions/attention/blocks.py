@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import (
     VIEWS,
-    MismatchError,
+    NoMatchError,
     expect,
     inputs_of,
     is_private,
@@ -19,7 +19,7 @@ from trtbuild.compiler.analysis.matching import (
     users,
 )
 from trtbuild.compiler.analysis.shape_rules import RESHAPES, Dims
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.attention.masks import Logits, MaskReader, Term
 from trtbuild.model.structure import constant, describe, input_at, op
 from trtbuild.shapes.symbolic import Size, product
@@ -84,12 +84,12 @@ def is_attention(node: ir.Node) -> bool:
     return bool(_back(inputs_of(node)[0]) and _onward(node.outputs[0]))
 
 
-def _dims(value: ir.Value, sizes: Sizes) -> Dims:
+def _dims(value: ir.Value, sizes: ShapeAnalysis) -> Dims:
     expect(len(sizes.dims.get(value, ())) >= 2, f"the shape of {value.name} is not known")
     return sizes.dims[value]
 
 
-def is_over_last_axis(softmax: ir.Node, sizes: Sizes) -> bool:
+def is_over_last_axis(softmax: ir.Node, sizes: ShapeAnalysis) -> bool:
     opset = softmax.graph.opset_imports.get("", 13) if softmax.graph else 13
     axis = softmax.attributes.get_int("axis", -1 if opset >= 13 else 1)
     dims = sizes.dims.get(inputs_of(softmax)[0])
@@ -142,7 +142,7 @@ def read_block(node: ir.Node, reader: MaskReader) -> Block:
     return block
 
 
-def own_dims(block: Block, sizes: Sizes, value: ir.Value | None = None) -> Dims:
+def own_dims(block: Block, sizes: ShapeAnalysis, value: ir.Value | None = None) -> Dims:
     """The dims of the block's result, or of a view of it, in terms of those of its queries.
 
     The mask's dims are broadcast into the result's, though they cannot make it larger.
@@ -153,7 +153,7 @@ def own_dims(block: Block, sizes: Sizes, value: ir.Value | None = None) -> Dims:
     return tuple(same.get(dim, dim) for dim in sizes.dims[value or block.result.value])
 
 
-def _split_lead(q: ir.Value, lead: Dims, sizes: Sizes) -> tuple[Size, Size]:
+def _split_lead(q: ir.Value, lead: Dims, sizes: ShapeAnalysis) -> tuple[Size, Size]:
     """The batch and the heads. Exports that fold them into one axis had them apart just before."""
     if len(lead) > 1:
         return product(lead[:-1]), lead[-1]
@@ -173,7 +173,7 @@ def _scores(logits: Logits, path: list[ir.Value]) -> Term:
     for value, _ in logits.operands():
         if value in path[:-1] and (node := value.producer()):
             expect(op(node) not in ("Mul", "Div"), "its scale is not one positive constant")
-            raise MismatchError(f"its scores go through {describe(node)}")
+            raise NoMatchError(f"its scores go through {describe(node)}")
     found = [term for term in logits.terms if term.value is path[-1]]
     expect(len(found) == 1 and found[0].factor > 0, "its scale is not one positive constant")
     return found[0]
@@ -228,7 +228,7 @@ def _from_node(node: ir.Node, reader: MaskReader) -> Block:
             operands.append(Operand(value, "joined", (dims[0], heads, dims[1], dims[2] // heads)))
     q, k, _ = operands
     if not isinstance(size := q.dims[3], int):
-        raise MismatchError("its head size is not fixed")
+        raise NoMatchError("its head size is not fixed")
     dims, logits = (*q.dims[:3], k.dims[2]), Logits()
     scores = Term(node.outputs[0], dims, attributes.get_float("scale", size**-0.5))
     expect(scores.factor > 0, "its scale is not one positive constant")

@@ -18,7 +18,7 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import inputs_of
 from trtbuild.compiler.analysis.shape_rules import ELEMENTWISE, RESHAPES, Dims, slices
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.model.structure import constant, op
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import Bounds, maximum, minimum
@@ -149,7 +149,7 @@ def is_aligned(old: Dims, new: Dims) -> bool:
 class Conditions:
     """What is known of each tensor of a graph."""
 
-    def __init__(self, graph: ir.Graph, sizes: Sizes, bounds: Bounds) -> None:
+    def __init__(self, graph: ir.Graph, sizes: ShapeAnalysis, bounds: Bounds) -> None:
         self._sizes, self._bounds = sizes, bounds
         self._known: dict[ir.Value, Ramp | Choice | None] = {}
         self._repeating: set[ir.Value] = set()

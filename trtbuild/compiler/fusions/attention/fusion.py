@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import logging
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import VIEWS, MismatchError, expect, is_private, users
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.matching import VIEWS, NoMatchError, expect, is_private, users
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.fusions.attention.blocks import (
     Block,
     is_attention,
@@ -31,68 +32,65 @@ from trtbuild.compiler.fusions.attention.reshaping import Reshaper
 from trtbuild.compiler.fusions.attention.stock import respell_block, respell_mask
 from trtbuild.compiler.fusions.attention.views import View
 from trtbuild.compiler.normalise import prune
-from trtbuild.compiler.passes.simplify import simplify
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, compiler_pass, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
-from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import all_nodes, describe, op, stand_for
 from trtbuild.plugins.attention.attention import LARGEST_HEAD, TYPES, Attention
 from trtbuild.shapes.intervals import Bounds
-from trtbuild.shapes.ranges import Range
 
 log = logging.getLogger(__name__)
 
-_NOT_ASKED = "--plugins attention or --tune chooses ours"
+
+def _blocks(unit: Unit) -> list[ir.Node]:
+    return [node for node in all_nodes(unit.model.graph) if is_attention(node)]
 
 
-def rewrite_attention(
-    model: ir.Model,
-    profile: Mapping[str, Range],
-    *,
-    fuses: bool,
-    respells: bool,
-    spared: Collection[str] = (),
-) -> tuple[int, dict[str, str]]:
-    """Return how many blocks our operator takes, and why it takes none of the others.
+def is_rewritten(unit: Unit) -> bool:
+    """Return whether either of these passes may change the graph."""
+    is_wanted = unit.precision.is_reduced or unit.policy.prefers("attention")
+    return is_wanted and "attention" not in unit.decisions.dropped and bool(_blocks(unit))
 
-    With `respells`, those others are made ready for FP16 or BF16. No tensor of `spared` is merged
-    with another.
-    """
-    found = [node for node in all_nodes(model.graph) if is_attention(node)]
-    if not found or not (fuses or respells):
-        return 0, dict.fromkeys(map(describe, found), _NOT_ASKED)
-    simplify(model, profile)
-    sizes, left, fused = Sizes(model, profile), {}, 0
-    reader = MaskReader(model.graph, sizes, sizes.bounds(profile))
-    editor, shared = Editor(model.graph), Shared(Reshaper(model.graph, sizes), reader.conditions)
-    for node in [node for node in all_nodes(model.graph) if is_attention(node)]:
-        block, why = None, _NOT_ASKED
-        try:
-            expect(node.graph is model.graph, "it is inside a subgraph")
-            block = read_block(node, reader)
-            if fuses:
-                _check(block, reader.bounds)
-                _replace(block, reader, editor, shared, spared)
-                fused += 1
+
+def _tools(unit: Unit) -> tuple[MaskReader, Editor, Shared]:
+    graph, sizes = unit.model.graph, shapes_of(unit.model, unit.profile)
+    reader = MaskReader(graph, sizes, sizes.bounds(unit.profile))
+    return reader, Editor(graph), Shared(Reshaper(graph, sizes), reader.conditions)
+
+
+@fusion("attention", when=_blocks)
+def fuse_attention(unit: Unit) -> Iterator[Region]:
+    tools = functools.cache(lambda: _tools(unit))
+
+    def swap(node: ir.Node) -> None:
+        expect(node.graph is unit.model.graph, "it is inside a subgraph")
+        block = read_block(node, reader := tools()[0])
+        _check(block, reader.bounds)
+        _replace(block, *tools(), unit.spared)
+
+    for node in _blocks(unit):
+        yield Region(node, functools.partial(swap, node), faster=False)
+    prune(unit.model)
+    unit.model.graph.sort()
+
+
+@compiler_pass(when=lambda unit: unit.precision.is_reduced and _blocks(unit), rewrite="attention")
+def respell_attention(unit: Unit) -> None:
+    """Spell each block that is left to TensorRT as TensorRT fuses it, with no need of FP32."""
+    reader, editor, shared = _tools(unit)
+    for node in [*filter(is_attention, unit.model.graph)]:
+        with contextlib.suppress(NoMatchError):
+            if (block := read_block(node, reader)).inner:
+                respell_block(node, block, editor, shared, unit.spared)
                 continue
-        except MismatchError as error:
-            why = str(error) if fuses else why
-        left[describe(node)] = why
-        if not respells or node.graph is not model.graph:
-            continue
-        with contextlib.suppress(MismatchError):
-            if block and block.inner:
-                respell_block(node, block, editor, shared, spared)
-                continue
         try:
-            if op(node) == "Attention" or is_over_last_axis(node, sizes):
+            if op(node) == "Attention" or is_over_last_axis(node, reader.sizes):
                 respell_mask(node, reader, editor, shared)
-        except MismatchError as error:
+        except NoMatchError as error:
             log.info("the mask of %s keeps its spelling: %s", describe(node), error)
-    prune(model)
-    model.graph.sort()
-    infer_types(model)
-    return fused, left
+    prune(unit.model)
+    unit.model.graph.sort()
 
 
 def _check(block: Block, bounds: Bounds) -> None:
@@ -158,7 +156,7 @@ def _as_laid_out(source: Source, emit: Emitter, reshaper: Reshaper) -> ir.Value:
     return emit.standing_for([value])("Transpose", value, perm=order)
 
 
-def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
+def _destination(block: Block, sizes: ShapeAnalysis) -> tuple[list[ir.Value], str]:
     """The block's result and the views of it that follow, and the order of axes in the last."""
     chain, letters = [block.result.value], "bshd" if block.result.form == "joined" else "bhsd"
     while is_private(chain[-1]) and op(user := users(chain[-1])[0]) in VIEWS:
@@ -174,7 +172,7 @@ def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
                 _undo(view, chain[index], sizes)
             view.reshape([block.result.dims["bhsd".index(letter)] for letter in letters])
             order = view.layout(letters)
-        except MismatchError:
+        except NoMatchError:
             continue
         real = [a for a, dim in zip("bhsd", block.result.dims, strict=True) if dim != 1]
         is_same = [a for a in order if a in real] == [a for a in "bshd" if a in real]
@@ -182,11 +180,11 @@ def _destination(block: Block, sizes: Sizes) -> tuple[list[ir.Value], str]:
     return chain[:1], letters
 
 
-def _undo(view: View, result: ir.Value, sizes: Sizes) -> None:
+def _undo(view: View, result: ir.Value, sizes: ShapeAnalysis) -> None:
     node = result.producer()
     x = node and sizes.operands(node)
     if not x:
-        raise MismatchError("its shapes are not known")
+        raise NoMatchError("its shapes are not known")
     if op(node) == "Transpose":
         order = list(x.attribute("perm", range(len(x.dims[0]))[::-1]))
         view.transpose([order.index(axis) for axis in range(len(order))])

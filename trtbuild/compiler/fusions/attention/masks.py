@@ -16,7 +16,7 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect, inputs_of, is_lossy_cast, scaling
 from trtbuild.compiler.analysis.shape_rules import RESHAPES, Dims
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.attention.conditions import Condition, Conditions, is_aligned
 from trtbuild.compiler.precision.structure import MOVES
 from trtbuild.model.structure import constant, op
@@ -110,7 +110,7 @@ class Logits:
 
 
 class MaskReader:
-    def __init__(self, graph: ir.Graph, sizes: Sizes, bounds: Bounds) -> None:
+    def __init__(self, graph: ir.Graph, sizes: ShapeAnalysis, bounds: Bounds) -> None:
         self.sizes, self.bounds = sizes, bounds
         self.conditions = Conditions(graph, sizes, bounds)
         self._large = {value for value in graph.inputs if _is_float(value)}

@@ -11,7 +11,7 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import (
     VIEWS,
-    MismatchError,
+    NoMatchError,
     expect,
     inputs_of,
     is_private,
@@ -19,7 +19,7 @@ from trtbuild.compiler.analysis.matching import (
 )
 from trtbuild.compiler.analysis.projections import projection
 from trtbuild.compiler.analysis.shape_rules import Dims
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.attention.blocks import Operand
 from trtbuild.compiler.fusions.attention.views import PICKS, View
 from trtbuild.model.emit import Emitter
@@ -38,7 +38,7 @@ class Source:
     skipped: list[ir.Value]
 
 
-def find_sources(operands: Sequence[Operand], sizes: Sizes) -> list[Source]:
+def find_sources(operands: Sequence[Operand], sizes: ShapeAnalysis) -> list[Source]:
     """Three, which are one tensor's thirds or else are whole."""
     found = [_earliest(x, sizes, n < 2, may_pick=True) for n, x in enumerate(operands)]
     is_one = len({(x.value, x.layout, x.dims) for x in found}) == 1
@@ -47,19 +47,19 @@ def find_sources(operands: Sequence[Operand], sizes: Sizes) -> list[Source]:
     return [_earliest(x, sizes, n < 2, may_pick=False) for n, x in enumerate(operands)]
 
 
-def _earliest(operand: Operand, sizes: Sizes, may_scale: bool, *, may_pick: bool) -> Source:
+def _earliest(operand: Operand, sizes: ShapeAnalysis, may_scale: bool, *, may_pick: bool) -> Source:
     chain, moves = [operand.value], VIEWS | (PICKS if may_pick else set())
     while (node := chain[0].producer()) and (op(node) in moves or (may_scale and scaling(node))):
         chain.insert(0, (scaling(node) or inputs_of(node))[0])
     for start in range(len(chain) - 1):
         try:
             return _through(chain[start:], operand, sizes)
-        except MismatchError:
+        except NoMatchError:
             continue
     return _through(chain[-1:], operand, sizes)
 
 
-def _through(chain: list[ir.Value], operand: Operand, sizes: Sizes) -> Source:
+def _through(chain: list[ir.Value], operand: Operand, sizes: ShapeAnalysis) -> Source:
     expect(chain[0] in sizes.dims, "its shapes are not known")
     view, scale = View(sizes.dims[chain[0]]), 1.0
     for value in chain[1:]:
@@ -73,14 +73,14 @@ def _through(chain: list[ir.Value], operand: Operand, sizes: Sizes) -> Source:
     return Source(chain[0], layout, tuple(named[a] for a in layout), view.third, scale, chain[1:])
 
 
-def without_repeats(k: Source, v: Source, sizes: Sizes) -> list[Source]:
+def without_repeats(k: Source, v: Source, sizes: ShapeAnalysis) -> list[Source]:
     """The keys and the values from before their heads were repeated for a group of queries."""
     found = [_before_repeat(source, sizes, source is k) for source in (k, v)]
     heads = {source and source.dims[source.layout.index("h")] for source in found}
     return [source for source in found if source] if len(heads) == 1 and all(found) else [k, v]
 
 
-def _before_repeat(source: Source, sizes: Sizes, may_scale: bool) -> Source | None:
+def _before_repeat(source: Source, sizes: ShapeAnalysis, may_scale: bool) -> Source | None:
     node = source.value.producer()
     if not node or op(node) != "Expand" or source.layout not in ("bhsd", "bshd"):
         return None

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import op
@@ -15,7 +15,7 @@ from trtbuild.shapes.symbolic import Size
 
 
 class Reshaper:
-    def __init__(self, graph: ir.Graph, sizes: Sizes) -> None:
+    def __init__(self, graph: ir.Graph, sizes: ShapeAnalysis) -> None:
         self.sizes, self.dims = sizes, sizes.dims
         self._positions = {node: position for position, node in enumerate(graph)}
         self._holders: dict[Size, list[tuple[ir.Value, int]]] = {}

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError, expect
+from trtbuild.compiler.analysis.matching import NoMatchError, expect
 from trtbuild.compiler.analysis.shape_rules import slices
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.model.structure import op
 from trtbuild.shapes.symbolic import Size, exact_quotient, product
 
@@ -52,16 +52,16 @@ class View:
                     self._order.insert(self._order.index(factor) + 1, pending[0])
                     factor.size, missing = missing, 1
                 else:
-                    raise MismatchError("its shapes cannot be followed")
+                    raise NoMatchError("its shapes cannot be followed")
                 axis.append(factor)
         expect(not pending, "its shapes cannot be followed")
 
-    def follow(self, result: ir.Value, sizes: Sizes) -> None:
+    def follow(self, result: ir.Value, sizes: ShapeAnalysis) -> None:
         """Go on through the node that makes `result`."""
         node = result.producer()
         x = node and sizes.operands(node)
         if not node or not x or result not in sizes.dims:
-            raise MismatchError("its shapes are not known")
+            raise NoMatchError("its shapes are not known")
         if op(node) == "Transpose":
             return self.transpose(x.attribute("perm", range(len(self._axes))[::-1]))
         if op(node) in PICKS:
@@ -80,7 +80,7 @@ class View:
     def _pick(self, axis: int, start: object, length: Size) -> None:
         dims = self.dims
         if not isinstance(start, int) or not isinstance(length, int) or not length:
-            raise MismatchError("it is not a fixed part")
+            raise NoMatchError("it is not a fixed part")
         is_third = dims[axis] == 3 * length and start % length == 0 and abs(start) <= 3 * length
         expect(is_third and self.third is None, "it is not one of three parts")
         self.reshape([*dims[:axis], 3, length, *dims[axis + 1 :]])

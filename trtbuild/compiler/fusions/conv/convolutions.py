@@ -8,7 +8,7 @@ from dataclasses import replace
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError, expect, inputs_of, only_user
+from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of, only_user
 from trtbuild.compiler.analysis.projections import is_plain_gemm
 from trtbuild.compiler.analysis.shape_rules import Operands
 from trtbuild.compiler.fusions.conv.layouts import Twins, window_of
@@ -65,7 +65,7 @@ def fuse_convolution(
     expect(x.attribute("group", 1) == 1, "it is grouped or depthwise, and stays with TensorRT")
     expect(image.dtype == dtype, f"it is not in {dtype.numpy().name}")
     if weights is None or (bias is None and input_at(node, 2)):
-        raise MismatchError("its weights are not constant")
+        raise NoMatchError("its weights are not constant")
     operator = Conv(*window_of(x, list(weights.shape[2:])))
     extra, filters = -len(weights) % 8, weights.transpose(0, 2, 3, 1)
     unused = -filters.shape[3] % 8 if image in twins.padded else 0

@@ -3,68 +3,75 @@
 from __future__ import annotations
 
 import contextlib
-from dataclasses import dataclass, field
+import functools
+from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError, expect
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.matching import NoMatchError, expect
+from trtbuild.compiler.analysis.shape_rules import Operands
 from trtbuild.compiler.fusions.conv.convolutions import CanRun, fuse_convolution, fuse_long_product
 from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, Twins
 from trtbuild.compiler.fusions.conv.propagation import carry
 from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, fusion
+from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
-from trtbuild.model.inference import infer_types
-from trtbuild.model.structure import all_nodes, describe, op
-
-NOT_ASKED = "left to TensorRT; in FP16, or with --no-tf32, --plugins conv chooses ours"
-
-
-@dataclass
-class Outcome:
-    fused: int = 0
-    left: dict[str, str] = field(default_factory=dict)
-    layout_changes: int | None = None
+from trtbuild.model.structure import all_nodes, op
+from trtbuild.options.build import BuildOptions
+from trtbuild.plugins import FUSIONS, headers
+from trtbuild.plugins.conv import tiling
 
 
-def fuse_convolutions(model: ir.Model, dtype: ir.DataType | None, can_run: CanRun) -> Outcome:
-    """Those of that type, in a graph that is already narrowed. With None, they are only counted."""
-    found = [node for node in all_nodes(model.graph) if op(node) == "Conv"]
-    if not found or dtype is None:
-        return Outcome(left=dict.fromkeys(map(describe, found), NOT_ASKED))
-    infer_types(model)
-    sizes, editor = Sizes(model), Editor(model.graph)
+def _suits(unit: Unit) -> bool:
+    return unit.precision.has_convolution or unit.options.is_exact
+
+
+def is_fused(unit: Unit) -> bool:
+    """Return whether some convolution may become ours."""
+    return _suits(unit) and unit.policy.prefers("conv") and unit.has("Conv")
+
+
+@fusion("conv", when=lambda unit: unit.has("Conv"))
+def fuse_convolutions(unit: Unit) -> Iterator[Region]:
+    """Yield each convolution of a downcast graph, and carry NHWC through what lies between."""
+    graph, dtype = unit.model.graph, ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
+    if not is_fused(unit):
+        refuse = functools.partial(expect, False, "ours runs in FP16, or in FP32 with --no-tf32")
+        yield from (Region(n, refuse, faster=False) for n in all_nodes(graph) if op(n) == "Conv")
+        return
+    sizes, editor, can_run = unit.shapes, Editor(graph), _runs_here(unit.options)
     twins, taken = Twins(sizes.dims), set[ir.Node]()
-    outcome = Outcome(
-        left={describe(n): "it is inside a subgraph" for n in found if n.graph is not model.graph}
-    )
-    for node in list(model.graph):
-        x, emit = sizes.operands(node), Emitter(editor, node)
+
+    def swap(node: ir.Node, x: Operands | None) -> None:
+        expect(node.graph is graph, "it is inside a subgraph")
+        if not x or node.outputs[0] not in sizes.dims:
+            raise NoMatchError("its shapes are not known")
+        taken.update(fuse_convolution(x, Emitter(editor, node), twins, dtype, can_run))
+
+    for node in list(all_nodes(graph)):
+        x = sizes.operands(node) if node.graph is graph else None
         if op(node) == "Conv":
-            try:
-                expect(x and node.outputs[0] in sizes.dims, "its shapes are not known")
-                assert x is not None
-                taken.update(fuse_convolution(x, emit, twins, dtype, can_run))
-                outcome.fused += 1
-            except MismatchError as error:
-                outcome.left[describe(node)] = str(error)
+            yield Region(node, functools.partial(swap, node, x), faster=False)
         elif x and op(node) == "Gemm" and dtype == ir.DataType.FLOAT:
-            fuse_long_product(x, emit)
+            fuse_long_product(x, Emitter(editor, node))
         elif x and node not in taken and any(value in twins.made for value in node.inputs):
-            with contextlib.suppress(MismatchError):
+            with contextlib.suppress(NoMatchError):
                 ranks = {len(sizes.dims.get(value, ())) for value in node.outputs}
                 expect(ranks == {4}, "its result is not an image")
-                twins.made.update(zip(node.outputs, carry(x, emit, twins), strict=True))
+                twins.made.update(
+                    zip(node.outputs, carry(x, Emitter(editor, node), twins), strict=True)
+                )
     for value in twins.made:
         maker = value.producer()
         assert maker is not None
         _read_shapes_of_the_twin(value, twins, editor)
         twins.leave(Emitter(editor, maker), value)
-    prune(model)
-    infer_types(model)
-    outcome.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in twins.changes)
-    return outcome
+    prune(unit.model)
+    unit.report.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in twins.changes)
 
 
 def _read_shapes_of_the_twin(value: ir.Value, twins: Twins, editor: Editor) -> None:
@@ -76,3 +83,14 @@ def _read_shapes_of_the_twin(value: ir.Value, twins: Twins, editor: Editor) -> N
                 editor.replace(
                     user.outputs[0], emit("Gather", emit("Shape", twins.made[value]), axes)
                 )
+
+
+def _runs_here(options: BuildOptions) -> CanRun:
+    """Under `--plugins all` without CUTLASS, only the convolutions that need none of it."""
+    if options.families() != frozenset(FUSIONS) or headers.has_cutlass():
+        return lambda conv, filters: True
+    gpu = find_gpu(options.device)
+    is_hopper = gpu is not None and gpu.capability == (9, 0) and not options.targets
+    return lambda conv, filters: (
+        tiling.is_stem(conv, filters) or (is_hopper and tiling.suits_hopper(conv, filters))
+    )

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError, expect
+from trtbuild.compiler.analysis.matching import NoMatchError, expect
 from trtbuild.compiler.analysis.shape_rules import Dims, Operands
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import op
@@ -52,7 +52,7 @@ def window_of(x: Operands, window: list[int]) -> tuple[Shape, Shape, Shape]:
         size, reach = x.dims[0][n + 2], (window[n] - 1) * dilations[n] + 1
         if not isinstance(size, int):
             if strides[n] > 1:
-                raise MismatchError("its padding depends on the size of its input")
+                raise NoMatchError("its padding depends on the size of its input")
             size = 1
         total = max((-(-size // strides[n]) - 1) * strides[n] + reach - size, 0)
         pads[n] = (total + (auto == "SAME_LOWER")) // 2

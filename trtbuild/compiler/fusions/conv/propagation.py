@@ -29,7 +29,7 @@ _REPEATING = {
 
 
 def carry(x: Operands, emit: Emitter, twins: Twins) -> Sequence[ir.Value]:
-    """The twins of the node's results. Raises MismatchError where the region has to end."""
+    """The twins of the node's results. Raises NoMatchError where the region has to end."""
     kind, given = op(x.node), inputs_of(x.node)
     if kind in ELEMENTWISE:
         return _again(x, emit, [v and _broadcast(v, emit, twins) for v in x.node.inputs])

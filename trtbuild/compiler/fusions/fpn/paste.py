@@ -6,19 +6,22 @@ nothing else, and the operator gives the same on boxes inside the image and acro
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+
 import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import (
-    MismatchError,
     agrees,
     expect,
     expect_only,
-    explain,
     region,
 )
 from trtbuild.compiler.analysis.shape_rules import RESHAPES
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, constant, op, reads
@@ -41,18 +44,18 @@ _TRIAL_BOXES = np.array(
 )
 
 
-def fuse_paste(model: ir.Model, sizes: Sizes) -> None:
-    editor = Editor(model.graph)
-    for node in list(model.graph):
-        resizes = [inner for inner in all_nodes([node]) if op(inner) == "Resize"]
-        if op(node) == "Loop" and resizes:
-            try:
-                _fuse(model, sizes, Emitter(editor, node), node, resizes[0])
-            except MismatchError as why:
-                explain(node, f"it is not fused as mask pasting, as {why}")
+@fusion("fpn", when=lambda unit: unit.has("Loop") and unit.has("Resize"))
+def fuse_mask_pasting(unit: Unit) -> Iterator[Region]:
+    model, sizes, editor = unit.model, unit.shapes, Editor(unit.model.graph)
+    for node in unit.nodes("Loop"):
+        if resizes := [inner for inner in all_nodes([node]) if op(inner) == "Resize"]:
+            swap = functools.partial(_fuse, model, sizes, Emitter(editor, node), node, resizes[0])
+            yield Region(node, swap, needed=True)
 
 
-def _fuse(model: ir.Model, sizes: Sizes, emit: Emitter, loop: ir.Node, resize: ir.Node) -> None:
+def _fuse(
+    model: ir.Model, sizes: ShapeAnalysis, emit: Emitter, loop: ir.Node, resize: ir.Node
+) -> None:
     state = loop.inputs[-1]
     expect(len(loop.inputs) == 3 and len(loop.outputs) == 1, "it has several results")
     dims = sizes.dims.get(state, ()) if state else ()

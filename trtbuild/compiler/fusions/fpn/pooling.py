@@ -8,7 +8,8 @@ gives the same on made-up boxes.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -16,19 +17,19 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import (
     VIEWS,
-    MismatchError,
     agrees,
     between,
     expect,
     expect_only,
-    explain,
     inputs_of,
     maker,
     region,
     source,
 )
 from trtbuild.compiler.analysis.shape_rules import ELEMENTWISE
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, describe, op
@@ -47,37 +48,36 @@ _MONOTONIC = {
 }  # fmt: skip
 
 
-def fuse_pooling(model: ir.Model, sizes: Sizes) -> None:
-    editor = Editor(model.graph)
-    for node in list(model.graph):
-        is_last = not any(map(_scatters_pooled, node.outputs[0].consumers()))
-        if _scatters_pooled(node) and is_last:
+@fusion("fpn", when=lambda unit: unit.has("RoiAlign"))
+def fuse_pooling(unit: Unit) -> Iterator[Region]:
+    model, sizes, editor = unit.model, unit.shapes, Editor(unit.model.graph)
+    for node in filter(_scatters_pooled, list(model.graph)):
+        if not any(map(_scatters_pooled, node.outputs[0].consumers())):
             chain = [node]
             while (earlier := inputs_of(chain[0])[0].producer()) and _scatters_pooled(earlier):
                 chain.insert(0, earlier)
-            try:
-                _fuse(model, sizes, Emitter(editor, node), chain)
-            except MismatchError as why:
-                for scatter in chain:
-                    index = source(scatter.inputs[1], _INDEX_PLUMBING).producer()
-                    for part in filter(None, (index, _pooler(scatter))):
-                        explain(part, f"its pooling block is not fused, as {why}")
+            indices = (source(scatter.inputs[1], _INDEX_PLUMBING).producer() for scatter in chain)
+            yield Region(
+                node,
+                functools.partial(_fuse, model, sizes, Emitter(editor, node), chain),
+                needed=unit.lacks("NonZero") or unit.lacks("RoiAlign"),
+                parts=[*filter(None, (*indices, *map(_pooler, chain)))],
+            )
 
 
-def fuse_lone_poolers(model: ir.Model) -> None:
-    """A plain RoiAlign is a pyramid with one level."""
-    editor = Editor(model.graph)
-    for node in list(model.graph):
-        if op(node) == "RoiAlign":
-            try:
-                operator = _like(model, [node])
-            except MismatchError as why:
-                explain(node, str(why))
-                continue
-            emit, (features, boxes, images) = Emitter(editor, node), inputs_of(node)
-            wide = [emit.cast(v, ir.DataType.FLOAT) for v in (emit.reshape(images, -1, 1), boxes)]
-            operator = replace(operator, level_of_negative_area=0)
-            _emit(emit, operator, emit("Concat", *wide, axis=1), [features], node)
+@fusion("fpn", when=lambda unit: unit.has("RoiAlign"))
+def fuse_roi_align(unit: Unit) -> Iterator[Region]:
+    """Yield each plain RoiAlign, which is a pyramid with one level."""
+
+    def swap(node: ir.Node) -> None:
+        operator = replace(_like(unit.model, [node]), level_of_negative_area=0)
+        emit, (features, boxes, images) = Emitter(editor, node), inputs_of(node)
+        columns = [emit.cast(v, ir.DataType.FLOAT) for v in (emit.reshape(images, -1, 1), boxes)]
+        _emit(emit, operator, emit("Concat", *columns, axis=1), [features], node)
+
+    editor = Editor(unit.model.graph)
+    for node in unit.nodes("RoiAlign"):
+        yield Region(node, functools.partial(swap, node), unit.lacks("RoiAlign"), faster=False)
 
 
 def _pooler(scatter: ir.Node) -> ir.Node | None:
@@ -109,7 +109,7 @@ def _like(model: ir.Model, poolers: Sequence[ir.Node]) -> MultiLevelRoiAlign:
     return MultiLevelRoiAlign(scales, *settings(poolers[0]), formula="areas")
 
 
-def _fuse(model: ir.Model, sizes: Sizes, emit: Emitter, chain: Sequence[ir.Node]) -> None:
+def _fuse(model: ir.Model, sizes: ShapeAnalysis, emit: Emitter, chain: Sequence[ir.Node]) -> None:
     by_level, levels = {}, set()
     for scatter in chain:
         chosen = maker(scatter.inputs[1], "NonZero", through=_INDEX_PLUMBING)
@@ -134,7 +134,7 @@ def _fuse(model: ir.Model, sizes: Sizes, emit: Emitter, chain: Sequence[ir.Node]
     _emit(emit, operator, rois, features, chain[-1])
 
 
-def _expect_plain(nodes: Sequence[ir.Node], sizes: Sizes, largest: int) -> None:
+def _expect_plain(nodes: Sequence[ir.Node], sizes: ShapeAnalysis, largest: int) -> None:
     """Then the formula is given a polynomial in the boxes, which the trial shows to be the area."""
     for node in nodes:
         if all(value in sizes.contents for value in node.outputs):
@@ -207,7 +207,7 @@ def _box_lists(rois: ir.Value) -> list[ir.Value]:
 
 def _try_out(
     model: ir.Model,
-    sizes: Sizes,
+    sizes: ShapeAnalysis,
     operator: MultiLevelRoiAlign,
     rois: ir.Value,
     features: Sequence[ir.Value],

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Iterator
+
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
-from trtbuild.model.structure import input_at, op
+from trtbuild.model.operators import is_ours
+from trtbuild.model.structure import input_at
 from trtbuild.plugins.fpn.bilinear import Bilinear
 
 _PLAIN = {
@@ -18,16 +23,16 @@ _PLAIN = {
 }
 
 
-def fuse_resize(model: ir.Model, sizes: Sizes) -> None:
-    editor = Editor(model.graph)
-    for node in list(model.graph):
-        x = sizes.operands(node) if op(node) == "Resize" else None
+@fusion("fpn", when=lambda unit: unit.options.is_exact and any(map(is_ours, unit.model.graph)))
+def fuse_resize(unit: Unit) -> Iterator[Region]:
+    editor, sizes = Editor(unit.model.graph), unit.shapes
+    for node in unit.nodes("Resize"):
+        x = sizes.operands(node)
         image, target = input_at(node, 0), input_at(node, 3)
         if not (x and image and target and image.dtype == ir.DataType.FLOAT):
             continue
         is_plain = all(x.attribute(name, value) == value for name, value in _PLAIN.items())
         is_image = len(x.dims[0]) == 4 and tuple(x.numbers(3) or ())[:2] == x.dims[0][:2]
         if is_plain and is_image and x.attribute("mode") == "linear":
-            editor.replace(
-                node.outputs[0], *Emitter(editor, node).operator(Bilinear(), image, target)
-            )
+            swap = Emitter(editor, node).replace_anchor
+            yield Region(node, functools.partial(swap, Bilinear(), image, target))

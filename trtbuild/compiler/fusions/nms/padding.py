@@ -1,4 +1,4 @@
-"""The pass itself.
+"""Pad the tensors around NMS, so that no size depends on the data.
 
 A filter (NonZero and Gather) stops moving rows and becomes a mask. TopK and NMS see masked scores,
 and give padded results whose real rows come first. All else stays as it is and runs on the padded
@@ -18,10 +18,9 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import VIEWS, explain, inputs_of, is_lossy_cast
 from trtbuild.compiler.analysis.rowwise import is_rowwise
 from trtbuild.compiler.analysis.shape_rules import Operands, slices
-from trtbuild.compiler.analysis.shapes import Sizes
-from trtbuild.compiler.fusions.nms.operator import emit_nms, hide, is_fusable
+from trtbuild.compiler.analysis.shapes import shapes_of
+from trtbuild.compiler.fusions.nms.operator import emit_nms, hide
 from trtbuild.compiler.fusions.nms.spaces import Positions, Rows, Space, joined
-from trtbuild.compiler.normalise import prune
 from trtbuild.compiler.precision.structure import HEAVY
 from trtbuild.model.dependence import reads_contents, shape_operands
 from trtbuild.model.edit import Editor, clone
@@ -30,7 +29,7 @@ from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import describe, name_of, op, reads
 from trtbuild.plugins.nms.trim import Trim
 from trtbuild.shapes.intervals import minimum
-from trtbuild.shapes.ranges import Range
+from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.symbolic import Expr, Size, exact_quotient, product, symbols
 
 MOST_HEAVY_ROWS = 8192
@@ -43,27 +42,28 @@ class _RefusedError(Exception):
         self.sources = frozenset().union(*(space.sources for space in spaces))
 
 
-def fuse_nms(
-    model: ir.Model, profile: Mapping[str, Range], exact: Collection[str] = ()
+def with_our_nms(
+    model: ir.Model, profile: Ranges, chosen: Collection[str], exact: Collection[str]
 ) -> ir.Model:
-    """A copy with our NMS, padded where it can be, but for the outputs named in `exact`."""
+    """Return a copy in which our NMS makes the `chosen` tensors, padded unless they are `exact`."""
     refused = dict.fromkeys(exact, "")
     while True:
         attempt = clone(model)
         try:
-            _Pass(attempt, profile, refused).run()
+            _Pass(attempt, profile, chosen, refused).run()
         except _RefusedError as error:
             assert not error.sources <= refused.keys()
             refused |= dict.fromkeys(error.sources, str(error))
             continue
-        prune(attempt)
         return attempt
 
 
 class _Pass:
-    def __init__(self, model: ir.Model, profile: Mapping[str, Range], refused: Mapping[str, str]):
-        self._graph, self._refused = model.graph, refused
-        self._sizes, self._editor = Sizes(model), Editor(model.graph)
+    def __init__(
+        self, model: ir.Model, profile: Ranges, chosen: Collection[str], refused: Mapping[str, str]
+    ):
+        self._graph, self._chosen, self._refused = model.graph, chosen, refused
+        self._sizes, self._editor = shapes_of(model), Editor(model.graph)
         self._bounds = self._sizes.bounds(profile)
         self._rows: dict[ir.Value, Rows] = {}
         self._positions: dict[ir.Value, Positions] = {}
@@ -135,7 +135,7 @@ class _Pass:
         touched = [value for value in reads(node) if self._spaces_in(value)]
         if x is None:
             return not touched
-        if is_fusable(node):
+        if node.outputs[0].name in self._chosen:
             return self._nms(x, emit)
         if kind == "NonZero" and len(x.dims[0]) == 1:
             return self._filter(x, emit)

@@ -8,9 +8,9 @@ from typing import Any
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError
+from trtbuild.compiler.analysis.matching import NoMatchError
 from trtbuild.compiler.analysis.shape_rules import Dims
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, input_at, label
 from trtbuild.shapes.feeds import Array
@@ -22,7 +22,7 @@ MENDED = "trtbuild.mended"
 class Site:
     node: ir.Node
     opset: int
-    sizes: Callable[[], Sizes]
+    sizes: Callable[[], ShapeAnalysis]
     """Worked out only if a test asks."""
     marks: tuple[str, ...] = ()
     """The faults that the node is clear of once it is rewritten."""
@@ -50,7 +50,7 @@ class Site:
     def dims(self, value: ir.Value | None = None) -> Dims:
         """Of the first input, by default."""
         if (dims := self.sizes().dims.get(value or self.x)) is None:
-            raise MismatchError("its rank is not known")
+            raise NoMatchError("its rank is not known")
         return dims
 
     def again(self, emit: Emitter, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:

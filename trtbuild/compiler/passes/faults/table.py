@@ -10,11 +10,13 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import MismatchError
-from trtbuild.compiler.analysis.shapes import Sizes
+from trtbuild.artifact.backends import Backend
+from trtbuild.compiler.analysis.matching import NoMatchError
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.normalise import prune, raise_opset
 from trtbuild.compiler.passes.faults import arithmetic, control, geometry
 from trtbuild.compiler.passes.faults.site import MENDED, Site
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.inference import infer_types
@@ -23,8 +25,6 @@ from trtbuild.model.structure import all_nodes, describe, op
 log = logging.getLogger(__name__)
 
 Release = tuple[int, ...]
-Target = tuple[str, Release]
-"""A back end's name and release."""
 
 _ALL: tuple[Release, Release] = ((0,), (999,))
 _TENSORRT = {"tensorrt": _ALL}
@@ -44,9 +44,9 @@ class Fault:
     and compiler, so by default what was seen on TensorRT-RTX 1.6 is held against all.
     """
 
-    def is_in(self, target: Target) -> bool:
-        first, end = self.releases.get(target[0], ((), ()))
-        return first <= target[1] < end
+    def is_in(self, target: Backend) -> bool:
+        first, end = self.releases.get(target.name, ((), ()))
+        return first <= target.release < end
 
 
 FAULTS = (
@@ -175,29 +175,31 @@ FAULTS = (
 )
 
 
-def _found(model: ir.Model, fault: Fault, sizes: Callable[[], Sizes]) -> Iterator[Site]:
+def _found(model: ir.Model, fault: Fault, sizes: Callable[[], ShapeAnalysis]) -> Iterator[Site]:
     kinds = fault.operators.split()
     for node in [node for node in all_nodes(model.graph) if op(node) in kinds]:
         marks = node.outputs[0].meta.get(MENDED, ())
         site = Site(node, model.opset_imports[""], sizes, (*marks, fault.what))
         try:
             is_affected = fault.what not in marks and fault.affects(site)
-        except MismatchError:  # It is not shown to be safe.
+        except NoMatchError:  # It is not shown to be safe.
             is_affected = True
         yield from [site] if is_affected else []
 
 
-def _faults(model: ir.Model, target: Target) -> list[Fault]:
+def _faults(model: ir.Model, target: Backend) -> list[Fault]:
     kinds = {*map(op, all_nodes(model.graph))}
     return [f for f in FAULTS if f.is_in(target) and kinds.intersection(f.operators.split())]
 
 
-def _lazy_sizes(model: ir.Model) -> Callable[[], Sizes]:
-    return functools.cache(lambda: Sizes(model))
+def _lazy_sizes(model: ir.Model) -> Callable[[], ShapeAnalysis]:
+    return functools.cache(lambda: shapes_of(model))
 
 
-def avoid_faults(model: ir.Model, target: Target) -> tuple[ir.Model, dict[str, int]]:
-    """Take a model over and rewrite what has a remedy. Return also how many nodes, by fault."""
+@compiler_pass()
+def avoid_faults(unit: Unit) -> None:
+    """Rewrite each node that has a fault with a remedy, and count them."""
+    model, target = unit.model, unit.backend
     done, sizes = Counter[str](), _lazy_sizes(model)
     for fault in _faults(model, target):
         if not fault.remedy or not any(_found(model, fault, sizes)):
@@ -208,7 +210,7 @@ def avoid_faults(model: ir.Model, target: Target) -> tuple[ir.Model, dict[str, i
             node = site.node
             try:
                 results = fault.remedy(site, Emitter(editor, node))
-            except MismatchError as why:
+            except NoMatchError as why:
                 log.debug("%s is not rewritten, as %s", describe(node), why)
                 continue
             for old, new in zip(node.outputs, results, strict=True):
@@ -218,10 +220,10 @@ def avoid_faults(model: ir.Model, target: Target) -> tuple[ir.Model, dict[str, i
         prune(model)
         infer_types(model)
         sizes = _lazy_sizes(model)
-    return model, dict(done)
+    unit.model, unit.report.avoided = model, dict(done)
 
 
-def faulty_nodes(model: ir.Model, target: Target) -> dict[ir.Node, str]:
+def faulty_nodes(model: ir.Model, target: Backend) -> dict[ir.Node, str]:
     """Why each of the main graph's nodes must be kept from the back end."""
     sizes = _lazy_sizes(model)
     found = {s.node: f.what for f in _faults(model, target) for s in _found(model, f, sizes)}

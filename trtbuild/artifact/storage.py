@@ -1,0 +1,84 @@
+"""An engine's files: a plan with its manifest beside it, or a bundle."""
+
+from __future__ import annotations
+
+import hashlib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import IO
+
+from trtbuild import ownership
+from trtbuild.artifact import bundle
+from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.segments import Segment
+from trtbuild.errors import InputError
+from trtbuild.files import os_error, read_text, replacing, sidecar, steady
+
+ENGINE_SUFFIXES = (".engine", ".plan", ".trt", bundle.SUFFIX)
+
+
+def read_manifest(engine: Path) -> Manifest:
+    if not engine.is_file():
+        raise InputError(f"no such engine: {engine}", hint="make it with `trtbuild build`")
+    if bundle.is_bundle(engine):
+        with bundle.opened(engine) as archive:
+            return Manifest.from_json(bundle.read_member(archive, bundle.MANIFEST), str(engine))
+    beside = sidecar(engine)
+    if not beside.is_file():
+        raise InputError(
+            f"{engine} has no manifest beside it",
+            hint=f"copy {beside.name} along with the engine, or build the engine again",
+        )
+    return Manifest.from_json(read_text(beside), str(beside))
+
+
+def write_engine(engine: Path, manifest: Manifest, contents: Sequence[bytes]) -> None:
+    if bundle.is_bundle(engine):
+        with replacing(engine) as (draft,), draft.open("wb") as file:
+            pack(file, manifest, contents)
+        return
+    ownership.check_sidecar(engine)
+    with replacing(engine, sidecar(engine)) as drafts:
+        drafts[0].write_bytes(contents[0])
+        drafts[1].write_bytes(manifest.to_json().encode())
+
+
+def pack(file: IO[bytes], manifest: Manifest, contents: Sequence[bytes]) -> None:
+    kinds = [segment.kind for segment in manifest.segments]
+    bundle.write_bundle(file, manifest.to_json(), list(zip(kinds, contents, strict=True)))
+
+
+def read_engine(engine: Path) -> tuple[Manifest, list[bytes]]:
+    with steady(engine):
+        manifest = read_manifest(engine)
+        return manifest, read_segments(engine, manifest)
+
+
+def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:
+    """Each segment's file, checked against its digest."""
+    if not bundle.is_bundle(engine):
+        return [read_plan(engine, manifest.segments[0])]
+    with bundle.opened(engine) as archive:
+        return [
+            bundle.read_member(archive, bundle.member(number, segment.kind), segment.digest)
+            for number, segment in enumerate(manifest.segments)
+        ]
+
+
+def read_plan(engine: Path, segment: Segment) -> bytes:
+    try:
+        plan = engine.read_bytes()
+    except OSError as error:
+        raise os_error(f"read {engine}", error) from error
+    if hashlib.sha256(plan).hexdigest() != segment.digest:
+        raise InputError(
+            f"{engine} is not the engine that its manifest describes",
+            "it is truncated or altered, or the two files come from different builds",
+            hint="copy both files again, or build the engine again",
+        )
+    return plan
+
+
+def copy_engine(source: Path, output: Path, manifest: Manifest) -> None:
+    """Check `source` against `manifest`, and write it to `output` with that manifest."""
+    write_engine(output, manifest, read_segments(source, manifest))

@@ -1,0 +1,1 @@
+"""What can be asked of a build. Each option is one field; see `trtbuild.flags`."""

@@ -1,0 +1,38 @@
+"""The precisions that an engine can be built in, each defined once."""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Precision:
+    name: str
+    dtype: str
+    """As NumPy names it."""
+    tolerance: float
+    """The relative error that is allowed by default."""
+    opset: int = 0
+    """The first in which all of ONNX's heavy operators take that type."""
+    needs_magnitudes: bool = False
+    """Whether its range is so much less than FP32's that collected magnitudes matter."""
+    has_convolution: bool = False
+    """Whether our tensor-core convolutions take it."""
+
+    @property
+    def is_reduced(self) -> bool:
+        return self.dtype != "float32"
+
+
+FP32 = Precision("fp32", "float32", 1e-4)
+FP16 = Precision("fp16", "float16", 2e-2, needs_magnitudes=True, has_convolution=True)
+BF16 = Precision("bf16", "bfloat16", 1e-1, opset=22)
+PRECISIONS = {precision.name: precision for precision in (FP32, FP16, BF16)}
+"""From the finest to the coarsest."""
+TF32_TOLERANCE = 5e-3
+
+
+def coarsest(dtypes: Collection[str]) -> Precision:
+    """Return the coarsest precision whose type is among `dtypes`, or else FP32."""
+    return next((p for p in reversed(PRECISIONS.values()) if p.dtype in dtypes), FP32)
