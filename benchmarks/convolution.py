@@ -75,7 +75,7 @@ def layers(folder: Path) -> None:
         ]
         assert relative_error(*staged[0].results(stream), peer().permute(0, 2, 3, 1).cpu()) < 2e-3
         ratios[case[0]].append(np.divide(times[1:], times[0]))
-        tile = [best.constants.get(name) for name in ("PIXELS", "FILTERS", "stages", "parts")]
+        tile = [best.constants.get(name) for name in ("PIXELS", "FILTERS", "stages", "split_k")]
         print(*map(int, case), ":", *(f"{time:.1f}" for time in times), ";", *tile, flush=True)
     for batch, own in ratios.items():
         timed, untimed = map(statistics.geometric_mean, zip(*own, strict=True))

@@ -20,7 +20,7 @@ from trtbuild.plugins.spec import DOMAIN, DType, Operator, Tensor, scratch_offse
 from trtbuild.shapes.symbolic import SYMBOLS, Expr, Size
 
 if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Kernel
+    from trtbuild.plugins.kernel import Kernel
 
 VERSION = "1"
 _MODULES = ("tensorrt", "tensorrt_rtx")
@@ -210,7 +210,7 @@ class _Plugin:
         self._ready(input_descs, output_descs)(inputs, outputs, workspace or 0, stream or 0)
 
     def _ready(self, input_descs: Any, output_descs: Any) -> Kernel:
-        from trtbuild.plugins.launch import Kernel
+        from trtbuild.plugins.kernel import Kernel
         from trtbuild.plugins.tuning import contenders
 
         inputs, outputs = (

@@ -1,37 +1,81 @@
-"""Python values as a kernel's arguments."""
+"""A kernel's arguments, as data."""
 
 from __future__ import annotations
 
 import ctypes
-import functools
-from typing import Any
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
 
-from trtbuild.errors import InputError
-from trtbuild.plugins.spec import Tensor
+import numpy as np
+
+from trtbuild.plugins.traced import Traced
+from trtbuild.shapes.ranges import Shape
+
+DType = np.dtype[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Tensor:
+    """Contiguous, and aligned to 16 bytes. `pointer` is 0 before there is memory."""
+
+    shape: Shape
+    dtype: DType
+    pointer: int = 0
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def nbytes(self) -> int:
+        return self.size * self.dtype.itemsize
 
 
 class Address(int):
     """An int that a kernel takes as a pointer."""
 
-
-def argument(value: Any) -> Any:
-    """Tensors, addresses and None are pointers. Numbers have 32 bits. ctypes objects pass as is."""
-    if isinstance(value, Tensor | Address) or value is None:
-        return ctypes.c_void_p(value.pointer if isinstance(value, Tensor) else value)
-    if isinstance(value, int):
-        if not -(2**31) <= value < 2**31:
-            raise InputError(f"a size of {value:,} is too large for a kernel", hint="use less")
-        return ctypes.c_int(value)
-    return ctypes.c_float(value) if isinstance(value, float) else value
+    def __new__(cls, value: Any) -> Any:
+        return value if isinstance(value, Traced) else super().__new__(cls, value)
 
 
-def struct(*members: Any) -> Any:
-    """A C struct with those members, in that order."""
-    values = [*map(argument, members)]
-    return _struct_type(*map(type, values))(*values)
+class Argument(NamedTuple):
+    kind: Literal["pointer", "int32", "float32", "bytes", "struct", "tensor map"]
+    value: Any
+    """A number, bytes with their alignment, a struct's members, or a `TensorMap`."""
 
 
-@functools.cache
-def _struct_type(*kinds: Any) -> Any:
-    fields = [(f"member{number}", kind) for number, kind in enumerate(kinds)]
-    return type("Struct", (ctypes.Structure,), {"_fields_": fields})
+class TensorMap(NamedTuple):
+    """A TMA descriptor for 16-bit elements, whose tiles are swizzled. Axes go innermost first."""
+
+    address: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    """In elements, and without the first axis."""
+    tile: tuple[int, ...]
+    steps: tuple[int, ...]
+    corners: tuple[tuple[int, ...], ...] = ()
+    """The bounding box of an im2col map."""
+
+
+def argument(value: Any) -> Argument:
+    """Return a tensor, address or None as a pointer, a number in 32 bits, and ctypes as bytes."""
+    is_address = isinstance(value, Traced) and value.value is None
+    if isinstance(value, Tensor | Address) or is_address or value is None:
+        return Argument("pointer", 0 if value is None else getattr(value, "pointer", value))
+    if isinstance(value, int | Traced | float):
+        return Argument("float32" if isinstance(value, float) else "int32", value)
+    if isinstance(value, Argument):
+        return value
+    return Argument("bytes", (bytes(value), ctypes.alignment(value)))
+
+
+def struct(*members: Any) -> Argument:
+    """Return a C struct with those members, in that order."""
+    return Argument("struct", tuple(map(argument, members)))
+
+
+def array(members: Iterable[Any], length: int, blank: Any = None) -> Argument:
+    """Return a C array, filled up to `length` with `blank`."""
+    return struct(*[*members, *[blank] * length][:length])

@@ -6,20 +6,20 @@ import contextlib
 import functools
 import hashlib
 import logging
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from trtbuild.errors import MachineError
-from trtbuild.files import cache_folder, read_sealed, write_sealed
+from trtbuild.errors import MachineError, TrtbuildError
+from trtbuild.files import cache_folder, locked, read_sealed, write_sealed
 from trtbuild.plugins import headers
 
 log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
+HOPPER_SHARED_BYTES = 227 << 10
 _C_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat", "int32": "int"}
 
 
@@ -41,7 +41,7 @@ class Program:
     headers: str = ""
     """`cutlass`, if it includes that."""
     settings: tuple[tuple[str, int], ...] = field(default=(), compare=False, repr=False)
-    """For its launcher alone. Programs that differ only here share their code."""
+    """What its launcher reads as `constants`. Programs that differ only here share their code."""
 
     @classmethod
     def of(
@@ -54,15 +54,15 @@ class Program:
             else f"constexpr int {name} = {int(value)};"
             for name, value in names.items()
         ]
-        return cls(source, "\n".join(lines), options, oldest, headers)
+        numbers = {name: int(x) for name, x in names.items() if not isinstance(x, np.dtype)}
+        return cls(source, "\n".join(lines), options, oldest, headers, tuple(numbers.items()))
 
     def launched(self, **settings: int) -> Program:
-        return replace(self, settings=tuple(settings.items()))
+        return replace(self, settings=tuple((self.constants | settings).items()))
 
     @functools.cached_property
     def constants(self) -> dict[str, int]:
-        found = re.findall(r"constexpr int (\w+) = (-?\d+);", self.preamble)
-        return {name: int(value) for name, value in found} | dict(self.settings)
+        return dict(self.settings)
 
 
 def _nvrtc(function: str, *arguments: Any) -> Any:
@@ -93,8 +93,6 @@ def sources_digest(folder: str) -> str:
 @functools.cache
 def cubin(program: Program, architecture: int) -> bytes:
     """`architecture` is as in sm_90. Processes that want the same program compile it once."""
-    from filelock import FileLock
-
     if architecture < program.oldest:
         raise MachineError(
             f"{program.source} needs sm{program.oldest} or later, and this GPU is sm{architecture}",
@@ -105,9 +103,8 @@ def cubin(program: Program, architecture: int) -> bytes:
     name = hashlib.sha256(repr(key).encode() + borrowed).hexdigest()[:32]
     path = cache_folder("kernels", f"{Path(program.source).stem}-{name}-sm{architecture}.cubin")
     with contextlib.ExitStack() as stack:
-        with contextlib.suppress(OSError):  # Saving will say that the folder is unusable.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            stack.enter_context(FileLock(f"{path}.lock"))
+        with contextlib.suppress(TrtbuildError):  # Saving will say that the folder is unusable.
+            stack.enter_context(locked(path))
         if not (code := read_sealed(path)):
             code = _compile(program, architecture)
             write_sealed(path, code)

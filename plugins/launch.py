@@ -1,64 +1,38 @@
-"""Load an operator's kernels into the current CUDA context, and put them on a stream."""
+"""What an operator puts on a stream, as data: kernels, grids, arguments and memsets."""
 
 from __future__ import annotations
 
-import ctypes
-import functools
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
-from trtbuild.gpu.driver import check, cu
-from trtbuild.plugins import tensor_maps
-from trtbuild.plugins.arguments import Address, argument
-from trtbuild.plugins.compiler import Device, Program, cubin
-from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
-
-_LAUNCH = cu.CUlaunchAttributeID
-_OF = cu.CUfunction_attribute
-_MOST_SHARED = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+from trtbuild.plugins.arguments import Argument, Tensor, TensorMap, argument
+from trtbuild.plugins.compiler import Program
 
 
-def current_device() -> Device:
-    device, kinds = check(cu.cuCtxGetDevice()), cu.CUdevice_attribute
-    major, minor, processors = (
-        check(cu.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
-        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
-    )
-    return Device(major * 10 + minor, processors)
+class Launch(NamedTuple):
+    kernel: str
+    grid: tuple[int, ...]
+    threads: int
+    arguments: tuple[Argument, ...]
+    shared: int
+    pdl: bool
+    cluster: int
 
 
-class _Module:
-    def __init__(self, program: Program) -> None:
-        self.device = current_device()
-        module = check(cu.cuModuleLoadData(cubin(program, self.device.architecture)))
-        count = check(cu.cuModuleGetFunctionCount(module))
-        self.functions = {}
-        for function in check(cu.cuModuleEnumerateFunctions(count, module)):
-            check(cu.cuFuncLoad(function))  # Or the first launch would load it, and may wait.
-            static = check(cu.cuFuncGetAttribute(_OF.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
-            most = check(cu.cuDeviceGetAttribute(_MOST_SHARED, check(cu.cuCtxGetDevice())))
-            dynamic = _OF.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-            check(cu.cuFuncSetAttribute(function, dynamic, most - static))
-            self.functions[check(cu.cuFuncGetName(function)).decode()] = function
-
-
-@functools.cache
-def _module(program: Program, context: int) -> _Module:
-    return _Module(program)
+class Memset(NamedTuple):
+    address: int
+    size: int
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """All that an operator may do to the GPU."""
+    """All that an operator may do to the GPU. It records the steps, and runs none."""
 
-    _module: _Module
-    _stream: int
     program: Program
-
-    @property
-    def processors(self) -> int:
-        return self._module.device.processors
+    processors: int
+    steps: list[Launch | Memset] = field(default_factory=list)
 
     def __call__(
         self,
@@ -67,69 +41,40 @@ class Launcher:
         threads: int,
         *arguments: Any,
         shared: int = 0,
-        early: bool = False,
+        pdl: bool = False,
         cluster: int = 1,
+        early: bool = False,
     ) -> None:
-        """Arguments are tensors, scratch buffers, None, ints, floats or ctypes objects.
+        """Launch a kernel with tensors, scratch buffers, None, numbers, structs or ctypes objects.
 
         Args:
             shared: Bytes of dynamic shared memory.
-            early: Start before the kernel ahead has ended; see `await_earlier_kernels`.
+            pdl: Use programmatic dependent launch; the kernel must then call `pdl_wait`.
             cluster: How many neighbouring blocks can reach each other's shared memory.
+            early: The name of `pdl` in release 0.1.0.
         """
-        grid = (*([blocks] if isinstance(blocks, int) else blocks), 1, 1)[:3]
-        if 0 in grid:
-            return
-        values, function = [*map(argument, arguments)], self._module.functions[kernel]
-        table = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
-        config, extras = cu.CUlaunchConfig(), []
-        config.gridDimX, config.gridDimY, config.gridDimZ = grid
-        config.blockDimX, config.blockDimY, config.blockDimZ = threads, 1, 1
-        config.sharedMemBytes, config.hStream = shared, self._stream
-        if early and self._module.device.architecture >= 90:
-            extras.append(extra := cu.CUlaunchAttribute())
-            extra.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-            extra.value.programmaticStreamSerializationAllowed = 1
-        if cluster > 1:
-            extras.append(extra := cu.CUlaunchAttribute())
-            extra.id, dims = _LAUNCH.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, extra.value.clusterDim
-            dims.x, dims.y, dims.z = cluster, 1, 1
-        config.attrs, config.numAttrs = extras, len(extras)
-        check(cu.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0))
-
-    tensor_map = staticmethod(tensor_maps.tiled)
-    pixel_map = staticmethod(tensor_maps.windows)
+        grid = (*(blocks if isinstance(blocks, Iterable) else [blocks]), 1, 1)[:3]
+        given = tuple(map(argument, arguments))
+        self.steps.append(Launch(kernel, grid, threads, given, shared, pdl or early, cluster))
 
     def zero(self, pointer: int, size: int) -> None:
-        if size:
-            check(cu.cuMemsetD8Async(pointer, 0, size, self._stream))
+        """Set `size` bytes to zero."""
+        self.steps.append(Memset(pointer, size))
 
+    @staticmethod
+    def tensor_map(
+        pointer: int, sizes: Sequence[int], strides: Sequence[int], tile: Sequence[int]
+    ) -> Argument:
+        """Return a tiled `TensorMap` as an argument."""
+        made = TensorMap(pointer, (*sizes,), (*strides,), (*tile,), (1,) * len(sizes))
+        return Argument("tensor map", made)
 
-class Kernel:
-    """An operator ready for one set of shapes. Making it may compile; calling it never does."""
-
-    def __init__(
-        self,
-        operator: Operator,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        program: Program | None = None,
-    ) -> None:
-        self._operator, self._inputs, self._outputs = operator, inputs, outputs
-        context = check(cu.cuCtxGetId(check(cu.cuCtxGetCurrent())))
-        program = program or operator.variants(inputs, outputs, current_device())[0]
-        self._program, self._module = program, _module(program, int(context))
-        *self._offsets, self.workspace = scratch_offsets(operator.workspace(inputs, outputs))
-
-    def __call__(
-        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int
-    ) -> None:
-        """Takes raw pointers, with at least `self.workspace` bytes at `workspace`."""
-        aligned = not any(pointer % 16 for pointer in (*inputs, *outputs, workspace))
-        self._operator.require(aligned, "its tensors aligned to 16 bytes")
-        self._operator.launch(
-            Launcher(self._module, stream, self._program),
-            [Tensor(t.shape, t.dtype, at) for t, at in zip(self._inputs, inputs, strict=True)],
-            [Tensor(t.shape, t.dtype, at) for t, at in zip(self._outputs, outputs, strict=True)],
-            [Address(workspace + offset) for offset in self._offsets],
-        )
+    @staticmethod
+    def pixel_map(
+        x: Tensor, corners: Sequence[Sequence[int]], strides: Sequence[int], tile: Sequence[int]
+    ) -> Argument:
+        """Return an im2col map of [N, H, W, C]. `corners` and `strides` have the height first."""
+        sizes, box = x.shape[::-1], tuple((*corner[::-1],) for corner in corners)
+        pitches = tuple(math.prod(sizes[:axis]) for axis in (1, 2, 3))
+        made = TensorMap(x.pointer, sizes, pitches, (*tile,), (1, *strides[::-1], 1), box)
+        return Argument("tensor map", made)

@@ -5,47 +5,28 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
-import math
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from trtbuild.errors import InputError, suggest
+from trtbuild.plugins.arguments import DType as DType
+from trtbuild.plugins.arguments import Tensor as Tensor
 from trtbuild.plugins.compiler import Device, Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.ranges import Shape
 from trtbuild.shapes.symbolic import Size
 
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
-
 _hints = functools.cache(typing.get_type_hints)
 DOMAIN = "trtbuild"
 Dims = Sequence[Size]
-DType = np.dtype[Any]
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 FLOATS = ("float32", "float16")
-
-
-@dataclass(frozen=True, slots=True)
-class Tensor:
-    """Contiguous, and aligned to 16 bytes. `pointer` is 0 before there is memory."""
-
-    shape: Shape
-    dtype: DType
-    pointer: int = 0
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        return self.size * self.dtype.itemsize
 
 
 @dataclass(frozen=True)
@@ -64,6 +45,11 @@ class Operator(abc.ABC):
     shape_input_count: ClassVar[int] = 0
     row_inputs: ClassVar[tuple[int, ...]] = ()
     """The inputs whose row n alone decides row n of the outputs, so that they may be padded."""
+
+    def __init_subclass__(cls) -> None:
+        """Let it define `downcast_inputs` under that name or its old one, `narrow_inputs`."""
+        if own := vars(cls).get("downcast_inputs") or vars(cls).get("narrow_inputs"):
+            cls.downcast_inputs = cls.narrow_inputs = own  # type: ignore[method-assign]
 
     @classmethod
     def name(cls) -> str:
@@ -84,9 +70,11 @@ class Operator(abc.ABC):
     def shape_inputs(self, inputs: int) -> range:
         return range(inputs - self.shape_input_count, inputs)
 
-    def narrow_inputs(self, inputs: int) -> Sequence[int]:
-        """The inputs that an FP16 build may narrow. The others stay in FP32."""
+    def downcast_inputs(self, inputs: int) -> Sequence[int]:
+        """The inputs that an FP16 build may downcast. The others stay in FP32."""
         return ()
+
+    narrow_inputs = downcast_inputs
 
     @abc.abstractmethod
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:

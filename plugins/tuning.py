@@ -12,7 +12,7 @@ from pathlib import Path
 from trtbuild.files import cache_folder, read_sealed, write_sealed
 from trtbuild.gpu.driver import Buffer, Graph, Stream, Timer, check, cu
 from trtbuild.plugins.compiler import Program, cubin, sources_digest
-from trtbuild.plugins.launch import Kernel, current_device
+from trtbuild.plugins.kernel import Kernel, current_device
 from trtbuild.plugins.spec import Operator, Tensor
 from trtbuild.progress import Progress, silent
 
@@ -53,10 +53,12 @@ def compile_all(programs: Iterable[Program], progress: Progress = silent) -> Non
 
 def prepare(problems: Sequence[Problem], progress: Progress = silent) -> None:
     """Compile all that they need, side by side, and settle their choices."""
-    compile_all((program for problem in problems for program in contenders(problem)), progress)
-    for done, problem in enumerate(problems):
+    choices = [*map(contenders, problems)]
+    compile_all((program for programs in choices for program in programs), progress)
+    for done, (problem, programs) in enumerate(zip(problems, choices, strict=True)):
         progress("Timing tiles", done, len(problems))
-        fastest(problem)
+        if programs[1:]:
+            fastest(problem)
 
 
 def fastest(problem: Problem) -> Program:

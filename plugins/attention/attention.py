@@ -3,18 +3,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.arguments import Address, struct
 from trtbuild.plugins.attention import tiling
 from trtbuild.plugins.compiler import Device, Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 TYPES = ("float16", "bfloat16", "float32")
 MASKS = ("none", "add", "replace", "bias")
@@ -89,7 +87,7 @@ class Attention(Operator):
     def _sizes(self, shapes: Sequence[Dims]) -> list[Dims]:
         return [[shapes[n][order.index(a)] for a in _AXES] for n, order in self._operands()]
 
-    def narrow_inputs(self, inputs: int) -> Sequence[int]:
+    def downcast_inputs(self, inputs: int) -> Sequence[int]:
         return range(self._count + (self.mask == "bias"))
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
@@ -214,7 +212,7 @@ class Attention(Operator):
             for x, tile in ((q, 64), (k, given["KEYS"]), (v, given["KEYS"]), (o, 64))
         ]
         threads = 128 * given["GROUPS"]
-        return gpu("attend", blocks, threads, problem, *maps, shared=given["shared"], early=True)
+        return gpu("attend", blocks, threads, problem, *maps, shared=given["shared"], pdl=True)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from trtbuild.plugins.compiler import Device, Program
-
-_SHARED = 227 << 10
-"""Bytes of shared memory on one Hopper processor."""
+from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
 
 
 def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[Program]:
@@ -50,7 +47,7 @@ def _hopper(groups: int, keys: int, blocks: int, **names: Any) -> Program:
     columns = 64 if -(-size // 32) % 2 == 0 else 32
     row = 2 * -(-size // columns) * columns
     fixed = 1024 + groups * 64 * row
-    stages = min(max((_SHARED // blocks - fixed - 1300) // (2 * keys * row), 2), 4)
+    stages = min(max((HOPPER_SHARED_BYTES // blocks - fixed - 1300) // (2 * keys * row), 2), 4)
     return Program.of(
         "attention/hopper.cu",
         oldest=90,

@@ -3,7 +3,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -12,11 +12,9 @@ from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.conv import tiling
 from trtbuild.plugins.conv.window import HALF, Windowed
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import FLOATS, Dims, DType, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 ACTIVATIONS: dict[str, Callable[[Array, float], Array]] = {
     "identity": lambda x, alpha: x,
@@ -132,7 +130,7 @@ class Conv(Windowed):
         if "CHANNELS_FIRST" in given:
             patches = batch * -(-out.shape[1] // 8) * -(-out.shape[2] // 16)
             return gpu(
-                "convolve", (min(patches, 4 * gpu.processors), across), 128, problem, early=True
+                "convolve", (min(patches, 4 * gpu.processors), across), 128, problem, pdl=True
             )
         blocks = -(-pixels // given["PIXELS"]) * across
         if "GROUPS" not in given:
@@ -162,12 +160,12 @@ class Conv(Windowed):
         ]
         return gpu(
             "convolve",
-            blocks * given["parts"],
+            blocks * given["split_k"],
             128 * given["GROUPS"] + 32,
-            *(problem, *maps, is_pointwise, given["stages"], given["parts"], given["out_offset"]),
+            *(problem, *maps, is_pointwise, given["stages"], given["split_k"], given["out_offset"]),
             shared=given["shared"],
-            early=True,
-            cluster=given["parts"],
+            pdl=True,
+            cluster=given["split_k"],
         )
 
     @classmethod

@@ -17,7 +17,7 @@ __device__ void load_pixels(unsigned target, const TensorMap& map, unsigned barr
 __device__ void meet_cluster() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
 
 // The first block of the cluster gets the sums of them all, always added in one order.
-__device__ void add_up(float (&sums)[FILTERS / 2], unsigned tiles, int part, int parts) {
+__device__ void add_up(float (&sums)[FILTERS / 2], unsigned tiles, int part, int split_k) {
   const unsigned own = tiles + 16 * threadIdx.x;
   if (part) {
 #pragma unroll
@@ -26,7 +26,7 @@ __device__ void add_up(float (&sums)[FILTERS / 2], unsigned tiles, int part, int
                    "f"(sums[i]), "f"(sums[i + 1]), "f"(sums[i + 2]), "f"(sums[i + 3]) : "memory");
   }
   meet_cluster();
-  for (int other = 1; !part && other < parts; ++other) {
+  for (int other = 1; !part && other < split_k; ++other) {
     unsigned theirs;
     asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(own), "r"(other));
 #pragma unroll
@@ -40,19 +40,19 @@ __device__ void add_up(float (&sums)[FILTERS / 2], unsigned tiles, int part, int
   meet_cluster();
 }
 
-// The grid is (parts, filter tiles, pixel tiles), folded into x. Results wait at `out_offset`.
+// The grid is (split_k, filter tiles, pixel tiles), folded into x. Results wait at `out_offset`.
 extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS * GROUPS > 256 ? 1 : 2)
 convolve(const __grid_constant__ Problem p, MAP x, MAP weights, MAP residual, MAP out,
-         int is_pointwise, int stages, int parts, int out_offset) {
+         int is_pointwise, int stages, int split_k, int out_offset) {
   __shared__ unsigned long long barriers[2 * MOST_STAGES + 1];
   __shared__ alignas(8) float bias[FILTERS];
   const unsigned tiles = shared_tiles(), full = shared_address(barriers), empty = full + 8 * MOST_STAGES;
   const unsigned residual_is_in = empty + 8 * MOST_STAGES;
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
-  const unsigned part = blockIdx.x % parts, tile = blockIdx.x / parts, across = (p.filters + FILTERS - 1) / FILTERS;
+  const unsigned part = blockIdx.x % split_k, tile = blockIdx.x / split_k, across = (p.filters + FILTERS - 1) / FILTERS;
   const int pixel = tile / across * PIXELS, filter = tile % across * FILTERS;
   const unsigned chunks = (p.channels + DEPTH - 1) / DEPTH, steps = chunks * p.y_axis.filter * p.x_axis.filter;
-  const unsigned first = steps * part / parts, end = steps * (part + 1) / parts;
+  const unsigned first = steps * part / split_k, end = steps * (part + 1) / split_k;
 
   if (threadIdx.x == WORKERS) prefetch(x), prefetch(weights), prefetch(residual), prefetch(out);
   if (threadIdx.x < stages) init_barrier(full + 8 * threadIdx.x, 1), init_barrier(empty + 8 * threadIdx.x, 4 * GROUPS);
@@ -106,7 +106,7 @@ convolve(const __grid_constant__ Problem p, MAP x, MAP weights, MAP residual, MA
   }
   await_products<0>(), pin(sums);
   meet(1, WORKERS);
-  if (parts > 1) add_up(sums, tiles, part, parts);
+  if (split_k > 1) add_up(sums, tiles, part, split_k);
   if (part) return;
 
   if (p.residual_goes) await(residual_is_in, 0);

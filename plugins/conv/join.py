@@ -2,18 +2,16 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.conv.window import HALF
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 MOST_PARTS = 64
 
@@ -53,7 +51,7 @@ class JoinChannels(Operator):
         (out,), pairs = outputs, zip(inputs, self.factors, strict=True)
         parts = struct(*(struct(x, x.shape[3] // 8, factor) for x, factor in pairs))
         sizes = out.shape[0] * out.shape[1], out.shape[2], out.shape[3] // 8
-        gpu("join", -(-out.size // 2048), 256, parts, out, *sizes, early=True)
+        gpu("join", -(-out.size // 2048), 256, parts, out, *sizes, pdl=True)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

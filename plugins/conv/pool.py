@@ -3,17 +3,15 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.conv.window import HALF, Windowed
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Tensor
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 MODES = ("max", "mean", "mean_with_padding")
 
@@ -58,7 +56,7 @@ class Pool(Windowed):
             *self.axes(x.shape[1:3], self.window, out.shape[1:3]),
         )
         blocks = -(-out.size // (256 * width))
-        gpu("pool", blocks, 256, x, out, *sizes, self.mode == "mean_with_padding", early=True)
+        gpu("pool", blocks, 256, x, out, *sizes, self.mode == "mean_with_padding", pdl=True)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

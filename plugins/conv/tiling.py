@@ -6,12 +6,10 @@ import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from trtbuild.plugins.compiler import Device, Program
+from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
 from trtbuild.plugins.conv.window import Windowed
 from trtbuild.plugins.spec import DType
 
-_SHARED = 227 << 10
-"""Bytes of shared memory on one Hopper processor."""
 _TIMED = 24
 
 
@@ -92,27 +90,27 @@ def hopper(
     count, r, s, channels = filters
     depth = next(n for n in (16, 32, 64) if channels <= n or n == 64)
     steps, found = r * s * _up(channels, depth), dict[tuple[int, ...], tuple[float, Program]]()
-    for groups, width, parts, crowd in itertools.product(
+    for groups, width, split_k, crowd in itertools.product(
         (1, 2), (32, 64, 128, 256), (1, 2, 4, 8), (1, 2, 3, 4)
     ):
-        blocks, own = _up(pixels, 64 * groups) * _up(count, width) * parts, _up(steps, parts)
+        blocks, own = _up(pixels, 64 * groups) * _up(count, width) * split_k, _up(steps, split_k)
         if (
             width >= max(2 * count, 64)
             or (width == 256 and groups == 1)
             or (groups == 2 and pixels <= 64)
         ):
             continue
-        if parts > 1 and (blocks > 1.5 * device.processors or own < 4 or width > 128):
+        if split_k > 1 and (blocks > 1.5 * device.processors or own < 4 or width > 128):
             continue
         if crowd > min(
             {256: 1, 128: 4 - groups}.get(width, 6 - groups), max(_up(blocks, device.processors), 2)
         ):
             continue
         stage, results = 2 * depth * (64 * groups + width), 128 * groups * width
-        spare = _SHARED // crowd - 3500 - results * has_residual
+        spare = HOPPER_SHARED_BYTES // crowd - 3500 - results * has_residual
         stages = min(spare // stage, own, 12)
         # Partial sums and results go where the stages were. A residual arrives too early for that.
-        ring = max(stages * stage, 2 * results * (parts > 1), results * (not has_residual))
+        ring = max(stages * stage, 2 * results * (split_k > 1), results * (not has_residual))
         if stages < min(own, 2) or ring > spare:
             continue
         rounds, together = (
@@ -121,15 +119,15 @@ def hopper(
         )
         step = max(stage / 48, groups * width * depth / 32, 900 / (stages * together))
         # Clusters are slow to place on a GPU that is nearly full.
-        joining = 900 + 4 * width * parts + 9000 * (blocks > 0.75 * device.processors)
-        ends = 1500 + 6 * width + joining * (parts > 1)
+        joining = 900 + 4 * width * split_k + 9000 * (blocks > 0.75 * device.processors)
+        ends = 1500 + 6 * width + joining * (split_k > 1)
         cycles = (
             rounds * (own * step + results / 24) + _up(rounds, together) * ends + 300 * (crowd == 1)
         )
         program = Program.of("conv/hopper.cu", oldest=90, GROUPS=groups, FILTERS=width, DEPTH=depth)
-        settings = {"stages": stages, "parts": parts, "out_offset": ring * has_residual}
+        settings = {"stages": stages, "split_k": split_k, "out_offset": ring * has_residual}
         shared = 1024 + ring + results * has_residual
-        found[groups, width, parts, stages] = (
+        found[groups, width, split_k, stages] = (
             cycles,
             program.launched(PIXELS=64 * groups, shared=shared, **settings),
         )

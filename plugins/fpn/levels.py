@@ -6,7 +6,6 @@ are found once, to the last bit, and no GPU's logarithm can then move a box acro
 
 from __future__ import annotations
 
-import ctypes
 import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from trtbuild.plugins.arguments import struct
+from trtbuild.plugins.arguments import array, struct
 from trtbuild.shapes.feeds import Array
 
 MOST_LEVELS = 10
@@ -47,7 +46,7 @@ class Levels:
 
     def as_struct(self) -> Any:
         flags = self.of_negative_area, self.inverted_is_empty, float(self.pixel_offset)
-        return struct(len(self.areas) + 1, *flags, (ctypes.c_float * MOST_LEVELS)(*self.areas))
+        return struct(len(self.areas) + 1, *flags, array(map(float, self.areas), MOST_LEVELS, 0.0))
 
 
 def least_areas(level_of: Callable[[Array], Array], levels: Sequence[int]) -> tuple[float, ...]:

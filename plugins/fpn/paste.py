@@ -2,17 +2,15 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn.levels import varied_boxes
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import FLOATS, INT64, Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 
 @dataclass(frozen=True)

@@ -5,24 +5,21 @@ Rows are grouped by image, and those after the last image's are padding.
 
 from __future__ import annotations
 
-import ctypes
 import itertools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
-from trtbuild.plugins.arguments import struct
+from trtbuild.plugins.arguments import array, struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.levels import MOST_LEVELS, Levels
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.symbolic import product
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 
 def _images(counts: Array, rows: int) -> Array:
@@ -148,10 +145,10 @@ class CollectFpnProposals(Operator):
     def launch(
         self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
     ) -> None:
-        count, pointers = len(inputs) // 2, tuple(x.pointer for x in inputs[:-1])
+        count = len(inputs) // 2
         starts = (0, *itertools.accumulate(x.shape[0] for x in inputs[:count]))
-        table, bounds = ctypes.c_void_p * MOST_LEVELS, ctypes.c_int * (MOST_LEVELS + 1)
-        given = struct(table(*pointers[:count]), table(*pointers[count:]), bounds(*starts))
+        tables = (array(part, MOST_LEVELS) for part in (inputs[:count], inputs[count:-1]))
+        given = struct(*tables, array(starts, MOST_LEVELS + 1, 0))
         gpu.zero(outputs[0].pointer, outputs[0].nbytes)
         sizes = starts[-1], outputs[1].size, self.post_nms_top_n
         gpu("collect", 1, 1024, given, inputs[-1], *outputs, *scratch, *sizes)

@@ -1,35 +1,23 @@
 from __future__ import annotations
 
-import ctypes
 import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 import numpy as np
 
+from trtbuild.plugins.arguments import Address, array, struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.levels import FORMULAS, MOST_LEVELS, NO_LEVEL, Levels
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import FLOATS, Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
 
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
-
 _GROUPS = 8
 _MOST_STAGED = 256
-
-
-class _Map(ctypes.Structure):
-    _fields_ = (
-        ("data", ctypes.c_void_p),
-        ("height", ctypes.c_int),
-        ("width", ctypes.c_int),
-        ("scale", ctypes.c_float),
-        ("first_tile", ctypes.c_int),
-    )
 
 
 @dataclass(frozen=True)
@@ -80,7 +68,7 @@ class MultiLevelRoiAlign(Operator):
         """MMDeploy ignores the strides that have no feature map."""
         return replace(self, scales=self.scales[: count - 1])
 
-    def narrow_inputs(self, inputs: int) -> Sequence[int]:
+    def downcast_inputs(self, inputs: int) -> Sequence[int]:
         return range(1, inputs)
 
     def _levels(self) -> Levels:
@@ -198,11 +186,12 @@ class MultiLevelRoiAlign(Operator):
 
         def pyramid(pointers: Sequence[int]) -> Any:
             rows = zip(pointers, shapes, self.scales, tiles, strict=False)
-            return (_Map * MOST_LEVELS)(*(_Map(at, *s[2:], k, tile) for at, s, k, tile in rows))
+            given = (struct(Address(at), *s[2:], float(k), tile) for at, s, k, tile in rows)
+            return array(given, MOST_LEVELS, struct(None, 0, 0, 0.0, 0))
 
         given = [x.pointer for x in maps]
         if not self.channels_last:
-            targets = (ctypes.c_void_p * MOST_LEVELS)(*scratch)
+            targets = array(scratch, MOST_LEVELS)
             blocks = tiles[-1] * chunks, images
             gpu("interleave", blocks, 256, pyramid(given), targets, len(maps), channels)
         gpu(

@@ -3,18 +3,16 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.nms import greedy
 from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 
 def _just_below(number: float) -> float:

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 _LISTED_BY_A_BLOCK = 2048
 _LONGEST_HEAD = 6144

@@ -2,19 +2,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.nms import greedy
 from trtbuild.plugins.spec import FLOATS, INT32, INT64, Dims, DType, Operator, Tensor, may_equal
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import LARGEST_DIM, minimum
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 
 @dataclass(frozen=True)

@@ -2,16 +2,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.compiler import Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import INT32, Dims, DType, Operator, Tensor
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 
 @dataclass(frozen=True)

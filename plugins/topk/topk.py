@@ -3,16 +3,15 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Self
+from typing import Self
 
 import numpy as np
 
 from trtbuild.plugins.compiler import Program
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import INT64, Dims, DType, Operator, Tensor
+from trtbuild.plugins.traced import isqrt
 from trtbuild.shapes.feeds import Array
-
-if TYPE_CHECKING:
-    from trtbuild.plugins.launch import Launcher
 
 TYPES = ("float32", "float16", "bfloat16", "int32")
 _LONG = 16384
@@ -30,7 +29,7 @@ class TopK(Operator):
     output_count = 2
     shape_input_count = 1
 
-    def narrow_inputs(self, inputs: int) -> Sequence[int]:
+    def downcast_inputs(self, inputs: int) -> Sequence[int]:
         return (0,)
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
@@ -59,7 +58,7 @@ class TopK(Operator):
         return Program.of("topk/topk.cu", T=inputs[0].dtype, THREADS=self._threads(inputs[0]))
 
     def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
-        return [8 * math.isqrt(inputs[0].size * outputs[0].size)]
+        return [8 * isqrt(inputs[0].size * outputs[0].size)]
 
     def launch(
         self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
@@ -71,7 +70,7 @@ class TopK(Operator):
         length, k, inner = x.shape[axis], outputs[0].shape[axis], math.prod(x.shape[axis + 1 :])
         rows, windows = x.size // length, -(-k // threads)
         # With the square root, both passes read as many keys.
-        parts = min(math.isqrt(length // k), length // 4096, 2 * gpu.processors // (rows * windows))
+        parts = min(isqrt(length // k), length // 4096, 2 * gpu.processors // (rows * windows))
         parts = parts if length >= _LONG and parts > 2 else 1
         sizes = length, inner, k, parts, self.largest
         if parts > 1:

@@ -9,7 +9,7 @@ from tests.operators import tensors
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins import adapter, headers
-from trtbuild.plugins.launch import Kernel, current_device
+from trtbuild.plugins.kernel import Kernel, current_device
 
 
 def poisoned(size):

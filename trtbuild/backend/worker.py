@@ -16,7 +16,7 @@ from trtbuild.backend import layers
 from trtbuild.backend.libraries import load_libraries
 from trtbuild.backend.log import Log
 from trtbuild.errors import MachineError, TrtbuildError
-from trtbuild.files import os_error
+from trtbuild.files import locked, os_error, write_bytes
 from trtbuild.options.builder import BuilderSettings
 from trtbuild.plugins.dtypes import numpy_name
 from trtbuild.shapes.ranges import Ranges
@@ -172,12 +172,7 @@ class Worker:
 
     def _store_timing_cache(self, config: Any, cache: Any, path: Path) -> None:
         """Merge under a lock, since other builds may have added to the file meanwhile."""
-        from filelock import FileLock
-
-        from trtbuild.files import write_bytes
-
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(f"{path}.lock"):
+        with locked(path):
             if (
                 path.exists()
                 and (theirs := config.create_timing_cache(path.read_bytes())) is not None

@@ -11,7 +11,7 @@ from trtbuild.artifact.segments import KernelSegment
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins import catalogue, tuning
-from trtbuild.plugins.launch import Kernel
+from trtbuild.plugins.kernel import Kernel
 from trtbuild.plugins.spec import INT32, Tensor, plan_outputs
 from trtbuild.progress import Progress
 from trtbuild.runtime.memory import SCRATCH, Memory

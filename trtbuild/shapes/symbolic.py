@@ -97,6 +97,7 @@ def _rounded(function: Callable[..., Any]) -> Callable[..., float]:
 
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": lambda a, b: a // b if b else 0,
+    "isqrt": math.isqrt,
     "min": min,
     "max": max,
     "less": lambda a, b: int(a < b),
@@ -191,19 +192,25 @@ def symbols(numbers: Iterable[Number]) -> set[Expr]:
 
 
 def substitute(number: Number, lookup: Callable[[Expr], Size]) -> Any:
-    """`number` with each symbol replaced. With integers for them all, that is its value."""
+    """Return `number` with each symbol replaced. With integers for them all, that is its value."""
+    return substitution(lookup)(number)
 
-    @functools.lru_cache(None, typed=True)
-    def visit(expr: Number) -> Any:
-        if not isinstance(expr, Expr):
-            return expr
+
+def substitution(lookup: Callable[[Expr], Size]) -> Callable[[Any], Any]:
+    """Return a function like `substitute`, which works out each shared part once."""
+
+    @functools.cache
+    def known(expr: Expr) -> Any:
         if expr.op in SYMBOLS:
             return lookup(expr)
         if expr.op == "sum":
             return sum(product(map(visit, term)) for term in expr.args)
         return apply(expr.op, *map(visit, expr.args))
 
-    return visit(number)
+    def visit(number: Any) -> Any:
+        return known(number) if isinstance(number, Expr) else number
+
+    return visit
 
 
 def encode(number: Number) -> Any:

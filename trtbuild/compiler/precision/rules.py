@@ -105,7 +105,7 @@ def _narrow_operands_of_ours(
     node: ir.Node, operator: Operator, narrow: ir.DataType
 ) -> set[ir.Value] | None:
     inputs = data_inputs(node, operator)
-    changing = {inputs[index] for index in operator.narrow_inputs(len(inputs))}
+    changing = {inputs[index] for index in operator.downcast_inputs(len(inputs))}
     if not changing or not all(map(is_float, changing)) or not is_ours(node):
         return None
     dtypes = [narrow if value in changing else value.dtype for value in inputs]

@@ -52,7 +52,7 @@ def downcasting_users(value: ir.Value) -> list[ir.Node]:
 
     def may_downcast(node: ir.Node, index: int) -> bool:
         operator = operator_of(node) if is_ours(node) else None
-        return operator is None or index in operator.narrow_inputs(len(node.inputs))
+        return operator is None or index in operator.downcast_inputs(len(node.inputs))
 
     uses = () if is_hiding(value) else value.uses()
     return list(dict.fromkeys(use.node for use in uses if may_downcast(*use)))
@@ -139,7 +139,7 @@ def index_arithmetic(graph: ir.Graph) -> Iterator[ir.Node]:
         sinks += shape_operands(node)
         sinks += [input_at(node, index) for index in _POSITION_OPERANDS.get(op(node), ())]
         if (operator := operator_of(node)) and op(node) not in MOVES:
-            narrow = operator.narrow_inputs(len(node.inputs))
+            narrow = operator.downcast_inputs(len(node.inputs))
             sinks += [value for index, value in enumerate(node.inputs) if index not in narrow]
         if op(node) in _POSITION_OPERANDS:  # It takes its positions in the type of its pixels.
             yield node

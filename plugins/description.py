@@ -1,0 +1,91 @@
+"""Trace an operator's launcher once, into a description that serves many shapes.
+
+Its symbols are `dim` and `value` of `input0`, `output0` and so on, where a value is an address, and
+the value of `workspace`.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from trtbuild.plugins.arguments import Address
+from trtbuild.plugins.launch import Launch, Launcher, Memset
+from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
+from trtbuild.plugins.traced import Guards, Traced
+from trtbuild.shapes.symbolic import Expr, Size, substitution
+
+
+class Description(NamedTuple):
+    guards: tuple[tuple[Expr, int], ...]
+    """It holds for the shapes at which each of these expressions has that value."""
+    workspace: Size
+    steps: tuple[Launch | Memset, ...]
+    """With expressions in the place of numbers."""
+
+    def holds(self, numbers: Callable[[Any], Any]) -> bool:
+        return all(numbers(expr) == value for expr, value in self.guards)
+
+
+def mapped(data: Any, function: Callable[[Any], Any]) -> Any:
+    """Return nested tuples, named or not, with `function` applied to all else in them."""
+    if not isinstance(data, tuple):
+        return function(data)
+    return tuple.__new__(type(data), [mapped(part, function) for part in data])
+
+
+def _named(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+    sides = ("input", inputs), ("output", outputs)
+    return {f"{side}{n}": tensor for side, tensors in sides for n, tensor in enumerate(tensors)}
+
+
+def numbers_at(
+    inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: int = 0
+) -> Callable[[Any], Any]:
+    """Return a function that works out a description's expressions for those tensors."""
+    known = {name: (x.shape, [x.pointer]) for name, x in _named(inputs, outputs).items()}
+    known["workspace"] = (), [workspace]
+    return substitution(lambda symbol: known[symbol.args[0]][symbol.op == "value"][symbol.args[1]])
+
+
+def record(
+    operator: Operator,
+    gpu: Launcher,
+    inputs: Sequence[Tensor],
+    outputs: Sequence[Tensor],
+    workspace: int,
+) -> Description:
+    """Run the launcher on those tensors, traced or not, and return what it did."""
+    *offsets, size = scratch_offsets(operator.workspace(inputs, outputs))
+    operator.launch(gpu, inputs, outputs, [Address(workspace + offset) for offset in offsets])
+    return Description((), size, tuple(gpu.steps))
+
+
+def trace(
+    operator: Operator, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
+) -> Description:
+    """Return the description for all shapes that take the same branches as these.
+
+    A launcher that uses its sizes or addresses in a way that cannot be traced raises TypeError.
+    """
+    guards: Guards = {}
+
+    def symbol(kind: str, name: str, index: int = 0, value: int | None = None) -> Any:
+        return Traced(Expr(kind, name, index), value, guards)
+
+    tensors = [
+        Tensor(
+            tuple(symbol("dim", name, *axis) for axis in enumerate(x.shape)),
+            x.dtype,
+            symbol("value", name),
+        )
+        for name, x in _named(inputs, outputs).items()
+    ]
+    split, workspace = len(inputs), symbol("value", "workspace")
+    found = record(operator, gpu, tensors[:split], tensors[split:], workspace)
+    steps = mapped(found.steps, _expression)
+    return Description(tuple(guards.items()), _expression(found.workspace), steps)
+
+
+def _expression(number: Any) -> Any:
+    return number.expr if isinstance(number, Traced) else number

@@ -1,0 +1,139 @@
+"""Load an operator's kernels into the current CUDA context, and run its launch description."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import logging
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from trtbuild.gpu.driver import check, cu
+from trtbuild.plugins.compiler import Device, Program, cubin
+from trtbuild.plugins.description import Description, mapped, numbers_at, record, trace
+from trtbuild.plugins.launch import Launch, Launcher, Memset
+from trtbuild.plugins.parameters import packed
+from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
+
+log = logging.getLogger(__name__)
+
+_LAUNCH = cu.CUlaunchAttributeID
+_OF = cu.CUfunction_attribute
+_MOST_SHARED = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
+
+
+def current_device() -> Device:
+    device, kinds = check(cu.cuCtxGetDevice()), cu.CUdevice_attribute
+    major, minor, processors = (
+        check(cu.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
+    )
+    return Device(major * 10 + minor, processors)
+
+
+class _Module:
+    def __init__(self, program: Program) -> None:
+        self.device = current_device()
+        module = check(cu.cuModuleLoadData(cubin(program, self.device.architecture)))
+        count = check(cu.cuModuleGetFunctionCount(module))
+        self.functions = {}
+        for function in check(cu.cuModuleEnumerateFunctions(count, module)):
+            check(cu.cuFuncLoad(function))  # Or the first launch would load it, and may wait.
+            static = check(cu.cuFuncGetAttribute(_OF.CU_FUNC_ATTRIBUTE_SHARED_SIZE_BYTES, function))
+            most = check(cu.cuDeviceGetAttribute(_MOST_SHARED, check(cu.cuCtxGetDevice())))
+            dynamic = _OF.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+            check(cu.cuFuncSetAttribute(function, dynamic, most - static))
+            self.functions[check(cu.cuFuncGetName(function)).decode()] = function
+
+
+@functools.cache
+def _module(program: Program, context: int) -> _Module:
+    return _Module(program)
+
+
+@functools.lru_cache(4096)
+def _descriptions(*key: object) -> deque[Description]:
+    return deque(maxlen=16)
+
+
+class Kernel:
+    """An operator ready for one set of shapes. Making it may compile; calling it never does."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        inputs: Sequence[Tensor],
+        outputs: Sequence[Tensor],
+        program: Program | None = None,
+    ) -> None:
+        self._operator, self._tensors = operator, (inputs, outputs)
+        context = check(cu.cuCtxGetId(check(cu.cuCtxGetCurrent())))
+        program = program or operator.variants(inputs, outputs, current_device())[0]
+        self._module = _module(program, int(context))
+        self._launcher = functools.partial(Launcher, program, self._module.device.processors)
+        forms = tuple((len(x.shape), x.dtype) for x in (*inputs, *outputs))
+        known = _descriptions(repr(operator), program, program.settings, self._module.device, forms)
+        numbers = numbers_at(inputs, outputs)
+        self._description = next((each for each in tuple(known) if each.holds(numbers)), None)
+        if self._description is None:
+            try:
+                self._description = trace(operator, self._launcher(), inputs, outputs)
+                known.appendleft(self._description)
+            except (TypeError, AttributeError, ctypes.ArgumentError) as why:
+                log.debug("%s's launcher runs for each call, as %s", operator.name(), why)
+        self.workspace: int = (
+            numbers(self._description.workspace)
+            if self._description
+            else scratch_offsets(operator.workspace(inputs, outputs))[-1]
+        )
+        self._ready: tuple[object, list[Callable[[], Any]]] = None, []
+
+    def __call__(
+        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int
+    ) -> None:
+        """Enqueue it on raw pointers, with at least `self.workspace` bytes at `workspace`."""
+        key, calls = self._ready
+        if key != (now := (*inputs, *outputs, workspace, stream)):
+            self._operator.require(
+                not any(at % 16 for at in now[:-1]), "its tensors aligned to 16 bytes"
+            )
+            given, made = (
+                [Tensor(x.shape, x.dtype, at) for x, at in zip(*side, strict=True)]
+                for side in zip(self._tensors, (inputs, outputs), strict=True)
+            )
+            found = self._description or record(
+                self._operator, self._launcher(), given, made, workspace
+            )
+            steps = mapped(found.steps, numbers_at(given, made, workspace))
+            calls = [call for step in steps if (call := self._prepared(step, stream))]
+            self._ready = now, calls
+        for call in calls:
+            check(call())
+
+    def _prepared(self, step: Launch | Memset, stream: int) -> Callable[[], Any] | None:
+        if isinstance(step, Memset):
+            return (
+                functools.partial(cu.cuMemsetD8Async, step.address, 0, step.size, stream)
+                if step.size
+                else None
+            )
+        if 0 in step.grid:
+            return None
+        values, function = [*map(packed, step.arguments)], self._module.functions[step.kernel]
+        table: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
+        table.values = values  # It holds only their addresses.
+        config, extras = cu.CUlaunchConfig(), []
+        config.gridDimX, config.gridDimY, config.gridDimZ = step.grid
+        config.blockDimX, config.blockDimY, config.blockDimZ = step.threads, 1, 1
+        config.sharedMemBytes, config.hStream = step.shared, stream
+        if step.pdl and self._module.device.architecture >= 90:
+            extras.append(extra := cu.CUlaunchAttribute())
+            extra.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+            extra.value.programmaticStreamSerializationAllowed = 1
+        if step.cluster > 1:
+            extras.append(extra := cu.CUlaunchAttribute())
+            extra.id, dims = _LAUNCH.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, extra.value.clusterDim
+            dims.x, dims.y, dims.z = step.cluster, 1, 1
+        config.attrs, config.numAttrs = extras, len(extras)
+        return lambda: cu.cuLaunchKernelEx(config, function, ctypes.addressof(table), 0)
