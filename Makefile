@@ -17,6 +17,7 @@ test-full: $(VENV)/full.installed
 lint: $(VENV)/dev.installed
 	ruff check
 	ruff format --check
+	clang-format --dry-run --Werror plugins/*.cuh plugins/*/*.cu*
 	mypy
 	lint-imports
 

@@ -5,27 +5,35 @@
 
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
-struct Half { unsigned short bits; };
-struct BFloat { unsigned short bits; };
+struct Half {
+  unsigned short bits;
+};
+struct BFloat {
+  unsigned short bits;
+};
 
 // N elements that move in one load or store.
 template <class T, int N>
-struct alignas(sizeof(T) * N) Pack { T at[N]; };
+struct alignas(sizeof(T) * N) Pack {
+  T at[N];
+};
 
 __device__ inline float infinity() { return __int_as_float(0x7f800000); }
 
-__device__ inline float widen(float x) { return x; }
-__device__ inline float widen(BFloat x) { return __uint_as_float(unsigned(x.bits) << 16); }
-__device__ inline float widen(Half x) {
+__device__ inline float upcast(float x) { return x; }
+__device__ inline float upcast(BFloat x) { return __uint_as_float(unsigned(x.bits) << 16); }
+__device__ inline float upcast(Half x) {
   float wide;
   asm("cvt.f32.f16 %0, %1;" : "=f"(wide) : "h"(x.bits));
   return wide;
 }
 
+// The names in release 0.1.0, which operators written for it use.
+#define widen upcast
+#define await_earlier_kernels pdl_wait
+
 __device__ inline void store(float& target, float x) { target = x; }
-__device__ inline void store(Half& target, float x) {
-  asm("cvt.rn.f16.f32 %0, %1;" : "=h"(target.bits) : "f"(x));
-}
+__device__ inline void store(Half& target, float x) { asm("cvt.rn.f16.f32 %0, %1;" : "=h"(target.bits) : "f"(x)); }
 
 __device__ inline void store(BFloat& target, float x) {
   const unsigned bits = __float_as_uint(x);
@@ -35,7 +43,7 @@ __device__ inline void store(BFloat& target, float x) {
 template <class T>
 __device__ float4 load_box(const T* boxes, long long row) {
   const auto box = reinterpret_cast<const Pack<T, 4>*>(boxes)[row];
-  return {widen(box.at[0]), widen(box.at[1]), widen(box.at[2]), widen(box.at[3])};
+  return {upcast(box.at[0]), upcast(box.at[1]), upcast(box.at[2]), upcast(box.at[3])};
 }
 
 template <class T>
@@ -46,8 +54,8 @@ __device__ void store_box(T* boxes, long long row, float4 box) {
   reinterpret_cast<Pack<T, 4>*>(boxes)[row] = pack;
 }
 
-// For a launch with `early=True`: global memory may be used only after this.
-__device__ inline void await_earlier_kernels() {
+// For a launch with `pdl=True`: global memory may be used only after this.
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait; griddepcontrol.launch_dependents;" ::: "memory");
 #endif
@@ -64,7 +72,9 @@ __device__ inline int warp_running_sum(int x) {
   return x;
 }
 
-struct Sums { int before, total; };
+struct Sums {
+  int before, total;
+};
 
 // The sum of `x` over the threads before this one, and over all. The whole block calls it.
 __device__ inline Sums block_sums(int x) {
@@ -81,9 +91,12 @@ __device__ inline Sums block_sums(int x) {
 template <class V, class T>
 __device__ V load_constant(const T* address) {
   if constexpr (sizeof(V) == 16) {
-    union { uint4 bits; V value; } both;
-    asm("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-        : "=r"(both.bits.x), "=r"(both.bits.y), "=r"(both.bits.z), "=r"(both.bits.w) : "l"(address));
+    union {
+      uint4 bits;
+      V value;
+    } both;
+    asm("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(both.bits.x), "=r"(both.bits.y), "=r"(both.bits.z),
+                                                        "=r"(both.bits.w) : "l"(address));
     return both.value;
   } else {
     return *reinterpret_cast<const V*>(address);

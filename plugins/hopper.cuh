@@ -1,8 +1,10 @@
-// wgmma, the bulk copy engine and its barriers, for sm_90a.
+// wgmma, TMA and mbarriers, for sm_90a.
 #pragma once
 #include "ampere.cuh"
 
-struct alignas(64) TensorMap { unsigned long long opaque[16]; };
+struct alignas(64) TensorMap {
+  unsigned long long opaque[16];
+};
 #define MAP const __grid_constant__ TensorMap
 
 // Dynamic shared memory. Swizzled tiles start at multiples of 1,024, so launchers add that much.
@@ -11,65 +13,71 @@ __device__ inline unsigned shared_tiles() {
   return (shared_address(memory) + 1023) & ~1023u;
 }
 
-// Where the copy engine puts a byte of a tile whose rows have ROW bytes: 32, 64 or 128.
+// Where TMA puts a byte of a tile whose rows have ROW bytes: 32, 64 or 128.
 template <int ROW>
-__device__ unsigned swizzled(unsigned offset) { return offset ^ (offset >> 3 & (ROW - 16)); }
+__device__ unsigned swizzled(unsigned offset) {
+  return offset ^ (offset >> 3 & (ROW - 16));
+}
 
-__device__ inline void init_barrier(unsigned barrier, int arrivals) {
+__device__ inline void mbarrier_init(unsigned barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals));
 }
-__device__ inline void arrive(unsigned barrier) {
+__device__ inline void mbarrier_arrive(unsigned barrier) {
   asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
 }
-__device__ inline void expect_bytes(unsigned barrier, int bytes) {
+__device__ inline void mbarrier_expect_tx(unsigned barrier, int bytes) {
   asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
 }
 // Until the barrier has completed `phase`, counted from 0.
-__device__ inline void await(unsigned barrier, int phase) {
-  asm volatile("{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-               "@!done bra again; }" ::"r"(barrier), "r"(phase & 1) : "memory");
+__device__ inline void mbarrier_wait(unsigned barrier, int phase) {
+  asm volatile(
+      "{ .reg .pred done; again: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+      "@!done bra again; }" ::"r"(barrier),
+      "r"(phase & 1) : "memory");
 }
-__device__ inline void meet(int name, int threads) {
-  asm volatile("bar.sync %0, %1;" ::"r"(name), "r"(threads) : "memory");
+__device__ inline void barrier_sync(int id, int threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-__device__ inline void pass(int name, int threads) {
-  asm volatile("bar.arrive %0, %1;" ::"r"(name), "r"(threads) : "memory");
+__device__ inline void barrier_arrive(int id, int threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
-// Lets the copy engine and the tensor cores see this thread's stores to shared memory.
-__device__ inline void publish() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+// Lets TMA and the tensor cores see this thread's stores to shared memory.
+__device__ inline void fence_async_proxy() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
-__device__ inline void prefetch(const TensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
+__device__ inline void prefetch(const TensorMap& map) { asm volatile("prefetch.tensormap [%0];" ::"l"(&map)); }
+__device__ inline void tma_load(unsigned target, const TensorMap& map, unsigned barrier, int x, int y, int z, int w) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];" ::
+          "r"(target),
+      "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
-__device__ inline void load_tile(unsigned target, const TensorMap& map, unsigned barrier, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1, {%3, %4, %5, %6}], [%2];"
-               ::"r"(target), "l"(&map), "r"(barrier), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
-}
-__device__ inline void store_tile(unsigned source, const TensorMap& map, int x, int y, int z, int w) {
-  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];"
-               ::"r"(source), "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
+__device__ inline void tma_store(unsigned source, const TensorMap& map, int x, int y, int z, int w) {
+  asm volatile("cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%1, {%2, %3, %4, %5}], [%0];" ::"r"(source),
+               "l"(&map), "r"(x), "r"(y), "r"(z), "r"(w) : "memory");
 }
 // Until the stored tiles have been read out of shared memory.
-__device__ inline void await_stores() {
+__device__ inline void tma_store_wait() {
   asm volatile("cp.async.bulk.commit_group; cp.async.bulk.wait_group.read 0;" ::: "memory");
 }
-__device__ inline void store_matrices(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(row), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+__device__ inline void stmatrix(unsigned row, unsigned a, unsigned b, unsigned c, unsigned d) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(row), "r"(a), "r"(b), "r"(c),
+               "r"(d) : "memory");
 }
 
 // A swizzled tile as an operand. `leading` is the distance to its next ROW bytes of columns,
 // which only a transposed operand needs. Adding n / 16 to the result moves it by n bytes.
 template <int ROW>
-__device__ unsigned long long describe(unsigned address, int leading = 16) {
+__device__ unsigned long long wgmma_descriptor(unsigned address, int leading = 16) {
   constexpr unsigned long long MODE = ROW == 128 ? 1 : ROW == 64 ? 2 : 3, STRIDE = 8 * ROW / 16;
   return MODE << 62 | STRIDE << 32 | unsigned(leading / 16 << 16 | (address & 0x3ffff) / 16);
 }
 
-__device__ inline void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-__device__ inline void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+__device__ inline void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 template <int PENDING>
-__device__ void await_products() { asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory"); }
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+}
 
 // Keeps the compiler from moving uses of these registers across the waits around them.
 template <int N>
@@ -100,7 +108,7 @@ __device__ void pin(float (&d)[N]) {
 
 // d[64 x 2N] = a[64x16] b[2N x 16]', added to d if ADD. Four warps call it together.
 template <class T, bool ADD, int N>
-__device__ void multiply_tiles(float (&d)[N], unsigned long long a, unsigned long long b) {
+__device__ void wgmma_ss(float (&d)[N], unsigned long long a, unsigned long long b) {
 #define OPERANDS "l"(a), "l"(b), "n"(int(ADD))
   EITHER(32, "%16, %17, %18, 1, 1, 0, 0", OPERANDS)
   EITHER(64, "%32, %33, %34, 1, 1, 0, 0", OPERANDS)
@@ -111,7 +119,7 @@ __device__ void multiply_tiles(float (&d)[N], unsigned long long a, unsigned lon
 
 // d[64 x 2N] += a[64x16] b[16 x 2N], with a in registers.
 template <class T, int N>
-__device__ void multiply_held(float (&d)[N], const unsigned* a, unsigned long long b) {
+__device__ void wgmma_rs(float (&d)[N], const unsigned* a, unsigned long long b) {
 #define OPERANDS "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b)
   EITHER(32, "{%16, %17, %18, %19}, %20, 1, 1, 1, 1", OPERANDS)
   EITHER(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", OPERANDS)

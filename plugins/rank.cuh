@@ -12,7 +12,7 @@ using Key = unsigned long long;
 __device__ inline unsigned order_of(int x) { return unsigned(x) ^ 0x80000000u; }
 template <class T>
 __device__ unsigned order_of(T x) {
-  const int bits = __float_as_int(widen(x) + 0.0f);
+  const int bits = __float_as_int(upcast(x) + 0.0f);
   return bits ^ ((bits >> 31) | 0x80000000u);
 }
 
@@ -32,8 +32,7 @@ class Ranker {
  public:
   static constexpr int ROOM = RankStorage<BLOCK>::ROOM;
 
-  __device__ Ranker(RankStorage<BLOCK>& storage, int count, KeyAt key_at)
-      : s(storage), count(count), key_at(key_at) {
+  __device__ Ranker(RankStorage<BLOCK>& storage, int count, KeyAt key_at) : s(storage), count(count), key_at(key_at) {
     if (count > FEW) find_extremes();
   }
 

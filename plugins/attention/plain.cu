@@ -1,48 +1,52 @@
-// Without tensor cores, for FP32 and for sm_75. Four lanes share a query, a quarter of its columns each.
+// Attention without tensor cores, for FP32 and for sm_75.
+// Tiling: a block takes 32 queries, and four lanes share each, a quarter of its columns each.
+// Pipeline: none; keys and values pass through shared memory a tile at a time.
 #include "problem.cuh"
 
-constexpr int PART = (D + 3) / 4, KEYS = 16;
+struct Tile {
+  static constexpr int PART = (D + 3) / 4, KEYS = 16;
+};
 
 KERNEL(128) attend(const __grid_constant__ Problem p) {
-  __shared__ float keys[KEYS][4 * PART], values[KEYS][4 * PART];
+  __shared__ float keys[Tile::KEYS][4 * Tile::PART], values[Tile::KEYS][4 * Tile::PART];
   const Place at = place_of_block<32>(p);
   const int quarter = threadIdx.x % 4;
   const long long row = at.row + threadIdx.x / 4, read = row < p.queries ? row : 0;
-  const T *q = p.q.of(at.batch, at.head) + read * p.q.row;
+  const T* q = p.q.of(at.batch, at.head) + read * p.q.row;
   const T *k = p.k.of(at.batch, at.key_head), *v = p.v.of(at.batch, at.key_head);
   const BIAS* bias = p.bias.of(at.batch, at.head) + read * p.bias.row;
 
-  float query[PART], sums[PART] = {}, peak = -infinity(), total = 0;
+  float query[Tile::PART], sums[Tile::PART] = {}, peak = -infinity(), total = 0;
 #pragma unroll
-  for (int i = 0; i < PART; ++i) query[i] = 4 * i + quarter < D ? widen(q[4 * i + quarter]) : 0;
+  for (int i = 0; i < Tile::PART; ++i) query[i] = 4 * i + quarter < D ? upcast(q[4 * i + quarter]) : 0;
 
-  for (int first = at.first; first < at.last; first += KEYS) {
+  for (int first = at.first; first < at.last; first += Tile::KEYS) {
     __syncthreads();
-    for (int i = threadIdx.x; i < KEYS * 4 * PART; i += 128) {
-      const int n = i / (4 * PART), x = i % (4 * PART);
+    for (int i = threadIdx.x; i < Tile::KEYS * 4 * Tile::PART; i += 128) {
+      const int n = i / (4 * Tile::PART), x = i % (4 * Tile::PART);
       const long long key = first + n;
-      keys[n][x] = key < p.keys && x < D ? widen(k[key * p.k.row + x]) : 0;
-      values[n][x] = key < p.keys && x < D ? widen(v[key * p.v.row + x]) : 0;
+      keys[n][x] = key < p.keys && x < D ? upcast(k[key * p.k.row + x]) : 0;
+      values[n][x] = key < p.keys && x < D ? upcast(v[key * p.v.row + x]) : 0;
     }
     __syncthreads();
-    for (int n = 0; n < min(KEYS, p.keys - first); ++n) {
+    for (int n = 0; n < min(Tile::KEYS, p.keys - first); ++n) {
       float score = 0;
 #pragma unroll
-      for (int i = 0; i < PART; ++i) score += query[i] * keys[n][4 * i + quarter];
+      for (int i = 0; i < Tile::PART; ++i) score += query[i] * keys[n][4 * i + quarter];
       score += __shfl_xor_sync(WHOLE_WARP, score, 1);
       score = (score + __shfl_xor_sync(WHOLE_WARP, score, 2)) * p.scale;
-      if (MASK != NO_MASK) score = biased(score, widen(bias[(first + n) * p.bias.column]));
+      if (MASK != NO_MASK) score = biased(score, upcast(bias[(first + n) * p.bias.column]));
       score = masked(p, p.padding.of(at.batch, at.head), score, row, first + n);
       const float top = fmaxf(peak, score), base = top == -infinity() ? 0 : top;
       const float fade = expf(peak - base), weight = expf(score - base);
       peak = top, total = total * fade + weight;
 #pragma unroll
-      for (int i = 0; i < PART; ++i) sums[i] = sums[i] * fade + weight * values[n][4 * i + quarter];
+      for (int i = 0; i < Tile::PART; ++i) sums[i] = sums[i] * fade + weight * values[n][4 * i + quarter];
     }
   }
   if (row >= p.queries) return;
   T* target = p.out + (((long long)at.batch * p.queries + row) * p.heads + at.head) * D;
 #pragma unroll
-  for (int i = 0; i < PART; ++i)
+  for (int i = 0; i < Tile::PART; ++i)
     if (4 * i + quarter < D) store(target[4 * i + quarter], sums[i] * normaliser(total));
 }

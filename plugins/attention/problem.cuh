@@ -90,7 +90,7 @@ __device__ inline float biased(float score, float bias) {
   if (sizeof(BIAS) == 4 || fabsf(bias) < 1024) return score + bias;
   BIAS sum;  // A narrow graph's mask swallows its scores, which shows in a fully masked row.
   store(sum, score + bias);
-  return widen(sum);
+  return upcast(sum);
 }
 
 // A score with the band and the padding applied, for a key below `p.keys`.

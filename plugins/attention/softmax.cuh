@@ -8,7 +8,7 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
-// Scores that may meet a mask's constant are scaled first. Others are scaled in the exponent.
+// Scores that may barrier_sync a mask's constant are scaled first. Others are scaled in the exponent.
 constexpr bool PRESCALED = MASK != NO_MASK || PADDED;
 
 struct Softmax {
@@ -91,13 +91,13 @@ struct Softmax {
       for (int i = 0; i < N; i += 2) {
         const BIAS* row = bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0];
         const auto two = *reinterpret_cast<const Pack<BIAS, 2>*>(row + min(own + i / 4 * 8, p.keys - 2));
-        s[i] = biased(s[i], widen(two.at[0])), s[i + 1] = biased(s[i + 1], widen(two.at[1]));
+        s[i] = biased(s[i], upcast(two.at[0])), s[i + 1] = biased(s[i + 1], upcast(two.at[1]));
       }
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) {
         const int key = min(own + i / 4 * 8 + i % 2, p.keys - 1);
-        s[i] = biased(s[i], widen(bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0][key * p.bias.column]));
+        s[i] = biased(s[i], upcast(bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0][key * p.bias.column]));
       }
     }
   }
@@ -121,7 +121,7 @@ struct Softmax {
 };
 
 template <int N>
-__device__ void narrow(const float (&wide)[N], unsigned (&pairs)[N / 2]) {
+__device__ void downcast(const float (&wide)[N], unsigned (&pairs)[N / 2]) {
 #pragma unroll
   for (int i = 0; i < N / 2; ++i) pairs[i] = pair<T>(wide[2 * i], wide[2 * i + 1]);
 }

@@ -1,10 +1,15 @@
+// Max or mean pooling. No pipeline.
+// Tiling: a thread takes WIDTH channels of one result. Requires: FP16 and NHWC.
 #include "problem.cuh"
 
 // A thread takes WIDTH channels of one result.
-KERNEL(256) pool(const Pack<Half, WIDTH>* x, Pack<Half, WIDTH>* out, int batch, int packs, Axis down, Axis across, int counts_padding) {
-  const unsigned index = blockIdx.x * 256 + threadIdx.x, pixel = index / packs, rows = pixel / across.out, image = rows / down.out;
+KERNEL(256)
+pool(const Pack<Half, WIDTH>* x, Pack<Half, WIDTH>* out, int batch, int packs, Axis down, Axis across,
+     int counts_padding) {
+  const unsigned index = blockIdx.x * 256 + threadIdx.x, pixel = index / packs, rows = pixel / across.out,
+                 image = rows / down.out;
   const int top = rows % down.out * down.stride - down.pad, left = pixel % across.out * across.stride - across.pad;
-  await_earlier_kernels();
+  pdl_wait();
   if (image >= batch) return;
   float found[WIDTH];
   for (float& v : found) v = IS_MAX ? -infinity() : 0;
@@ -16,7 +21,8 @@ KERNEL(256) pool(const Pack<Half, WIDTH>* x, Pack<Half, WIDTH>* out, int batch, 
       const int row = top + r * down.dilation, column = left + s * across.dilation;
       if (row < 0 || row >= down.size || column < 0 || column >= across.size) continue;
       const auto pack = x[(((long long)image * down.size + row) * across.size + column) * packs + index % packs];
-      for (int i = 0; i < WIDTH; ++i) found[i] = IS_MAX ? fmaxf(found[i], widen(pack.at[i])) : found[i] + widen(pack.at[i]);
+      for (int i = 0; i < WIDTH; ++i)
+        found[i] = IS_MAX ? fmaxf(found[i], upcast(pack.at[i])) : found[i] + upcast(pack.at[i]);
       ++count;
     }
   Pack<Half, WIDTH> result;

@@ -5,7 +5,9 @@
 enum { IDENTITY, RELU, SILU, LEAKY_RELU, SIGMOID };
 enum { NO_RESIDUAL, BEFORE, AFTER };
 
-struct Axis { int size, filter, out, stride, pad, dilation; };
+struct Axis {
+  int size, filter, out, stride, pad, dilation;
+};
 
 struct Problem {
   const void* x;
@@ -42,10 +44,10 @@ __device__ void emit(float (&v)[N], const Problem& p, long long pixel, int filte
   if (filter >= p.filters) return;
   if (p.filters % N == 0) {
     Pack<Half, N> pack = *reinterpret_cast<const Pack<Half, N>*>(p.bias + filter);
-    for (int i = 0; i < N; ++i) v[i] += widen(pack.at[i]);
+    for (int i = 0; i < N; ++i) v[i] += upcast(pack.at[i]);
     if (p.residual_goes) {
       pack = *reinterpret_cast<const Pack<Half, N>*>(p.residual + at);
-      for (int i = 0; i < N; ++i) residual[i] = widen(pack.at[i]);
+      for (int i = 0; i < N; ++i) residual[i] = upcast(pack.at[i]);
     }
     finish(v, residual, p);
     for (int i = 0; i < N; ++i) store(pack.at[i], v[i]);
@@ -55,8 +57,8 @@ __device__ void emit(float (&v)[N], const Problem& p, long long pixel, int filte
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (filter + i >= p.filters) continue;
-    v[i] += widen(p.bias[filter + i]);
-    if (p.residual_goes) residual[i] = widen(p.residual[at + i]);
+    v[i] += upcast(p.bias[filter + i]);
+    if (p.residual_goes) residual[i] = upcast(p.residual[at + i]);
   }
   finish(v, residual, p);
 #pragma unroll

@@ -1,25 +1,30 @@
-// For up to four channels, which would leave most of an implicit GEMM's tiles empty. A block keeps
-// FILTERS filters in shared memory, and takes patches of 8x16 pixels, two rows for each warp.
+// Convolution of up to four channels, which would leave most of an implicit GEMM's tiles empty.
+// Tiling: a block keeps FILTERS filters in shared memory, and takes patches of 8x16 pixels, two rows for each warp.
+// Pipeline: none; a persistent block loads a patch, multiplies with mma.sync, and stores.
+// Requires: FP16 filters, which fit in 48 KiB with a patch.
 #include "../ampere.cuh"
 #include "problem.cuh"
 
-constexpr int TAPS = R * S, DEPTH = (TAPS + 3) / 4 * 16;
-constexpr int HEIGHT = 7 * STRIDE_Y + (R - 1) * DILATION_Y + 1, WIDTH = 15 * STRIDE_X + (S - 1) * DILATION_X + 1;
+struct Tile {
+  static constexpr int TAPS = R * S, DEPTH = (TAPS + 3) / 4 * 16;
+  static constexpr int HEIGHT = 7 * STRIDE_Y + (R - 1) * DILATION_Y + 1;
+  static constexpr int WIDTH = 15 * STRIDE_X + (S - 1) * DILATION_X + 1;
+};
 
 // The row of a filter, so placed that a lane's sums are those of eight neighbouring filters.
 __device__ int row_of(int filter) { return filter / 32 * 32 + filter % 8 / 2 * 8 + filter % 32 / 8 * 2 + filter % 2; }
 
 KERNEL(128) convolve(const __grid_constant__ Problem p) {
-  __shared__ alignas(16) Half weights[FILTERS][DEPTH + 8];
-  __shared__ Pack<Half, 4> patch[HEIGHT * WIDTH];
+  __shared__ alignas(16) Half weights[FILTERS][Tile::DEPTH + 8];
+  __shared__ Pack<Half, 4> patch[Tile::HEIGHT * Tile::WIDTH];
   const int first = blockIdx.y * FILTERS, height = p.y_axis.size, width = p.x_axis.size;
-  await_earlier_kernels();
+  pdl_wait();
 #pragma unroll 13
-  for (int i = threadIdx.x; i < FILTERS * DEPTH / 4; i += 128) {
-    const int filter = i / (DEPTH / 4), tap = i % (DEPTH / 4);
+  for (int i = threadIdx.x; i < FILTERS * Tile::DEPTH / 4; i += 128) {
+    const int filter = i / (Tile::DEPTH / 4), tap = i % (Tile::DEPTH / 4);
     Pack<Half, 4> pack = {};
-    if (first + filter < p.filters && tap < TAPS)
-      for (int c = 0; c < C; ++c) pack.at[c] = p.weights[((first + filter) * TAPS + tap) * C + c];
+    if (first + filter < p.filters && tap < Tile::TAPS)
+      for (int c = 0; c < C; ++c) pack.at[c] = p.weights[((first + filter) * Tile::TAPS + tap) * C + c];
     reinterpret_cast<Pack<Half, 4>*>(weights[row_of(filter)])[tap] = pack;
   }
 
@@ -29,33 +34,35 @@ KERNEL(128) convolve(const __grid_constant__ Problem p) {
     const X* pixels = static_cast<const X*>(p.x) + (long long)image * height * width * C;
     __syncthreads();
 #pragma unroll 8
-    for (int i = threadIdx.x; i < HEIGHT * WIDTH; i += 128) {
-      const int y = top * STRIDE_Y - p.y_axis.pad + i / WIDTH, x = left * STRIDE_X - p.x_axis.pad + i % WIDTH;
+    for (int i = threadIdx.x; i < Tile::HEIGHT * Tile::WIDTH; i += 128) {
+      const int y = top * STRIDE_Y - p.y_axis.pad + i / Tile::WIDTH,
+                x = left * STRIDE_X - p.x_axis.pad + i % Tile::WIDTH;
       Pack<Half, 4> pack = {};
       if (0 <= y && y < height && 0 <= x && x < width)
         for (int c = 0; c < C; ++c)
-          store(pack.at[c], widen(pixels[CHANNELS_FIRST ? (c * height + y) * width + x : (y * width + x) * C + c]));
+          store(pack.at[c], upcast(pixels[CHANNELS_FIRST ? (c * height + y) * width + x : (y * width + x) * C + c]));
       patch[i] = pack;
     }
     __syncthreads();
 
     float sums[2][FILTERS / 2] = {};
-    const unsigned* corner = reinterpret_cast<const unsigned*>(patch + 2 * warp * STRIDE_Y * WIDTH + lane() / 4 * STRIDE_X) + lane() % 2;
+    const unsigned* corner =
+        reinterpret_cast<const unsigned*>(patch + 2 * warp * STRIDE_Y * Tile::WIDTH + lane() / 4 * STRIDE_X) +
+        lane() % 2;
 #pragma unroll
-    for (int k = 0; k < DEPTH; k += 16) {
+    for (int k = 0; k < Tile::DEPTH; k += 16) {
       unsigned a[2][4], b[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const auto offset = [](int tap) { return 2 * (tap / S * DILATION_Y * WIDTH + tap % S * DILATION_X); };
+        const auto offset = [](int tap) { return 2 * (tap / S * DILATION_Y * Tile::WIDTH + tap % S * DILATION_X); };
         const int even = k / 4 + i / 2 * 2, odd = lane() & 2;
         const unsigned* at = corner + (odd ? offset(even + 1) : offset(even)) + i % 2 * 16 * STRIDE_X;
-        for (int m = 0; m < 2; ++m) a[m][i] = even + odd / 2 < TAPS ? at[2 * m * STRIDE_Y * WIDTH] : 0;
+        for (int m = 0; m < 2; ++m) a[m][i] = even + odd / 2 < Tile::TAPS ? at[2 * m * STRIDE_Y * Tile::WIDTH] : 0;
       }
 #pragma unroll
       for (int n = 0; n < FILTERS; n += 16) {
-        load_matrices<false>(b, shared_address(&weights[n + lane() % 8 + lane() / 16 * 8][k + (lane() & 8)]));
-        for (int m = 0; m < 2; ++m)
-          multiply<Half>(sums[m] + n / 2, a[m], b), multiply<Half>(sums[m] + n / 2 + 4, a[m], b + 2);
+        ldmatrix<false>(b, shared_address(&weights[n + lane() % 8 + lane() / 16 * 8][k + (lane() & 8)]));
+        for (int m = 0; m < 2; ++m) mma<Half>(sums[m] + n / 2, a[m], b), mma<Half>(sums[m] + n / 2 + 4, a[m], b + 2);
       }
     }
 #pragma unroll

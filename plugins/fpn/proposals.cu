@@ -1,4 +1,5 @@
-// Paddle's two operators on proposals. Given: T. Each is a few thousand boxes, so one block does it.
+// Paddle's two operators on proposals. No pipeline.
+// Tiling: one block, as there are only a few thousand boxes. Requires: T.
 #include "levels.cuh"
 #include "rank.cuh"
 
@@ -26,12 +27,14 @@ __device__ int image_of(int row, const int* counts, int images) {
 }
 
 // `by_level` and `level_counts` start as zeros.
-KERNEL(THREADS) distribute(const T* rois, const int* counts, T* by_level, int* level_counts, int* restore,
-                           const __grid_constant__ Levels levels, int rows, int images) {
+KERNEL(THREADS)
+distribute(const T* rois, const int* counts, T* by_level, int* level_counts, int* restore,
+           const __grid_constant__ Levels levels, int rows, int images) {
   for (int row = threadIdx.x; row < rows; row += THREADS) restore[row] = -1;
   for (int level = 0, earlier = 0; level < levels.count; ++level)
     earlier += each_chosen(
-        rows, [&](int row) { return image_of(row, counts, images) < images && levels.of(load_box(rois, row)) == level; },
+        rows,
+        [&](int row) { return image_of(row, counts, images) < images && levels.of(load_box(rois, row)) == level; },
         [&](int row, int place) {
           store_box(by_level, (long long)level * rows + place, load_box(rois, row));
           atomicAdd(level_counts + level * images + image_of(row, counts, images), 1);
@@ -52,13 +55,15 @@ struct Proposals {
 };
 
 // `out` starts as zeros.
-KERNEL(THREADS) collect(const __grid_constant__ Proposals given, const int* counts, T* out, int* out_counts, int* real,
-                        int* best, int total, int images, int limit) {
+KERNEL(THREADS)
+collect(const __grid_constant__ Proposals given, const int* counts, T* out, int* out_counts, int* real, int* best,
+        int total, int images, int limit) {
   const auto image = [&](int index) {
     const int level = given.level_of(index);
     return image_of(index - given.starts[level], counts + level * images, images);
   };
-  const int count = each_chosen(total, [&](int index) { return image(index) < images; }, [&](int index, int place) { real[place] = index; });
+  const int count = each_chosen(
+      total, [&](int index) { return image(index) < images; }, [&](int index, int place) { real[place] = index; });
   __syncthreads();
   const auto key_at = [&](int i) {
     const int level = given.level_of(real[i]);
@@ -68,10 +73,12 @@ KERNEL(THREADS) collect(const __grid_constant__ Proposals given, const int* coun
   each_ranked<THREADS>(count, key_at, 0, kept, [&](int rank, Key key) { best[rank] = index_of(key); });
   __syncthreads();
   for (int wanted = 0, earlier = 0; wanted < images; ++wanted) {
-    const int found = each_chosen(kept, [&](int rank) { return image(best[rank]) == wanted; }, [&](int rank, int place) {
-      const int level = given.level_of(best[rank]);
-      store_box(out, earlier + place, load_box(given.rois[level], best[rank] - given.starts[level]));
-    });
+    const int found = each_chosen(
+        kept, [&](int rank) { return image(best[rank]) == wanted; },
+        [&](int rank, int place) {
+          const int level = given.level_of(best[rank]);
+          store_box(out, earlier + place, load_box(given.rois[level], best[rank] - given.starts[level]));
+        });
     if (threadIdx.x == 0) out_counts[wanted] = found;
     earlier += found;
   }

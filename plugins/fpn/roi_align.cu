@@ -1,5 +1,7 @@
-// RoIAlign over a pyramid. Given: T and ROI, the types; VECTOR, the channels that move at once;
-// ROWS and COLUMNS of bins; SAMPLES a side, or 0 for adaptive; MAXIMUM; THREADS; STAGED bins.
+// RoIAlign over a pyramid.
+// Tiling: a block takes one box and 8 * VECTOR channels. Pipeline: NCHW maps are first made NHWC.
+// Requires: the types T and ROI; ROWS and COLUMNS of bins; SAMPLES a side, or 0 for adaptive; MAXIMUM; THREADS; and
+//   STAGED, the bins that shared memory holds.
 #include "levels.cuh"
 
 constexpr int GROUPS = 8, CHUNK = GROUPS * VECTOR, BINS = ROWS * COLUMNS;
@@ -11,11 +13,16 @@ struct Map {
   float scale;
   int first_tile;  // Of those that `interleave` moves.
 };
-struct Pyramid { Map maps[MOST_LEVELS]; };
-struct Targets { T* data[MOST_LEVELS]; };
+struct Pyramid {
+  Map maps[MOST_LEVELS];
+};
+struct Targets {
+  T* data[MOST_LEVELS];
+};
 
 // NCHW to NHWC for all levels: a block moves 64 pixels by CHUNK channels of one image.
-KERNEL(256) interleave(const __grid_constant__ Pyramid pyramid, const __grid_constant__ Targets targets, int levels, int channels) {
+KERNEL(256)
+interleave(const __grid_constant__ Pyramid pyramid, const __grid_constant__ Targets targets, int levels, int channels) {
   __shared__ Vector tile[64][GROUPS + 1];
   const int chunks = (channels + CHUNK - 1) / CHUNK, number = blockIdx.x / chunks;
   int level = 0;
@@ -71,14 +78,15 @@ struct Axis {
 
 // A block pools CHUNK channels of one box. Eight neighbouring threads read 128 contiguous bytes, and
 // the results pass through shared memory so that they are written contiguously too.
-KERNEL(THREADS) pool(const ROI* rois, T* out, const __grid_constant__ Pyramid pyramid, const __grid_constant__ Levels levels,
-                     int images, int channels, float shift, float least, float rescale) {
+KERNEL(THREADS)
+pool(const ROI* rois, T* out, const __grid_constant__ Pyramid pyramid, const __grid_constant__ Levels levels,
+     int images, int channels, float shift, float least, float rescale) {
   __shared__ alignas(16) T staged[CHUNK * STAGED];
   const int chunks = (channels + CHUNK - 1) / CHUNK, first_channel = blockIdx.x % chunks * CHUNK;
   const long long row = blockIdx.x / chunks;
   const ROI* roi = rois + row * 5;
-  const int image = widen(roi[0]), group = threadIdx.x % GROUPS, channel = first_channel + group * VECTOR;
-  float4 box = {widen(roi[1]), widen(roi[2]), widen(roi[3]), widen(roi[4])};
+  const int image = upcast(roi[0]), group = threadIdx.x % GROUPS, channel = first_channel + group * VECTOR;
+  float4 box = {upcast(roi[1]), upcast(roi[2]), upcast(roi[3]), upcast(roi[4])};
   const int level = levels.of(box);
   if (rescale > 0) {
     const float x = (box.x + box.z) / 2, wide = ((box.z - box.x + 1) * rescale - 1) / 2;
@@ -113,7 +121,7 @@ KERNEL(THREADS) pool(const ROI* rois, T* out, const __grid_constant__ Pyramid py
               const Vector read = load_constant<Vector>(features + y.at[corner / 2] + x.at[corner % 2]);
               const float weight = y.weight[corner / 2] * x.weight[corner % 2];
 #pragma unroll
-              for (int i = 0; i < VECTOR; ++i) sum[i] += weight * widen(read.at[i]);
+              for (int i = 0; i < VECTOR; ++i) sum[i] += weight * upcast(read.at[i]);
             }
 #pragma unroll
             for (int i = 0; i < VECTOR; ++i)
@@ -122,7 +130,8 @@ KERNEL(THREADS) pool(const ROI* rois, T* out, const __grid_constant__ Pyramid py
         }
       }
 #pragma unroll
-      for (int i = 0; i < VECTOR; ++i) store(staged[(group * VECTOR + i) * STAGED + slot], MAXIMUM ? pooled[i] : sum[i] * share);
+      for (int i = 0; i < VECTOR; ++i)
+        store(staged[(group * VECTOR + i) * STAGED + slot], MAXIMUM ? pooled[i] : sum[i] * share);
     }
     __syncthreads();
     if (STAGED == BINS) {

@@ -12,9 +12,7 @@ __device__ inline float4 in_order(float4 b) {
   return {fminf(b.x, b.z), fminf(b.y, b.w), fmaxf(b.x, b.z), fmaxf(b.y, b.w)};
 }
 
-__device__ inline float4 from_centre(float4 b) {
-  return {b.x - b.z / 2, b.y - b.w / 2, b.x + b.z / 2, b.y + b.w / 2};
-}
+__device__ inline float4 from_centre(float4 b) { return {b.x - b.z / 2, b.y - b.w / 2, b.x + b.z / 2, b.y + b.w / 2}; }
 
 // In the order of ONNX Runtime's operations, so that it rounds alike.
 __device__ inline float overlap(float4 a, float4 b) {
@@ -33,7 +31,5 @@ struct Marks {
     at = {__fadd_rd(a.x, tall), __fadd_rd(a.y, wide), __fsub_ru(a.z, tall), __fsub_ru(a.w, wide)};
     if (threshold < 0) at = {-infinity(), -infinity(), infinity(), infinity()};
   }
-  __device__ bool reached_by(float4 b) const {
-    return (b.z >= at.x) & (b.w >= at.y) & (b.x <= at.z) & (b.y <= at.w);
-  }
+  __device__ bool reached_by(float4 b) const { return (b.z >= at.x) & (b.w >= at.y) & (b.x <= at.z) & (b.y <= at.w); }
 };

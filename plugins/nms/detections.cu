@@ -1,4 +1,5 @@
-// Padded detections with a count. Given: T, THREADS. A list is one image, with all of its classes.
+// Padded detections with a count. A list is one image, with all of its classes.
+// Tiling and pipeline: those of greedy.cuh. Requires: T and THREADS.
 #include "boxes.cuh"
 
 __device__ float4 decode(float4 box, float4 anchor, bool centred) {
@@ -22,7 +23,9 @@ struct Lists {
   __device__ float iou_threshold() const { return iou; }
   __device__ int limit(int) const { return most; }
   __device__ int label_of(int index) const { return agnostic ? 0 : index % classes; }
-  __device__ Candidate load(long long image, int index) const { return {in_order(corners(image, index)), label_of(index)}; }
+  __device__ Candidate load(long long image, int index) const {
+    return {in_order(corners(image, index)), label_of(index)};
+  }
 
   __device__ float4 corners(long long image, int index) const {
     float4 box = load_box(boxes, box_per_class ? image * places * classes + index : image * places + index / classes);
@@ -37,7 +40,7 @@ struct Lists {
       int label = 0;
       if (i < count) {
         const int index = kept[i];
-        box = corners(image, index), score = widen(scores[image * places * classes + index]), label = index % classes;
+        box = corners(image, index), score = upcast(scores[image * places * classes + index]), label = index % classes;
         if (sigmoid) score = 1 / (1 + expf(-score));
       }
       store_box(out_boxes, image * most + i, box);

@@ -44,7 +44,8 @@ __device__ inline void settle(Tile& tile, int side, const Key* keys, int size, K
 }
 
 // Goes on from rank `done`, with `count` boxes kept, and returns how many are kept in the end.
-__device__ inline int suppress(const Lists& lists, const Work& work, long long list, Kept kept, int total, int done, int count, Tile& tile) {
+__device__ inline int suppress(const Lists& lists, const Work& work, long long list, Kept kept, int total, int done,
+                               int count, Tile& tile) {
   __shared__ RankStorage<THREADS> ranks;
   if (threadIdx.x < TILE) {
     tile.beaten[threadIdx.x] = 0;
@@ -96,12 +97,16 @@ __device__ inline int suppress(const Lists& lists, const Work& work, long long l
 
 KERNEL(THREADS) choose(const __grid_constant__ Lists lists, const __grid_constant__ Work work) {
   __shared__ int total;
-  __shared__ union { Tile tile; unsigned stay[LONGEST_HEAD / 32]; } room;  // 48 KiB is all that there is.
+  __shared__ union {
+    Tile tile;
+    unsigned stay[LONGEST_HEAD / 32];
+  } room;  // 48 KiB is all that there is.
   const long long list = blockIdx.x, first = list * work.length;
   const int limit = lists.limit(work.room);
   if (threadIdx.x == 0) total = work.is_listed ? work.counts[list] : 0;
   __syncthreads();
-  if (!work.is_listed) list_candidates(lists.scores + first, 0, work.length, lists.test(), work.candidates + first, &total);
+  if (!work.is_listed)
+    list_candidates(lists.scores + first, 0, work.length, lists.test(), work.candidates + first, &total);
   __syncthreads();
   const Kept kept = {work.kept_boxes + list * work.room, work.kept_indices + list * work.room};
   int count = work.head ? settle_head(work, list, kept, limit, room.stay) : 0;

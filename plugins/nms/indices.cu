@@ -1,4 +1,5 @@
-// ONNX's NonMaxSuppression. Given: BOX, SCORE, THREADS. A list is one class of one image.
+// ONNX's NonMaxSuppression. A list is one class of one image.
+// Tiling and pipeline: those of greedy.cuh, and then `pack`. Requires: BOX, SCORE and THREADS.
 #include "boxes.cuh"
 
 struct Lists {
@@ -25,8 +26,8 @@ struct Lists {
 #include "greedy.cuh"
 
 // Writes each list's rows after those of the lists before it, and its share of the padding.
-KERNEL(256) pack(const int* kept_indices, const int* kept_counts, long long* rows, int* count, int classes,
-                 int room, int padded) {
+KERNEL(256)
+pack(const int* kept_indices, const int* kept_counts, long long* rows, int* count, int classes, int room, int padded) {
   const int list = blockIdx.x;
   int earlier = 0, later = 0;
   for (int other = threadIdx.x; other < gridDim.x; other += 256) (other < list ? earlier : later) += kept_counts[other];

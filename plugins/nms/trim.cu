@@ -1,6 +1,7 @@
+// Copy only the real rows, as the output may have room for no more. No pipeline.
+// Tiling: a grid-stride loop.
 #include "common.cuh"
 
-// Only the real rows are copied: the output may have room for no more.
 KERNEL(256) trim(const char* x, const int* count, char* y, int* size, int rows, int row_bytes) {
   const int kept = min(max(*count, 0), rows);
   const long long bytes = (long long)kept * row_bytes, threads = gridDim.x * 256;

@@ -30,7 +30,7 @@ __device__ void list_candidates(const T* scores, int start, int end, Passes pass
     unsigned passed = 0;
     const int own = start + threadIdx.x;
 #pragma unroll
-    for (int i = 0; i < LISTED_AT_ONCE; ++i) loaded[i] = widen(scores[min(own + i * int(blockDim.x), end - 1)]);
+    for (int i = 0; i < LISTED_AT_ONCE; ++i) loaded[i] = upcast(scores[min(own + i * int(blockDim.x), end - 1)]);
 #pragma unroll
     for (int i = 0; i < LISTED_AT_ONCE; ++i) {
       const int index = own + i * blockDim.x;

@@ -34,6 +34,7 @@ from trtbuild.shapes.symbolic import Expr, Size, exact_quotient, product, symbol
 
 MOST_HEAVY_ROWS = 8192
 """Beyond this, computing on padding would cost more than waiting for the true size."""
+_SELECTIONS = VIEWS | {"Concat", "Expand", "Gather", "GatherND", "Slice"}
 
 
 class _RefusedError(Exception):
@@ -236,7 +237,26 @@ class _Pass:
                 case "Mul", [int(times)] if target and times > 0:
                     self._positions[result] = Positions(target.repeated(emit, times))
                     return True
+                case "Add", _ if target and self._stays_in_its_row(node, index):
+                    self._positions[result] = Positions(target, in_bounds=False)
+                    return True
         return not any(positions.target for _, positions in held)
+
+    def _stays_in_its_row(self, add: ir.Node, index: int) -> bool:
+        """Return whether it is `rows * n + columns`, with every column proved to be below n."""
+        scaled = inputs_of(add)[index].producer()
+        if scaled is None or op(scaled) != "Mul":
+            return False
+        factors = [n.item() for n in map(self._sizes.constant, scaled.inputs) if n is not None]
+        pending = [inputs_of(add)[1 - index]]
+        while pending:
+            value = pending.pop()
+            maker, array = value.producer(), self._sizes.constant(value)
+            if maker and array is None and op(maker) in _SELECTIONS:
+                pending += inputs_of(maker)[: None if op(maker) == "Concat" else 1]
+            elif array is None or not np.all((array >= 0) & (array < min(factors, default=0))):
+                return False
+        return True
 
     def _gather(self, x: Operands, emit: Emitter) -> bool:
         (data, index), (result,) = inputs_of(x.node), x.node.outputs
