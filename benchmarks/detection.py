@@ -65,8 +65,8 @@ def rounding(kind: str, *, folder: Path) -> None:
     peer = detectors.module(kind).cuda()
     torch.backends.cudnn.allow_tf32 = False
 
-    def in_torch(image: np.ndarray, is_narrow: bool) -> dict:
-        with torch.inference_mode(), torch.autocast("cuda", torch.float16, is_narrow):
+    def in_torch(image: np.ndarray, is_reduced: bool) -> dict:
+        with torch.inference_mode(), torch.autocast("cuda", torch.float16, is_reduced):
             (found,) = peer([torch.from_numpy(image).cuda()])
         return {name: found[name].cpu().numpy() for name in ("boxes", "labels", "scores")}
 

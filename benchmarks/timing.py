@@ -48,5 +48,5 @@ def bare(session, feed):
     """A static engine's own work on `feed`, less the copy of its inputs, for `in_one_graph`."""
     session.run(feed)
     (stretch,) = session._stages
-    (slot,) = stretch._slots.held.values()
+    (slot,) = stretch._cache.held.values()
     return lambda stream: stretch._enqueue(slot, stream)

@@ -29,9 +29,9 @@ def cached(name: str, make: Callable[[Path], object]) -> Path:
     FOLDER.mkdir(parents=True, exist_ok=True)
     with FileLock(f"{path}.lock"):
         if not path.exists():
-            draft = path.with_suffix(".part")
-            make(draft)
-            draft.replace(path)
+            staged = path.with_suffix(".part")
+            make(staged)
+            staged.replace(path)
     return path
 
 

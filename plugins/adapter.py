@@ -119,9 +119,9 @@ class _Plugin:
         return self
 
     def clone(self) -> Any:
-        twin = plugin(self._trt, self._operator)
-        twin._types = self._types
-        return twin
+        copy = plugin(self._trt, self._operator)
+        copy._types = self._types
+        return copy
 
     def attach_to_context(self, context: Any) -> Any:
         return self.clone()

@@ -77,7 +77,7 @@ def test_run_replaces_and_deletes_only_its_own_results(project, cli):
 
 
 def test_prune_leaves_what_it_did_not_write(cli):
-    mine = ["engines/model.trtb", "kernels/attention.cu", f"tiles/{'a' * 32}", "timing/draft.part"]
+    mine = ["engines/model.trtb", "kernels/attention.cu", f"tiles/{'a' * 32}", "timing/staged.part"]
     for name in (*mine, f"engines/{'0' * 64}.trtb"):
         Path(name).parent.mkdir(exist_ok=True)
         Path(name).write_text("mine")

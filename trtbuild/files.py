@@ -82,30 +82,32 @@ def steady(path: Path, *, writing: bool = False) -> Iterator[None]:
 
 @contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
-    """Yield a draft beside each path, and move them all into place once all are on disk."""
-    drafts = [path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.part") for path in paths]
+    """Yield a staged beside each path, and move them all into place once all are on disk."""
+    staged_files = [
+        path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.part") for path in paths
+    ]
     try:
         for path in paths:
             check_writable(path)
             path.parent.mkdir(parents=True, exist_ok=True)
-        yield drafts
-        for draft in drafts:
-            with draft.open("r+b") as file:
+        yield staged_files
+        for staged in staged_files:
+            with staged.open("r+b") as file:
                 os.fsync(file.fileno())
         with steady(paths[0], writing=True), interrupts.held():
-            for draft, path in zip(drafts, paths, strict=True):
-                draft.replace(path)
+            for staged, path in zip(staged_files, paths, strict=True):
+                staged.replace(path)
     except OSError as error:
         raise os_error(f"write {paths[0]}", error) from error
     finally:
-        for draft in drafts:
-            if draft.exists():
-                draft.unlink()
+        for staged in staged_files:
+            if staged.exists():
+                staged.unlink()
 
 
 def write_bytes(path: Path, data: bytes | memoryview) -> None:
-    with replacing(path) as (draft,):
-        draft.write_bytes(data)
+    with replacing(path) as (staged,):
+        staged.write_bytes(data)
 
 
 def _is_whole(sealed: bytes) -> bool:

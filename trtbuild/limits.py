@@ -12,6 +12,8 @@ ELEMENTS = 1 << 32
 SAMPLE_BYTES = 4 << 30
 PIXELS = 1 << 27
 NESTING = 16
+MAX_GROWTH = 64.0
+"""How many times the elements of its first max shapes an engine may grow to, by default."""
 
 
 def check_shape(shape: Sequence[int], what: str) -> None:

@@ -28,7 +28,7 @@ _KINDS = {
     **dict.fromkeys((".npz", ".npy", ".csv", ".jsonl", ".png", ".jpg", ".jpeg"), "data"),
     **dict.fromkeys((".py", ".toml"), "source"),
 }
-_DRAFT = re.compile(r"\.(.{1,48})\.[0-9a-f]{8}\.part")
+_STAGED = re.compile(r"\.(.{1,48})\.[0-9a-f]{8}\.part")
 _CACHED = {
     "engines": r"[0-9a-f]{64}\.trtb",
     "timing": r"\d+(\.\w+)+(-sm\d+)*-(own|ampere-plus|same-compute-capability)",
@@ -153,16 +153,16 @@ def earlier_dump(folder: Path) -> list[Path]:
     return paths
 
 
-def draft_of(path: Path) -> str | None:
-    """If it is a draft that `replacing` left, return the start of its target's name."""
-    match = _DRAFT.fullmatch(path.name)
+def staged_for(path: Path) -> str | None:
+    """If it is a staged that `replacing` left, return the start of its target's name."""
+    match = _STAGED.fullmatch(path.name)
     return match[1] if match else None
 
 
 def is_cached(path: Path) -> bool:
     """Whether a file in one of the cache's folders has a name, or else a seal, of ours."""
     kind = path.parent.name
-    if draft_of(path):
+    if staged_for(path):
         return True
     return bool(re.fullmatch(_CACHED[kind], path.name)) and (kind != "tiles" or is_sealed(path))
 

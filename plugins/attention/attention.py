@@ -143,11 +143,13 @@ class Attention(Operator):
             scores = q[:, head] @ k[:, shared].swapaxes(1, 2) * np.float32(self.scale)
             if self.mask != "none":
                 mask = inputs[self._count][:, head % inputs[self._count].shape[1]]
-                wide = mask.astype(np.float32)
+                upcast = mask.astype(np.float32)
                 rounded = np.where(
-                    abs(wide) < 1024, scores + wide, (scores + wide).astype(mask.dtype)
+                    abs(upcast) < 1024, scores + upcast, (scores + upcast).astype(mask.dtype)
                 )
-                scores = np.where(wide != 0, wide, scores) if self.mask == "replace" else rounded
+                scores = (
+                    np.where(upcast != 0, upcast, scores) if self.mask == "replace" else rounded
+                )
             if self.padded:
                 padding = inputs[-1][:, head % inputs[-1].shape[1]]
                 scores = np.where(is_seen, scores + padding[:, :1], padding[:, -1:])

@@ -88,7 +88,7 @@ __device__ void find_lengths(const Problem& p, Place& at) {
 __device__ inline float biased(float score, float bias) {
   if (MASK == REPLACE) return bias != 0 ? bias : score;
   if (sizeof(BIAS) == 4 || fabsf(bias) < 1024) return score + bias;
-  BIAS sum;  // A narrow graph's mask swallows its scores, which shows in a fully masked row.
+  BIAS sum;  // A downcast graph's mask swallows its scores, which shows in a fully masked row.
   store(sum, score + bias);
   return upcast(sum);
 }

@@ -15,7 +15,7 @@ def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
     found.insert(0, Program.of("attention/ampere.cu", oldest=80, **names).launched(queries=64))
-    if device.architecture != 90 or size % 8:  # The copy engine moves multiples of 16 bytes.
+    if device.architecture != 90 or size % 8:  # TMA moves multiples of 16 bytes.
         return found
     return [_hopper(*tiles, **names) for tiles in _tiles(device, q, keys, names)] + found
 

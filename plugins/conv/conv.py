@@ -68,8 +68,8 @@ class Conv(Windowed):
         return [out]
 
     def exact(self, *inputs: Array, dtype: type = np.float64) -> Array:
-        wide: list[Array] = [array.astype(inputs[1].dtype).astype(dtype) for array in inputs]
-        x, filters, bias, *residual = wide
+        upcast: list[Array] = [array.astype(inputs[1].dtype).astype(dtype) for array in inputs]
+        x, filters, bias, *residual = upcast
         x = x.transpose(0, 2, 3, 1) if self.channels_first else x
         taps = zip(
             self.taps(x, filters.shape[1:3], 0), np.ndindex(*filters.shape[1:3]), strict=True

@@ -73,7 +73,7 @@ def corners(conv: Windowed, window: Sequence[int]) -> list[list[int]]:
 
 
 def suits_hopper(conv: Windowed, filters: Sequence[int]) -> bool:
-    """The copy engine moves multiples of 16 bytes, and its fields are narrow."""
+    """TMA moves multiples of 16 bytes, and its fields are narrow."""
     reach = [n for corner in corners(conv, filters[1:3]) for n in corner]
     reach += [(filters[n + 1] - 1) * conv.dilations[n] for n in (0, 1)]
     return (

@@ -73,9 +73,9 @@ class Detections(Operator):
         return greedy.from_centre(boxes) if self.box_coding else boxes
 
     def reference(self, *inputs: Array) -> list[Array]:
-        wide = [array.astype(np.float32) for array in inputs]
-        scores: Array = wide[1].reshape(wide[1].shape[:3])
-        spread = [x if x.ndim == 4 else x[:, :, None] for x in (wide[0], *wide[2:])]
+        upcast = [array.astype(np.float32) for array in inputs]
+        scores: Array = upcast[1].reshape(upcast[1].shape[:3])
+        spread = [x if x.ndim == 4 else x[:, :, None] for x in (upcast[0], *upcast[2:])]
         boxes = np.broadcast_to(self._corners(*spread), (*scores.shape, 4))
         (threshold, iou), limit = self._thresholds(), self.max_output_boxes
         dtypes = self.output_types([array.dtype for array in inputs])

@@ -46,8 +46,8 @@ class TopK(Operator):
 
     def reference(self, *inputs: Array) -> list[Array]:
         x, k = inputs
-        wide = x.astype(np.float64)
-        keys = (-wide, ~np.isnan(wide)) if self.largest else (wide,)
+        upcast = x.astype(np.float64)
+        keys = (-upcast, ~np.isnan(upcast)) if self.largest else (upcast,)
         order = np.lexsort(keys, self.axis).take(np.arange(k.item()), self.axis)
         return [np.take_along_axis(x, order, self.axis), order.astype(INT64)]
 

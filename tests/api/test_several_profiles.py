@@ -177,7 +177,7 @@ def test_a_bound_doubles_as_far_as_the_model_runs(engine):
 
 
 def test_a_refused_or_failed_rebuild_changes_nothing(engine):
-    def reject(draft):
+    def reject(staged):
         raise trtbuild.MachineError("it does not load")
 
     files = [engine, Path("out/m.engine.json"), Path("r.pbtxt")]

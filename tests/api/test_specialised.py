@@ -10,12 +10,12 @@ import trtbuild
 from tests import models
 from tests.models import noise
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.staging import workshop
+from trtbuild.api.staging import staging_folder
 from trtbuild.model.load import load_model
 from trtbuild.progress import silent
 from trtbuild.runtime.tracing import Layer, read_layers
 from trtbuild.verification.compare import Difference
-from trtbuild.verification.traces import Suspect, Traces, name_departure
+from trtbuild.verification.traces import Suspect, Traces, name_mismatch
 
 
 def blamed(sound, faulty, tolerance=5e-3):
@@ -75,7 +75,7 @@ def test_the_tensor_is_told_by_its_contents():
 
     def named(nodes, sound):
         suspect = Suspect(Layer("kernel", nodes), Difference(9, fault="differs"), 2 * sound, sound)
-        return name_departure(suspect, graph, lambda names: known, 1e-3)
+        return name_mismatch(suspect, graph, lambda names: known, 1e-3)
 
     found = named(("third", "first", "second"), known["b"])
     assert (found.tensor, found.node, found.kernel) == ("b", "first (Neg)", "kernel")
@@ -88,7 +88,7 @@ def test_the_tensor_is_told_by_its_contents():
 
 def test_a_plan_that_can_be_traced_builds():
     options = trtbuild.BuildOptions(data=[noise(1, 32), noise(4, 32)])
-    with workshop(models.dense(), Path("m.engine"), options, silent) as shop:
-        plain, traced = shop.draft(Recipe()), shop.draft(Recipe(traced=True))
+    with staging_folder(models.dense(), Path("m.engine"), options, silent) as staging:
+        plain, traced = staging.build(Recipe()), staging.build(Recipe(traced=True))
     assert traced.manifest.outputs == plain.manifest.outputs
     assert traced.manifest.fingerprint == plain.manifest.fingerprint

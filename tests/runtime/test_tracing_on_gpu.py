@@ -10,7 +10,7 @@ from benchmarks import zoo
 from tests import models
 from tests.models import noise, relative_error
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.staging import workshop
+from trtbuild.api.staging import staging_folder
 from trtbuild.progress import silent
 
 pytestmark = pytest.mark.gpu
@@ -28,11 +28,11 @@ def traced(request):
         precision=precision,
         plugins="topk" if output == "m.trtb" else "none",
     )
-    with workshop(model, Path(output), options, silent) as shop:
-        draft = shop.draft(Recipe(traced=True))
-        if not draft.manifest.backend.is_rtx:
+    with staging_folder(model, Path(output), options, silent) as staging:
+        staged = staging.build(Recipe(traced=True))
+        if not staged.manifest.backend.is_rtx:
             pytest.skip("only TensorRT-RTX's plans are traced")
-        yield draft.path
+        yield staged.path
 
 
 @pytest.mark.parametrize(

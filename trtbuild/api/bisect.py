@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.specialised import Inquiry
-from trtbuild.api.staging import Workshop
+from trtbuild.api.specialised import TracedEngine
+from trtbuild.api.staging import StagingFolder
 from trtbuild.artifact.backends import choose
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.runtime.gpu_session import GpuSession
@@ -16,37 +16,37 @@ from trtbuild.runtime.session import Specialization
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Point, varies
 from trtbuild.verification.bisect import WATCHED, normalised, search, watcher
-from trtbuild.verification.compare import Departure
+from trtbuild.verification.compare import Mismatch
 
 log = logging.getLogger(__name__)
 
 
 def bisect_engine(
-    shop: Workshop,
+    staging: StagingFolder,
     recipe: Recipe,
     feed: Feed,
     tolerance: float,
     specialization: Specialization | None,
     history: Sequence[Point] = (),
-) -> Departure | None:
+) -> Mismatch | None:
     """`history` has the shapes that the engine had been given before it failed on `feed`."""
-    options, model = shop.options, normalised(shop.model)
+    options, model = staging.options, normalised(staging.model)
     if choose(options.backend, find_gpu(options.device)).is_rtx and varies(recipe.profiles):
-        inquiry = Inquiry(shop, recipe, feed, tolerance, specialization)
-        if not inquiry.passes_the_other_way():
+        traced = TracedEngine(staging, recipe, feed, tolerance, specialization)
+        if not traced.passes_the_other_way():
             specialization = "none"  # Whose kernels are the same at each load.
-        elif not inquiry.fails_again(history):
+        elif not traced.fails_again(history):
             return None
-        elif found := inquiry.departure(watcher(model, feed)):
+        elif found := traced.mismatch(watcher(model, feed)):
             return found
 
     def watch(names: Sequence[str]) -> Feed:
-        shop.progress("Bisecting", 0, None)
-        draft = replace(shop, options=replace(options, save_onnx=None)).draft(
+        staging.progress("Bisecting", 0, None)
+        staged = replace(staging, options=replace(options, save_onnx=None)).build(
             replace(recipe, exposed=names)
         )
         with GpuSession(
-            draft.path,
+            staged.path,
             device=options.device,
             specialization=specialization,
             plugin_libraries=options.plugin_libraries,

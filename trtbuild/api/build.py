@@ -16,7 +16,7 @@ from trtbuild import ownership
 from trtbuild.api.inputs import files_read
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.runner import Runner
-from trtbuild.api.staging import workshop
+from trtbuild.api.staging import staging_folder
 from trtbuild.artifact.backends import choose, gpu_conflict
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import ENGINE_SUFFIXES
@@ -48,27 +48,27 @@ def build(
     options = _merge(options or BuildOptions(), changes)
     check_outputs(model, output, options)
     conflict = _conflict(options)
-    with workshop(model, output, options, progress) as shop, ExitStack() as stack:
+    with staging_folder(model, output, options, progress) as staging, ExitStack() as stack:
         runner = None if conflict else _runner(options, stack)
-        draft = shop.draft(Recipe())
+        staged = staging.build(Recipe())
         if options.tune:
             from trtbuild.api.tune import tune
 
-            draft = tune(shop, draft)
+            staged = tune(staging, staged)
         if options.verify:
             from trtbuild.api.repair import repair
 
-            draft = repair(shop, draft)
-        if draft.manifest.fusions["conv"]:
-            _prepare_convolutions(draft.manifest, options, conflict is None, progress)
-        if runner and draft.recipe.reference and draft.recipe.reference.answers:
+            staged = repair(staging, staged)
+        if staged.manifest.fusions["conv"]:
+            _prepare_convolutions(staged.manifest, options, conflict is None, progress)
+        if runner and staged.recipe.reference and staged.recipe.reference.answers:
             from trtbuild.api.engine_check import check_engine
 
-            draft = check_engine(shop, draft, runner)
-        manifest = replace(draft.manifest, sources=sources(model, output, options))
-        if draft.graph and options.save_onnx:
-            _keep_graph(draft.graph, Path(options.save_onnx))
-        draft.write(output, manifest)
+            staged = check_engine(staging, staged, runner)
+        manifest = replace(staged.manifest, sources=sources(model, output, options))
+        if staged.graph and options.save_onnx:
+            _keep_graph(staged.graph, Path(options.save_onnx))
+        staged.write(output, manifest)
     if (manifest.fp32_share or 0) > _MOST_IN_FP32:
         log.warning(
             "%.0f%% of the model's multiply-adds stay in FP32; the first cause is: %s",
@@ -162,6 +162,6 @@ def _keep_graph(graph: Path, target: Path) -> None:
     targets = [target.with_name(file.name) for file in files]
     for data in targets[:-1]:
         ownership.require_ours(data, lambda path: path in files_read(target))
-    with replacing(*targets) as drafts:
-        for file, draft in zip(files, drafts, strict=True):
-            shutil.move(file, draft)
+    with replacing(*targets) as staged_files:
+        for file, staged in zip(files, staged_files, strict=True):
+            shutil.move(file, staged)

@@ -11,7 +11,7 @@ from dataclasses import replace
 from trtbuild.api.graph_check import excuse, joined
 from trtbuild.api.repair import Failure, remedied
 from trtbuild.api.runner import Runner
-from trtbuild.api.staging import Draft, Workshop
+from trtbuild.api.staging import StagedEngine, StagingFolder
 from trtbuild.artifact.manifest import Checked
 from trtbuild.gpu.devices import require_gpu
 from trtbuild.runtime.session import Specialization
@@ -19,18 +19,18 @@ from trtbuild.runtime.session import Specialization
 log = logging.getLogger(__name__)
 
 
-def check_engine(shop: Workshop, draft: Draft, runner: Runner) -> Draft:
+def check_engine(staging: StagingFolder, staged: StagedEngine, runner: Runner) -> StagedEngine:
     """Return it, or a repaired one, with what was found in its manifest."""
-    options, latest = shop.options, list[tuple[Checked, str | None]]()
+    options, latest = staging.options, list[tuple[Checked, str | None]]()
 
-    def check(draft: Draft, specialization: Specialization | None) -> Failure | None:
-        shop.progress("Checking the engine", 0, None)
-        reference, checked = draft.recipe.reference, draft.manifest.checked
+    def check(staged: StagedEngine, specialization: Specialization | None) -> Failure | None:
+        staging.progress("Checking the engine", 0, None)
+        reference, checked = staged.recipe.reference, staged.manifest.checked
         assert reference is not None and checked is not None
         numbers = sorted({0, len(reference.answers) - 1})
         feeds = [reference.samples[number].feed for number in numbers]
         results, why = runner.run(
-            draft.path,
+            staged.path,
             feeds,
             options.check_seconds,
             specialization=specialization,
@@ -53,9 +53,9 @@ def check_engine(shop: Workshop, draft: Draft, runner: Runner) -> Draft:
         else "--no-tf32"
     )
     hint = f"try {other}; raise --tolerance; or build with --no-check, and run `verify --bisect`"
-    draft, remedies = remedied(shop, draft, check, hint)
+    staged, remedies = remedied(staging, staged, check, hint)
     checked, why = latest[0]
     if why:
         log.warning("the engine is not checked on every sample, as %s", why)
     checked = replace(checked, remedies=remedies)
-    return replace(draft, manifest=replace(draft.manifest, checked=checked))
+    return replace(staged, manifest=replace(staged.manifest, checked=checked))

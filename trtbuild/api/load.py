@@ -10,9 +10,10 @@ from typing import Any
 from trtbuild import ownership
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
+from trtbuild.limits import MAX_GROWTH
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.opening import open_session
-from trtbuild.runtime.session import MAX_GROWTH, Session, Specialization, is_onnx
+from trtbuild.runtime.session import Session, Specialization, is_onnx
 
 
 def load(

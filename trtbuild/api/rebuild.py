@@ -11,7 +11,7 @@ from typing import TypeVar
 
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.shaping import declare_inputs
-from trtbuild.api.staging import workshop
+from trtbuild.api.staging import staging_folder
 from trtbuild.api.verify import verify
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.manifest import Manifest
@@ -22,12 +22,13 @@ from trtbuild.compiler.normalise import normalise
 from trtbuild.errors import CheckError, InputError
 from trtbuild.files import PathLike, locked
 from trtbuild.gpu.arrays import DeviceArray
+from trtbuild.limits import MAX_GROWTH
 from trtbuild.model.load import Model, load_model
 from trtbuild.options.build import BuildOptions
 from trtbuild.progress import silent
 from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.gpu_session import GpuSession
-from trtbuild.runtime.session import MAX_GROWTH, Session
+from trtbuild.runtime.session import Session
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Point, Range, Ranges, envelope, nearest_excesses
 from trtbuild.shapes.statistics import Collection
@@ -58,7 +59,7 @@ def grow(
     max_growth: float = MAX_GROWTH,
     device: int = 0,
     plugin_libraries: Sequence[PathLike] = (),
-    accept: Callable[[Path], None] = lambda draft: None,
+    accept: Callable[[Path], None] = lambda staged: None,
 ) -> bool:
     """Rebuild `engine` to hold `point`, unless another process just has. Returns whether it built.
 
@@ -78,15 +79,15 @@ def grow(
         options = replace(BuildOptions.of(old, plugin_libraries), device=device)
         collected = Collection.read(ranges) if ranges and ranges.exists() else None
         recipe = replace(Recipe.of(old), profiles=[*old.profiles[:-1], last], collection=collected)
-        with workshop(model.path, engine, options, silent) as shop:
-            draft = shop.draft(recipe)
-            made = {name: getattr(draft.manifest, name) for name in _REMADE}
+        with staging_folder(model.path, engine, options, silent) as staging:
+            staged = staging.build(recipe)
+            made = {name: getattr(staged.manifest, name) for name in _REMADE}
             checked = old.checked and replace(old.checked, gpu=None, gpu_error=None)
             new = replace(old, **made, grown_from=first, checked=checked)
-            draft = replace(draft, manifest=new)
+            staged = replace(staged, manifest=new)
             if old.verified:
-                _verify_corners(draft.path, model.path, old.verified.tolerance, options)
-            accept(draft.path)
+                _verify_corners(staged.path, model.path, old.verified.tolerance, options)
+            accept(staged.path)
             if ranges:
                 before, after = (
                     fingerprint.of_ranges(state, model.digest, whole, engine, old.options)["ranges"]
@@ -94,7 +95,7 @@ def grow(
                 )
                 if before == old.fingerprint.get("ranges"):  # One that was stale stays so.
                     new = replace(new, fingerprint=old.fingerprint | {"ranges": after})
-            draft.write(engine, new)
+            staged.write(engine, new)
     return True
 
 

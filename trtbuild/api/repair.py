@@ -7,7 +7,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from trtbuild.api.bisect import bisect_engine
-from trtbuild.api.staging import Draft, Workshop
+from trtbuild.api.staging import StagedEngine, StagingFolder
 from trtbuild.api.verify import Verification, verify
 from trtbuild.artifact.manifest import Verified
 from trtbuild.errors import CheckError
@@ -16,7 +16,7 @@ from trtbuild.runtime.session import Specialization
 from trtbuild.shapes.feeds import Feed
 
 log = logging.getLogger(__name__)
-_WIDENINGS = 4
+_ATTEMPTS = 4
 
 
 @dataclass(frozen=True)
@@ -26,57 +26,63 @@ class Failure:
     tolerance: float
 
 
-Check = Callable[[Draft, Specialization | None], Failure | None]
+Check = Callable[[StagedEngine, Specialization | None], Failure | None]
 
 
-def repair(shop: Workshop, draft: Draft) -> Draft:
-    options, results = shop.options, list[Verification]()
+def repair(staging: StagingFolder, staged: StagedEngine) -> StagedEngine:
+    options, results = staging.options, list[Verification]()
 
-    def check(draft: Draft, specialization: Specialization | None) -> Failure | None:
+    def check(staged: StagedEngine, specialization: Specialization | None) -> Failure | None:
         result = verify(
-            draft.path,
+            staged.path,
             options.samples(options.verify_data),
-            model=shop.model,
+            model=staging.model,
             tolerance=options.tolerance,
             device=options.device,
             specialization=specialization,
             plugin_libraries=options.plugin_libraries,
-            progress=shop.progress,
+            progress=staging.progress,
         )
         results[:], feed = [result], result.first_failure
         return None if feed is None else Failure(result.faults(), feed, result.tolerance)
 
     hint = "build without --verify and run `verify --bisect`; or try another --precision"
-    (draft, remedies), (result,) = remedied(shop, draft, check, hint), results
+    (staged, remedies), (result,) = remedied(staging, staged, check, hint), results
     worst = max((d.error for case in result.cases for d in case.outputs.values()), default=0.0)
     gpu = str(require_gpu(options.device))
     verified = Verified(gpu, len(result.cases), result.tolerance, worst, remedies)
-    return replace(draft, manifest=replace(draft.manifest, verified=verified))
+    return replace(staged, manifest=replace(staged.manifest, verified=verified))
 
 
-def remedied(shop: Workshop, draft: Draft, check: Check, hint: str) -> tuple[Draft, list[str]]:
-    """Return a draft that passes, and the remedies that it took."""
-    tuning, tried = draft.manifest.tuning, list[str]()
+def remedied(
+    staging: StagingFolder, staged: StagedEngine, check: Check, hint: str
+) -> tuple[StagedEngine, list[str]]:
+    """Return a staged that passes, and the remedies that it took."""
+    tuning, tried = staged.manifest.tuning, list[str]()
     specialization: Specialization | None = None
-    for left in range(_WIDENINGS, -1, -1):
-        if not (failure := check(draft, None)):
+    for left in range(_ATTEMPTS, -1, -1):
+        if not (failure := check(staged, None)):
             break
         log.warning("the engine does not pass: %s", failure.faults[0])
-        if draft.manifest.backend.is_rtx:
+        if staged.manifest.backend.is_rtx:
             tried.append("no shape specialisation")
-            if not (failure := check(draft, "none")):
+            if not (failure := check(staged, "none")):
                 specialization = "none"
                 break
-        if not shop.options.number_format.is_reduced or len(draft.recipe.repaired) > 64 or not left:
+        if (
+            not staging.options.number_format.is_reduced
+            or len(staged.recipe.repaired) > 64
+            or not left
+        ):
             break
-        found = bisect_engine(shop, draft.recipe, failure.feed, failure.tolerance, "none")
+        found = bisect_engine(staging, staged.recipe, failure.feed, failure.tolerance, "none")
         fresh = [
-            name for name in (found.around if found else ()) if name not in draft.recipe.repaired
+            name for name in (found.around if found else ()) if name not in staged.recipe.repaired
         ]
         if not found or not fresh:
             break
         tried.append(f"FP32 around {found.node}")
-        draft = shop.draft(replace(draft.recipe, repaired=[*draft.recipe.repaired, *fresh]))
+        staged = staging.build(replace(staged.recipe, repaired=[*staged.recipe.repaired, *fresh]))
     if failure:
         raise CheckError(
             "the engine does not pass, so it is not written",
@@ -86,5 +92,5 @@ def remedied(shop: Workshop, draft: Draft, check: Check, hint: str) -> tuple[Dra
         )
     remedies = [remedy for remedy in tried if remedy.startswith("FP32")]
     remedies += ["no shape specialisation"] if specialization else []
-    manifest = replace(draft.manifest, specialization=specialization, tuning=tuning)
-    return replace(draft, manifest=manifest), remedies
+    manifest = replace(staged.manifest, specialization=specialization, tuning=tuning)
+    return replace(staged, manifest=manifest), remedies

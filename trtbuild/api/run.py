@@ -34,16 +34,16 @@ def run_to_folder(session: Session, data: Data, folder: Path, progress: Progress
         ownership.require_ours(folder / _name(number), is_ours)
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=".run-", dir=folder) as drafts:
+        with tempfile.TemporaryDirectory(prefix=".run-", dir=folder) as staged_files:
             names = []
             for number, sample in enumerate(samples):
                 names.append(_name(number))
                 ownership.require_ours(folder / names[-1], is_ours)
-                _save(Path(drafts, names[-1]), run_sample(session, sample))
+                _save(Path(staged_files, names[-1]), run_sample(session, sample))
                 progress("Running", number + 1, samples.total)
             with interrupts.held():
                 for name in names:
-                    Path(drafts, name).replace(folder / name)
+                    Path(staged_files, name).replace(folder / name)
                 _remove_stale(folder, names)
     except OSError as error:
         raise os_error(f"write to {folder}", error) from error
@@ -80,5 +80,5 @@ def _save(path: Path, arrays: Feed) -> None:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 # The format cannot name BF16, and FP32 holds it exactly.
-                wide = array.astype(np.float32) if array.dtype.kind == "V" else array
-                np.save(member, wide.astype(str) if wide.dtype.kind == "O" else wide)
+                upcast = array.astype(np.float32) if array.dtype.kind == "V" else array
+                np.save(member, upcast.astype(str) if upcast.dtype.kind == "O" else upcast)

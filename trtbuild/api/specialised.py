@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.staging import Workshop
+from trtbuild.api.staging import StagingFolder
 from trtbuild.errors import InputError
 from trtbuild.model.load import load_model
 from trtbuild.runtime.cpu_session import CpuSession
@@ -24,8 +24,8 @@ from trtbuild.shapes.feeds import Array, Feed, synthesise
 from trtbuild.shapes.ranges import Point, corner_points
 from trtbuild.verification.bisect import Watch
 from trtbuild.verification.cases import compare_outputs
-from trtbuild.verification.compare import Departure
-from trtbuild.verification.traces import Traces, name_departure
+from trtbuild.verification.compare import Mismatch
+from trtbuild.verification.traces import Traces, name_mismatch
 
 log = logging.getLogger(__name__)
 
@@ -33,24 +33,26 @@ _LOADS = 8
 """How often to try for the fault, which may depend on the load and on the shapes before."""
 
 
-class Inquiry:
+class TracedEngine:
     """A twin of the engine that can be traced, and the sample on which the engine failed."""
 
     def __init__(
         self,
-        shop: Workshop,
+        staging: StagingFolder,
         recipe: Recipe,
         feed: Feed,
         tolerance: float,
         specialization: Specialization | None,
     ) -> None:
-        self._shop, self._feed, self._tolerance = shop, feed, tolerance
+        self._shop, self._feed, self._tolerance = staging, feed, tolerance
         self._specialization = specialization
         self._other_way: Specialization = "eager" if specialization == "none" else "none"
-        saving = replace(shop, options=replace(shop.options, save_onnx="traced.onnx"))
-        self._draft = saving.draft(replace(recipe, traced=True))
-        self._expected = CpuSession(shop.model, append_nms=shop.options.appended_nms()).run(feed)
-        self._traces = Traces(shop.folder, tolerance)
+        saving = replace(staging, options=replace(staging.options, save_onnx="traced.onnx"))
+        self._staged = saving.build(replace(recipe, traced=True))
+        self._expected = CpuSession(staging.model, append_nms=staging.options.appended_nms()).run(
+            feed
+        )
+        self._traces = Traces(staging.folder, tolerance)
 
     def passes_the_other_way(self) -> bool:
         """With specialisation if the engine failed without, and the reverse. Ask this first."""
@@ -58,7 +60,7 @@ class Inquiry:
 
     def fails_again(self, history: Sequence[Point]) -> bool:
         """After `history`, or else after a corner: the engine's kernel cache had a past too."""
-        corners = corner_points(self._draft.manifest.profiles)
+        corners = corner_points(self._staged.manifest.profiles)
         pasts = itertools.cycle([history, *([corner] for corner in corners)])
         for past in itertools.islice(pasts, _LOADS):
             self._traces.restart()
@@ -66,13 +68,13 @@ class Inquiry:
                 return True
         return False
 
-    def departure(self, reference: Watch) -> Departure | None:
+    def mismatch(self, reference: Watch) -> Mismatch | None:
         """In the run that failed."""
         if (suspect := self._traces.suspect) is None:
             return None
-        assert self._draft.graph is not None
-        graph = load_model(self._draft.graph).ir.graph
-        found = name_departure(suspect, graph, reference, self._tolerance)
+        assert self._staged.graph is not None
+        graph = load_model(self._staged.graph).ir.graph
+        found = name_mismatch(suspect, graph, reference, self._tolerance)
         return replace(found, remedy=self._other_way)
 
     def _passes(
@@ -85,7 +87,7 @@ class Inquiry:
         is_watching = False
         self._shop.progress("Tracing kernels", 0, None)
         with GpuSession(
-            self._draft.path,
+            self._staged.path,
             device=self._shop.options.device,
             specialization=specialization,
             plugin_libraries=self._shop.options.plugin_libraries,

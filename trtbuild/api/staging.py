@@ -21,7 +21,7 @@ from trtbuild.progress import Progress
 
 
 @dataclass(frozen=True)
-class Draft:
+class StagedEngine:
     """A built engine, which has not reached its place."""
 
     name: Path
@@ -43,12 +43,12 @@ class Draft:
 
 
 @dataclass(frozen=True)
-class Workshop(Request):
+class StagingFolder(Request):
     """A temporary folder in which one request's engines are built."""
 
     folder: Path
 
-    def draft(self, recipe: Recipe) -> Draft:
+    def build(self, recipe: Recipe) -> StagedEngine:
         options, gpu = self.options, find_gpu(self.options.device)
         backend = choose(options.backend, gpu)
         options.check(backend)
@@ -61,16 +61,16 @@ class Workshop(Request):
             manifest, files, recipe = assemble(self, recipe, builder, graph)
             files = [file.rename(folder / f"{number}") for number, file in enumerate(files)]
         manifest = replace(manifest, targets=targets(backend, options, gpu))
-        return Draft(folder / self.output.name, files, manifest, recipe, graph)
+        return StagedEngine(folder / self.output.name, files, manifest, recipe, graph)
 
 
 @contextmanager
-def workshop(
+def staging_folder(
     model: Path, output: Path, options: BuildOptions, progress: Progress
-) -> Iterator[Workshop]:
+) -> Iterator[StagingFolder]:
     try:
         temporary = tempfile.TemporaryDirectory(prefix="trtbuild-")
     except OSError as error:
         raise os_error("make a temporary folder (TMPDIR chooses where)", error) from error
     with temporary as folder:
-        yield Workshop(model, output, options, progress, Path(folder))
+        yield StagingFolder(model, output, options, progress, Path(folder))

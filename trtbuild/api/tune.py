@@ -7,7 +7,7 @@ from collections import Counter
 from dataclasses import replace
 
 from trtbuild.api.bench import bench
-from trtbuild.api.staging import Draft, Workshop
+from trtbuild.api.staging import StagedEngine, StagingFolder
 from trtbuild.artifact.bundle import is_bundle
 from trtbuild.artifact.manifest import Tuning
 from trtbuild.errors import MachineError
@@ -19,20 +19,20 @@ log = logging.getLogger(__name__)
 _SHAPES = 3
 
 
-def tune(shop: Workshop, best: Draft) -> Draft:
+def tune(staging: StagingFolder, best: StagedEngine) -> StagedEngine:
     manifest, timings = best.manifest, dict[str, Tuning]()
     families = [f for f in FUSIONS if manifest.fusions[f] or f in (manifest.coverage or {})]
-    if families and not (is_bundle(shop.output) or manifest.backend.has_plugins):
+    if families and not (is_bundle(staging.output) or manifest.backend.has_plugins):
         raise MachineError(
             f"{manifest.backend} cannot put plugins in a plan, so --tune has nothing to choose",
             hint="build a bundle (.trtb)",
         )
-    gpu, fastest = _time(shop, best) if families else ("", 0.0)
+    gpu, fastest = _time(staging, best) if families else ("", 0.0)
     for family in families:
-        shop.progress(f"Tuning {family}", 0, None)
+        staging.progress(f"Tuning {family}", 0, None)
         is_used = bool(best.manifest.fusions[family])
         try:
-            other = shop.draft(
+            other = staging.build(
                 replace(best.recipe, tuned={**best.recipe.tuned, family: not is_used})
             )
         except MachineError as error:
@@ -41,7 +41,7 @@ def tune(shop: Workshop, best: Draft) -> Draft:
             )
             continue
         if other.manifest.fusions[family] != best.manifest.fusions[family]:
-            _, time = _time(shop, other)
+            _, time = _time(staging, other)
             timings[family] = Tuning(gpu, *((fastest, time) if is_used else (time, fastest)))
             best, fastest = (other, time) if time < fastest else (best, fastest)
     if not timings:
@@ -49,15 +49,15 @@ def tune(shop: Workshop, best: Draft) -> Draft:
     return replace(best, manifest=replace(best.manifest, tuning=timings or None))
 
 
-def _time(shop: Workshop, draft: Draft) -> tuple[str, float]:
+def _time(staging: StagingFolder, staged: StagedEngine) -> tuple[str, float]:
     """The GPU, and microseconds for a call at the commonest shapes, weighted by their shares."""
-    manifest, options = draft.manifest, shop.options
-    statistics = draft.recipe.collection and draft.recipe.collection.statistics
+    manifest, options = staged.manifest, staging.options
+    statistics = staged.recipe.collection and staged.recipe.collection.statistics
     counts = statistics.counts() if statistics else Counter[Point]()
     held = [p for p, _ in counts.most_common() if not nearest_excesses(manifest.profiles, p)]
     points = held[:_SHAPES] or [Point.at(profile, "opt") for profile in manifest.profiles]
     result = bench(
-        draft.path,
+        staged.path,
         options.samples() or [synthesise(manifest.inputs, point) for point in points],
         iterations=50,
         shapes=_SHAPES,

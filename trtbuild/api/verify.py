@@ -10,7 +10,7 @@ from pathlib import Path
 
 from trtbuild import serial
 from trtbuild.api.recipe import Recipe
-from trtbuild.api.staging import workshop
+from trtbuild.api.staging import staging_folder
 from trtbuild.calibration.arrays import read_arrays
 from trtbuild.calibration.data import Data, array_files
 from trtbuild.calibration.sample import Sample
@@ -25,7 +25,7 @@ from trtbuild.runtime.session import Session, Specialization, run_sample
 from trtbuild.shapes.feeds import Feed, synthesise
 from trtbuild.shapes.ranges import CORNERS, Point, varies
 from trtbuild.verification.cases import Case, Cases
-from trtbuild.verification.compare import Departure
+from trtbuild.verification.compare import Mismatch
 
 log = logging.getLogger(__name__)
 
@@ -35,9 +35,14 @@ class Verification:
     passed: bool
     tolerance: float
     cases: list[Case]
-    departure: Departure | None = None
-    """With `bisect`, where the first failing case goes wrong."""
+    departure: Mismatch | None = None
+    """`mismatch`, under the name that it has in release 0.1.0 and in JSON."""
     first_failure: Feed | None = field(default=None, repr=False, metadata=serial.UNSTORED)
+
+    @property
+    def mismatch(self) -> Mismatch | None:
+        """With `bisect`, where the first failing case goes wrong."""
+        return self.departure
 
     def faults(self) -> list[str]:
         return [
@@ -130,9 +135,9 @@ def verify(
     if (manifest := session.manifest) is None:
         return replace(result, departure=bisect_graph(Path(engine), Path(model), failure, limit))
     options = replace(BuildOptions.of(manifest, plugin_libraries), device=device or 0)
-    with workshop(Path(model), Path(engine), options, progress) as shop:
+    with staging_folder(Path(model), Path(engine), options, progress) as staging:
         strategy = specialization or manifest.specialization
-        found = bisect_engine(shop, Recipe.of(manifest), failure, limit, strategy, cases.history)
+        found = bisect_engine(staging, Recipe.of(manifest), failure, limit, strategy, cases.history)
     return replace(result, departure=found)
 
 

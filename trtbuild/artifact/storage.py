@@ -34,13 +34,13 @@ def read_manifest(engine: Path) -> Manifest:
 
 def write_engine(engine: Path, manifest: Manifest, contents: Sequence[bytes]) -> None:
     if bundle.is_bundle(engine):
-        with replacing(engine) as (draft,), draft.open("wb") as file:
+        with replacing(engine) as (staged,), staged.open("wb") as file:
             pack(file, manifest, contents)
         return
     ownership.check_sidecar(engine)
-    with replacing(engine, sidecar(engine)) as drafts:
-        drafts[0].write_bytes(contents[0])
-        drafts[1].write_bytes(manifest.to_json().encode())
+    with replacing(engine, sidecar(engine)) as staged_files:
+        staged_files[0].write_bytes(contents[0])
+        staged_files[1].write_bytes(manifest.to_json().encode())
 
 
 def pack(file: IO[bytes], manifest: Manifest, contents: Sequence[bytes]) -> None:

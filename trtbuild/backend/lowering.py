@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import re
 from collections.abc import Sequence
 
 import onnx_ir as ir
@@ -16,7 +17,7 @@ from trtbuild.compiler.unit import Unit
 from trtbuild.errors import MachineError
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import is_ours
-from trtbuild.model.structure import all_nodes, describe, op
+from trtbuild.model.structure import all_nodes, describe, op, parsed_name
 from trtbuild.options.build import BuildOptions
 from trtbuild.progress import Progress
 from trtbuild.shapes.ranges import Ranges
@@ -44,7 +45,17 @@ def lower(
         known |= dict.fromkeys(float64, "TensorRT has no float64")
         faults = _faults(graph, unit.profile, builder, [*filter(is_ours, graph.graph)], known)
         _refuse(graph, {k: v for k, v in faults.items() if k is None}, builder, "export it again")
-        return build_bundle(graph, profiles, collected, faults, builder, progress)
+        while True:  # A node that parses, but that the builder then blames, goes to the host too.
+            try:
+                return build_bundle(graph, profiles, collected, faults, builder, progress)
+            except MachineError as error:
+                blamed = re.search(r"(\S+?)(?:_\d+)? has no runners", str(error))
+                names = {parsed_name(n): n for n in graph.graph if n not in faults}
+                if not (
+                    node := blamed and (names.get(blamed[0].split()[0]) or names.get(blamed[1]))
+                ):
+                    raise
+                faults = {**faults, node: "this TensorRT parses it, but has no kernel for it"}
     _load_ours(graph, unit.options, builder, hint)
     _refuse(graph, _faults(graph, unit.profile, builder, [], known), builder, hint)
     if float64:

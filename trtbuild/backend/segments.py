@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import io
 import math
-import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -28,7 +27,7 @@ from trtbuild.errors import InputError, MachineError
 from trtbuild.files import file_digest, write_bytes
 from trtbuild.model.dependence import shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import constant, describe, name_of, parsed_name, signature
+from trtbuild.model.structure import constant, describe, name_of, signature
 from trtbuild.progress import Progress
 from trtbuild.shapes import symbolic
 from trtbuild.shapes.ranges import Ranges
@@ -65,27 +64,6 @@ def build_bundle(
     builder: Builder,
     progress: Progress,
 ) -> Built:
-    """A node that parses, but that the builder then blames, goes to the host too."""
-    while True:
-        try:
-            return _build_bundle(model, profiles, collected, faults, builder, progress)
-        except MachineError as error:
-            blamed = re.search(r"(\S+?)(?:_\d+)? has no runners", str(error))
-            names = {parsed_name(n): n for n in model.graph if n not in faults}
-            node = blamed and (names.get(blamed[0].split()[0]) or names.get(blamed[1]))
-            if not node:
-                raise
-            faults = {**faults, node: "this TensorRT parses it, but has no kernel for it"}
-
-
-def _build_bundle(
-    model: ir.Model,
-    profiles: Sequence[Ranges],
-    collected: Ranges,
-    faults: Faults,
-    builder: Builder,
-    progress: Progress,
-) -> Built:
     sizes = shapes_of(model)
     partition = Partition(model, sizes, faults)
     pieces = cut(model, sizes, partition)
@@ -99,7 +77,7 @@ def _build_bundle(
         details: dict[str, Any] = {
             "inputs": [*map(name_of, piece.inputs)],
             "outputs": _specs(piece.outputs),
-            "carriers": {name: symbolic.encode(dim) for name, dim in piece.carriers.items()}
+            "carriers": {name: symbolic.encode(dim) for name, dim in piece.shape_only.items()}
             or None,
         }
         file = builder.folder / f"segment{number}"
@@ -116,7 +94,7 @@ def _build_bundle(
             is_checked = not is_padded and len(profiles) == 1  # The collected ranges span them all.
             own = [
                 {name_of(v): r.cross_checked(v) if is_checked else r.of(v) for v in piece.inputs}
-                | {name: r.of_dims([dim]) for name, dim in piece.carriers.items()}
+                | {name: r.of_dims([dim]) for name, dim in piece.shape_only.items()}
                 for r in ranges
             ]
             file, dtypes = builder.build(piece.model, own)

@@ -46,12 +46,12 @@ class Probe:
         helpers, reports = [], [make("Shape", [value], "shape")]
         self._shapes[value.name] = name_of(reports[0].outputs[0])
         if value.dtype is None or value.dtype.is_floating_point():
-            wide = value
+            upcast = value
             if value.dtype != ir.DataType.FLOAT:
                 helpers.append(self._editor.cast(value, ir.DataType.FLOAT))
-                wide = helpers[0].outputs[0]
+                upcast = helpers[0].outputs[0]
             reports += [
-                make(op, [wide], "extreme", keepdims=0) for op in ("ReduceMin", "ReduceMax")
+                make(op, [upcast], "extreme", keepdims=0) for op in ("ReduceMin", "ReduceMax")
             ]
             self._extremes[value.name] = [name_of(node.outputs[0]) for node in reports[1:]]
         self._editor.graph.outputs.extend(node.outputs[0] for node in reports)
@@ -64,6 +64,6 @@ class Probe:
         for name, (low, high) in self._extremes.items():
             if 0 not in shapes[name]:
                 magnitude = max(-float(results[low]), float(results[high]))
-                # NaN counts as infinite: either way the tensor is not known to fit a narrow type.
+                # NaN counts as infinite: either way the tensor is not known to fit a reduced type.
                 magnitudes[name] = abs(magnitude) if magnitude >= 0 else float("inf")
         return Observation(shapes, magnitudes)

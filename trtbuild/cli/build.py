@@ -11,13 +11,7 @@ from trtbuild.options.build import BuildOptions
 
 @click.command("build", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("model", type=common.PATH)
-@click.option(
-    "-o",
-    "--output",
-    type=common.PATH,
-    required=True,
-    help="A plan (.engine, .plan) or a bundle (.trtb).",
-)
+@common.output("A plan (.engine, .plan) or a bundle (.trtb).")
 @common.verbose
 @common.options_of(BuildOptions)
 def command(model: Path, output: Path, verbose: bool, **options: Any) -> None:

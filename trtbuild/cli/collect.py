@@ -18,13 +18,10 @@ def _shard(context: click.Context, param: click.Parameter, text: str) -> tuple[i
 @click.command("collect", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("model", type=common.PATH)
 @common.data_argument()
-@click.option(
-    "-o",
-    "--output",
-    type=common.PATH,
+@common.output(
+    "The range file. Its statistics go beside it.",
     default="shape_range_info.pbtxt",
     show_default=True,
-    help="The range file. Its statistics go beside it.",
 )
 @click.option("--append", is_flag=True, help="Add to what the range file holds.")
 @click.option(

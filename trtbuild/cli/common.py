@@ -156,3 +156,9 @@ def reporter(
                 write_bytes(path, form(title, outcomes).encode())
 
     return write
+
+
+def output(help: str, **details: Any) -> Callable[[F], F]:
+    """Return the option `-o`, which is required unless it has a default."""
+    required = "default" not in details
+    return click.option("-o", "--output", type=PATH, required=required, help=help, **details)

@@ -14,7 +14,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("engine", type=common.PATH)
-@click.option("-o", "--output", type=common.PATH, required=True, help="The model repository.")
+@common.output("The model repository.")
 @click.option("--name", help="The model's name.  [default: the engine's]")
 @click.option("--python", is_flag=True, help="Use Triton's Python back end even for a stock plan.")
 @click.option("--assume-batch", is_flag=True, help="The first axis is a batch, though not proved.")

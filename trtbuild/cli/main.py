@@ -3,32 +3,26 @@
 from __future__ import annotations
 
 import errno
+import importlib
 from typing import Any
 
 import click
 
 from trtbuild import interrupts
-from trtbuild.cli import (
-    bench,
-    build,
-    cache,
-    collect,
-    doctor,
-    export,
-    inspect,
-    ranges,
-    run,
-    sync,
-    trtexec,
-    verify,
-)
 from trtbuild.errors import MachineError, TrtbuildError
+from trtbuild.files import os_error
 from trtbuild.version import __version__
+
+_COMMANDS = "collect build inspect run verify bench ranges sync cache export trtexec doctor"
 
 
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(self.commands)
+        return _COMMANDS.split()
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        is_known = cmd_name in self.list_commands(ctx)
+        return importlib.import_module(f"trtbuild.cli.{cmd_name}").command if is_known else None
 
     def invoke(self, ctx: click.Context) -> Any:
         error: TrtbuildError
@@ -45,8 +39,6 @@ class _Group(click.Group):
         except OSError as raised:
             if raised.errno == errno.EPIPE:
                 raise
-            from trtbuild.files import os_error
-
             error = os_error(f"use {raised.filename or 'a file'}", raised)
         click.echo(f"{click.style('error:', fg='red', bold=True)} {error}", err=True)
         ctx.exit(error.exit_status)
@@ -63,20 +55,3 @@ def main() -> None:
 
     Exit status: 0 done, 1 a check failed, 2 wrong input, 3 this machine cannot do it.
     """
-
-
-for _module in (
-    collect,
-    build,
-    inspect,
-    run,
-    verify,
-    bench,
-    ranges,
-    sync,
-    cache,
-    export,
-    trtexec,
-    doctor,
-):
-    main.add_command(_module.command)

@@ -17,7 +17,7 @@ def command() -> None:
 
 @command.command()
 @click.argument("files", nargs=-1, required=True, type=common.PATH)
-@click.option("-o", "--output", type=common.PATH, required=True, help="It may be one of FILES.")
+@common.output("It may be one of FILES.")
 def merge(files: tuple[Path, ...], output: Path) -> None:
     """Join range files, in any order."""
     from trtbuild import ownership

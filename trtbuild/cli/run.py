@@ -6,25 +6,20 @@ from typing import Any
 import click
 
 from trtbuild.cli import common
+from trtbuild.limits import MAX_GROWTH
 
 
 @click.command("run", cls=common.Sectioned, epilog=common.DATA_HELP)
 @click.argument("engine", type=common.PATH)
 @common.data_argument()
-@click.option(
-    "-o",
-    "--output",
-    type=common.PATH,
-    required=True,
-    help="The folder for 000000.npz and so on, keyed by output name.",
-)
+@common.output("The folder for 000000.npz and so on, keyed by output name.")
 @click.option(
     "--rebuild", is_flag=True, help="Grow the engine when a sample is outside its profiles."
 )
 @click.option(
     "--max-growth",
     type=click.FloatRange(1),
-    default=64,
+    default=MAX_GROWTH,
     show_default=True,
     help="How many times its first max shapes it may grow to.",
 )

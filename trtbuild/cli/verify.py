@@ -25,7 +25,7 @@ _LISTED = 10
     help="The relative error allowed.  [default: by the engine's precision]",
 )
 @click.option("--corners/--no-corners", default=True, help="Also check min, opt and max.")
-@click.option("--bisect", is_flag=True, help="Name the first tensor that departs from the model's.")
+@click.option("--bisect", is_flag=True, help="Name the first tensor that differs from the model's.")
 @click.option(
     "--loads",
     type=click.IntRange(1),
@@ -64,20 +64,20 @@ def command(
             f"{len(failed)} of {len(result.cases)} cases do not match",
             *faults[:_LISTED],
             *([f"and {len(faults) - _LISTED} more; --json lists all"] if faults[_LISTED:] else []),
-            *(_departure(result) if options["bisect"] else ()),
+            *(_mismatch(result) if options["bisect"] else ()),
             hint=_hint(result, options["bisect"]),
         )
 
 
 def _hint(result: Verification, bisected: bool) -> str:
-    if result.departure and result.departure.remedy:
-        return f"use --specialization {result.departure.remedy}, or build with --verify"
+    if result.mismatch and result.mismatch.remedy:
+        return f"use --specialization {result.mismatch.remedy}, or build with --verify"
     remedies = "`build --verify` tries the known remedies"
     return remedies if bisected else f"--bisect finds the faulty node, and {remedies}"
 
 
-def _departure(result: Verification) -> list[str]:
-    if (found := result.departure) is None:
+def _mismatch(result: Verification) -> list[str]:
+    if (found := result.mismatch) is None:
         return ["no tensor could be named: the fault goes when the engine is built again"]
     lines = [
         f"the first tensor to depart is {found.tensor}, from {found.node}: {found.difference.fault}"

@@ -1,6 +1,7 @@
 """Tidy a graph without changing any result.
 
 The passes are listed one by one: general optimisers take liberties, such as dropping `x + 1e-9`.
+onnx-ir's own Identity removal would rename tensors, and magnitudes go by name.
 """
 
 from __future__ import annotations

@@ -10,7 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.cpu.ort import OrtSession, RunError
-from trtbuild.cpu.rounding import narrow_floats, round_each_node
+from trtbuild.cpu.rounding import reduced_types, round_each_node
 from trtbuild.errors import InputError
 from trtbuild.model.edit import clone, extract
 from trtbuild.model.inference import infer_types
@@ -25,11 +25,11 @@ Part = Callable[[Mapping[str, Array], float | None], Feed]
 class Executor:
     def __init__(self, model: ir.Model, *, literal: bool = False, jobs: int = 1) -> None:
         """With `literal`, ONNX Runtime neither fuses nor reorders nodes. `model` is not changed."""
-        is_narrow, is_plain = narrow_floats(model.graph), not any(map(operator_of, model.graph))
-        if is_narrow or not is_plain:
+        is_reduced, is_plain = reduced_types(model.graph), not any(map(operator_of, model.graph))
+        if is_reduced or not is_plain:
             model = clone(model)
             infer_types(model)
-        if is_narrow:
+        if is_reduced:
             round_each_node(model.graph)
             literal = True
         self._outputs = [name_of(value) for value in model.graph.outputs]

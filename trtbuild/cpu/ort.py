@@ -107,8 +107,8 @@ def _with_wide_ends(original: ir.Model) -> ir.Model:
     for index, value in enumerate(graph.outputs):
         if value.dtype == ir.DataType.BFLOAT16 and value.producer():
             graph.append(cast := editor.cast(value, ir.DataType.FLOAT))
-            graph.outputs[index] = wide = cast.outputs[0]
-            wide.name, value.name = value.name, wide.name
+            graph.outputs[index] = upcast = cast.outputs[0]
+            upcast.name, value.name = value.name, upcast.name
     for value in graph.inputs:
         if value.dtype == ir.DataType.BFLOAT16:
             cast = editor.cast(value, ir.DataType.BFLOAT16)

@@ -15,18 +15,18 @@ from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, op, subgraphs
 from trtbuild.precisions import Precision, coarsest
 
-_NARROW = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+_REDUCED = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _EXACT = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "Shape", "Size", "Gather"}
 
 
-def narrow_floats(graph: ir.Graph) -> set[ir.DataType]:
+def reduced_types(graph: ir.Graph) -> set[ir.DataType]:
     """Which of FP16 and BF16 the graph uses."""
     used: set[int | None] = {value.dtype for value in graph.inputs}
     for node in all_nodes(graph):
         used.update(value.dtype for value in node.inputs if value is not None)
         if op(node) == "Cast":
             used.add(node.attributes.get_int("to"))
-    return {dtype for dtype in _NARROW if dtype in used}
+    return {dtype for dtype in _REDUCED if dtype in used}
 
 
 def round_each_node(graph: ir.Graph) -> None:
@@ -36,12 +36,12 @@ def round_each_node(graph: ir.Graph) -> None:
         if op(node) in _EXACT or subgraphs(node) or operator_of(node) or not _is_plain(node):
             continue
         for index, value in enumerate(node.inputs):
-            if value is not None and value.dtype in _NARROW:
-                widen = editor.cast(value, ir.DataType.FLOAT)
-                node.prepend(widen)
-                node.replace_input_with(index, widen.outputs[0])
+            if value is not None and value.dtype in _REDUCED:
+                upcast = editor.cast(value, ir.DataType.FLOAT)
+                node.prepend(upcast)
+                node.replace_input_with(index, upcast.outputs[0])
         for value in node.outputs:
-            if value.dtype in _NARROW:
+            if value.dtype in _REDUCED:
                 editor.compute_as(value, ir.DataType.FLOAT)
 
 
@@ -66,4 +66,4 @@ def _is_plain(node: ir.Node) -> bool:
 
 def own_precision(graph: ir.Graph) -> Precision:
     """Return the coarsest precision in which a graph computes."""
-    return coarsest({dtype.numpy().name for dtype in narrow_floats(graph)})
+    return coarsest({dtype.numpy().name for dtype in reduced_types(graph)})

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.model.structure import all_nodes, name_of, reads, subgraphs
+from trtbuild.model.structure import all_nodes, name_of, reads
 
 
 class Editor:
@@ -129,69 +129,30 @@ def extract(model: ir.Model, nodes: Sequence[ir.Node], outputs: Iterable[ir.Valu
     made = {value for node in nodes for value in node.outputs}
     needed = dict.fromkeys([*(value for node in nodes for value in reads(node)), *outputs])
     outer = [value for value in needed if value not in made]
-    graph = _copy(
+    view = ir.GraphView(
         [value for value in outer if not value.is_initializer()],
-        [value for value in outer if value.is_initializer()],
-        nodes,
         outputs,
-        {},
+        nodes=nodes,
+        initializers=[value for value in outer if value.is_initializer()],
+        name=model.graph.name,
+        opset_imports=dict(model.opset_imports),
     )
-    graph.name = model.graph.name or "main"
-    graph.opset_imports.update(model.opset_imports)
-    return ir.Model(graph, ir_version=max(model.ir_version, 4), producer_name="trtbuild")
+    return _own(view.clone(), model)
 
 
 def clone(model: ir.Model) -> ir.Model:
-    """A copy that shares the weights, and keeps all inputs, used or not, in their order."""
-    graph = _copy_graph(model.graph, {})
-    graph.opset_imports.update(model.opset_imports)
-    return ir.Model(graph, ir_version=max(model.ir_version, 4), producer_name="trtbuild")
+    """Return a copy that shares the weights, and keeps all inputs, used or not, in their order."""
+    return _own(model.graph.clone(), model)
 
 
-def _copy_graph(graph: ir.Graph, copies: dict[ir.Value, ir.Value]) -> ir.Graph:
-    copy = _copy(graph.inputs, graph.initializers.values(), graph, graph.outputs, copies)
-    copy.name = graph.name or "graph"
-    return copy
-
-
-def _copy(
-    inputs: Iterable[ir.Value],
-    initializers: Iterable[ir.Value],
-    nodes: Iterable[ir.Node],
-    outputs: Iterable[ir.Value],
-    copies: dict[ir.Value, ir.Value],
-) -> ir.Graph:
-    def twin(value: ir.Value) -> ir.Value:
-        kind = ir.TensorType(value.dtype) if value.dtype and _is_tensor(value) else value.type
-        copies[value] = ir.Value(
-            name=value.name,
-            type=kind,
-            shape=None if value.shape is None else value.shape.copy(),
-            const_value=value.const_value,
-        )
-        copies[value].meta.update(value.meta)
-        return copies[value]
-
-    new_inputs, new_initializers, new_nodes = [*map(twin, inputs)], [*map(twin, initializers)], []
-    for node in nodes:
-        inner = subgraphs(node)
-        attributes = [
-            ir.AttrGraph(a.name, _copy_graph(a.value, copies)) if inner and a.value in inner else a
-            for a in node.attributes.values()
-        ]
-        new_nodes.append(
-            ir.Node(
-                node.domain,
-                node.op_type,
-                [None if value is None else copies[value] for value in node.inputs],
-                attributes,
-                outputs=[twin(value) for value in node.outputs],
-                name=node.name,
-            )
-        )
-    new_outputs = [copies[value] for value in outputs]
-    return ir.Graph(new_inputs, new_outputs, nodes=new_nodes, initializers=new_initializers)
-
-
-def _is_tensor(value: ir.Value) -> bool:
-    return isinstance(value.type, ir.TensorType)
+def _own(graph: ir.Graph, original: ir.Model) -> ir.Model:
+    """Return a model of a cloned graph, without the type objects that onnx-ir leaves shared."""
+    for inner in (graph, *graph.subgraphs()):
+        inner.name = inner.name or "graph"
+        made = (value for node in inner for value in node.outputs)
+        for value in (*inner.inputs, *inner.initializers.values(), *made):
+            if isinstance(value.type, ir.TensorType):
+                value.type = ir.TensorType(value.type.dtype)
+        for node in inner:
+            node.metadata_props.clear()  # Exporters keep stack traces there.
+    return ir.Model(graph, ir_version=max(original.ir_version, 4), producer_name="trtbuild")

@@ -66,9 +66,9 @@ def weight_bytes(model: ir.Model) -> int:
 def save_model(model: ir.Model, path: Path) -> None:
     """Write one file, or `path` and `path.data` when the weights would not fit in one."""
     if weight_bytes(model) < _ONE_FILE_LIMIT:
-        with replacing(path) as (draft,):
-            draft.write_bytes(ir.serde.serialize_model(model).SerializeToString())
+        with replacing(path) as (staged,):
+            staged.write_bytes(ir.serde.serialize_model(model).SerializeToString())
         return
     data = path.with_name(path.name + ".data")
-    with replacing(data, path) as (data_draft, draft), data_draft.open("wb") as file:
-        draft.write_bytes(skeleton(model, WeightFile(file, data.name)).SerializeToString())
+    with replacing(data, path) as (staged_data, staged), staged_data.open("wb") as file:
+        staged.write_bytes(skeleton(model, WeightFile(file, data.name)).SerializeToString())

@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 KINDS = ("engines", "timing", "kernels", "tiles", "runtime")
 ABANDONED_SECONDS = 3600
-"""A draft that is this old was left by a process that was killed."""
+"""A staged that is this old was left by a process that was killed."""
 
 
 @dataclass(frozen=True)

@@ -182,8 +182,8 @@ def _verification(path: Path) -> Section:
     ]
     passed = sum(case.passed for case in result.cases)
     verdict = f"{passed} of {len(result.cases)} cases within {result.tolerance:g}."
-    if result.departure:
-        verdict += f" The first tensor to depart is {result.departure.tensor}."
+    if result.mismatch:
+        verdict += f" The first tensor to depart is {result.mismatch.tensor}."
     cases = _folded("Cases", _table(("Case", "Output", "Error", "Result"), rows), not result)
     return "Verification", f'<p class="{"good" if result else "bad"}">{_text(verdict)}</p>{cases}'
 

@@ -16,7 +16,7 @@ from trtbuild.api.build import build, check_files, sources
 from trtbuild.artifact.storage import read_engine, write_engine
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error, sidecar
-from trtbuild.ownership import draft_of
+from trtbuild.ownership import staged_for
 from trtbuild.progress import Progress
 from trtbuild.project.cache import ABANDONED_SECONDS, Cache
 from trtbuild.project.config import Entry
@@ -113,8 +113,8 @@ def _update(
 
 
 def _sweep(output: Path) -> None:
-    for draft in output.parent.glob(".*.part"):
+    for staged in output.parent.glob(".*.part"):
         with contextlib.suppress(OSError):
-            is_own = draft_of(draft) in (output.name[:48], sidecar(output).name[:48])
-            if is_own and time.time() - draft.stat().st_mtime > ABANDONED_SECONDS:
-                draft.unlink()
+            is_own = staged_for(staged) in (output.name[:48], sidecar(output).name[:48])
+            if is_own and time.time() - staged.stat().st_mtime > ABANDONED_SECONDS:
+                staged.unlink()

@@ -72,9 +72,9 @@ def export_triton(
     ownership.refuse_inputs([*paths, *spare], [engine, sidecar(engine)])
     for path in (*paths[::-1], *spare):  # The configuration first, as it vouches for the others.
         ownership.require_ours(path, earlier.__contains__)
-    with replacing(*paths) as drafts:
-        for draft, data in zip(drafts, files.values(), strict=True):
-            draft.write_bytes(data)
+    with replacing(*paths) as staged_files:
+        for staged, data in zip(staged_files, files.values(), strict=True):
+            staged.write_bytes(data)
     for path in earlier.difference(paths):
         path.unlink()
     return folder
@@ -127,8 +127,8 @@ def _needs_python(engine: Path, manifest: Manifest, python: bool) -> bool:
     python = python or bool(kind)
     if manifest.options.get("version_compatible") and not python:
         log.warning("start Triton with --backend-config=tensorrt,version-compatible=true")
-    if python and (narrow := [spec.name for spec in specs if spec.dtype == "bfloat16"]):
-        log.warning("a Python model cannot pass BF16, so these are FP32: %s", ", ".join(narrow))
+    if python and (reduced := [spec.name for spec in specs if spec.dtype == "bfloat16"]):
+        log.warning("a Python model cannot pass BF16, so these are FP32: %s", ", ".join(reduced))
     return python
 
 

@@ -13,7 +13,7 @@ from trtbuild.artifact.segments import Segment
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.structure import all_nodes, name_of
 from trtbuild.runtime.memory import Memory
-from trtbuild.runtime.steps import Call, WorkedOut
+from trtbuild.runtime.steps import Call, HostSizes
 
 
 class HostStage:
@@ -23,10 +23,10 @@ class HostStage:
         """`on_device` has the tensors that segments on the GPU read."""
         model = _parse(data)
         self._executor, self._memory, self._on_device = Executor(model), memory, on_device
-        self._carried = list(segment.carriers or {})
-        self._lengths = WorkedOut([list((segment.carriers or {}).values())])
+        self._shape_only = list(segment.carriers or {})
+        self._lengths = HostSizes([list((segment.carriers or {}).values())])
         self._inputs = {
-            name_of(v): v.dtype for v in model.graph.inputs if v.name not in self._carried
+            name_of(v): v.dtype for v in model.graph.inputs if v.name not in self._shape_only
         }
 
     def run(self, call: Call) -> None:
@@ -38,7 +38,7 @@ class HostStage:
         }
         call.contents |= memory.fetch(absent) if absent else {}
         feed = {name: call.contents[name] for name in self._inputs}
-        for name, length in zip(self._carried, *self._lengths.at(call), strict=True):
+        for name, length in zip(self._shape_only, *self._lengths.at(call), strict=True):
             feed[name] = np.zeros(length, np.int32)
         for name, result in self._executor.run(feed).items():
             call.contents[name] = result

@@ -15,7 +15,7 @@ from trtbuild.plugins.kernel import Kernel
 from trtbuild.plugins.spec import INT32, Tensor, plan_outputs
 from trtbuild.progress import Progress
 from trtbuild.runtime.memory import SCRATCH, Memory
-from trtbuild.runtime.steps import Call, WorkedOut
+from trtbuild.runtime.steps import Call, HostSizes
 
 
 def prepare_kernels(manifest: Manifest, progress: Progress) -> None:
@@ -39,7 +39,7 @@ class KernelStep:
             self.constants = {
                 self.operands[int(n)][0]: DeviceArray.upload(arrays[n]) for n in arrays
             }
-        self.shape_values = WorkedOut(segment.shape_values or [])
+        self.shape_values = HostSizes(segment.shape_values or [])
         self.inputs = [*(segment.inputs or ()), *self.shape_values.shapes_read]
         self.host_inputs = self.shape_values.contents_read
         self.outputs = {spec.name: np.dtype(spec.dtype) for spec in segment.outputs or ()}

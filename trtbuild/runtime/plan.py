@@ -24,7 +24,7 @@ from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.kernel_cache import KernelCache
 from trtbuild.runtime.memory import SCRATCH, Memory
 from trtbuild.runtime.session import Specialization
-from trtbuild.runtime.steps import Call, WorkedOut
+from trtbuild.runtime.steps import Call, HostSizes
 from trtbuild.runtime.tracing import Trace, Tracer
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Point, Shape, excesses
@@ -74,10 +74,12 @@ class Plan:
             )
         names = [engine.get_tensor_name(index) for index in range(engine.num_io_tensors)]
         self.fed = [n for n in names if engine.get_tensor_mode(n) == trt.TensorIOMode.INPUT]
-        carriers = segment.carriers or {}
-        self.carriers, self.lengths = list(carriers), WorkedOut([list(carriers.values())])
+        shape_only = segment.carriers or {}
+        self.shape_only, self.lengths = list(shape_only), HostSizes([list(shape_only.values())])
         self.profiles = segment.profiles
-        self.inputs = [name for name in self.fed if name not in carriers] + self.lengths.shapes_read
+        self.inputs = [
+            name for name in self.fed if name not in shape_only
+        ] + self.lengths.shapes_read
         on_host = {n for n in names if engine.get_tensor_location(n) == trt.TensorLocation.HOST}
         self.fed_on_host = [name for name in self.fed if name in on_host]
         self.host_inputs = self.fed_on_host + self.lengths.contents_read
@@ -147,7 +149,7 @@ class PlanBinding:
         plan, context = self._plan, self._context
         if context.active_optimization_profile != call.profile:
             context.set_optimization_profile_async(call.profile, memory.stream.handle)
-        for name, length in zip(plan.carriers, *plan.lengths.at(call), strict=True):
+        for name, length in zip(plan.shape_only, *plan.lengths.at(call), strict=True):
             call.shapes[name] = (length,)
             memory.reserve(name, 4 * length)
         self._check_range(call)

@@ -15,7 +15,6 @@ from trtbuild.shapes.signature import TensorSpec
 
 Specialization = Literal["eager", "none"]
 
-MAX_GROWTH = 64.0
 APPENDED_NMS = "trtbuild.append_nms"
 """The key under which a saved graph's metadata has those settings."""
 

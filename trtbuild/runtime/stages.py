@@ -7,10 +7,10 @@ from typing import Protocol
 
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.segments import HostSegment, KernelSegment, PlanSegment
+from trtbuild.runtime.captured import GraphStage
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.steps import Call, Step
-from trtbuild.runtime.stretch import Stretch
 
 
 class Stage(Protocol):
@@ -38,16 +38,16 @@ def load_stages(
     stages: list[Stage] = []
     steps: list[Step] = []
 
-    def end_stretch() -> None:
+    def end_stage() -> None:
         if steps:
-            stages.append(Stretch(steps.copy(), memory, graphs))
+            stages.append(GraphStage(steps.copy(), memory, graphs))
             steps.clear()
 
     for segment, data in zip(manifest.segments, files, strict=True):
         if isinstance(segment, HostSegment):
             from trtbuild.runtime.host import HostStage  # ONNX Runtime is slow to import.
 
-            end_stretch()
+            end_stage()
             stages.append(HostStage(segment, data, memory, read_on_the_device(manifest)))
         elif isinstance(segment, KernelSegment):
             from trtbuild.runtime.kernel import KernelStep
@@ -56,6 +56,6 @@ def load_stages(
         elif isinstance(segment, PlanSegment):
             steps.append(load_plan(segment, data))
         if steps and steps[-1].waits:
-            end_stretch()
-    end_stretch()
+            end_stage()
+    end_stage()
     return stages

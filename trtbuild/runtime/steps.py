@@ -25,7 +25,7 @@ class Call:
     """Of the tensors that are on the host."""
 
 
-class WorkedOut:
+class HostSizes:
     """Lists of sizes that the host works out from what it knows of a call."""
 
     def __init__(self, encoded: Sequence[Sequence[Any]]) -> None:

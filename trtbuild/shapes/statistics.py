@@ -96,8 +96,8 @@ class Collection:
         texts = {path: format_ranges(self.ranges)}
         if self.statistics:
             texts[sidecar(path)] = serial.dumps(self.statistics)
-        with replacing(*texts) as drafts:
-            for draft, text in zip(drafts, texts.values(), strict=True):
-                draft.write_bytes(text.encode())
+        with replacing(*texts) as staged_files:
+            for staged, text in zip(staged_files, texts.values(), strict=True):
+                staged.write_bytes(text.encode())
         if not self.statistics:
             sidecar(path).unlink(missing_ok=True)  # It described the ranges just replaced.

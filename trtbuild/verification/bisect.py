@@ -19,7 +19,7 @@ from trtbuild.model.edit import clone, expose
 from trtbuild.model.load import load_model
 from trtbuild.model.structure import ancestors, describe, name_of
 from trtbuild.shapes.feeds import Feed
-from trtbuild.verification.compare import Departure, Difference, compare
+from trtbuild.verification.compare import Difference, Mismatch, compare
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ Watch = Callable[[Sequence[str]], Feed]
 WATCHED = 16
 
 
-def bisect_graph(rewritten: Path, model: Path, feed: Feed, tolerance: float) -> Departure | None:
+def bisect_graph(rewritten: Path, model: Path, feed: Feed, tolerance: float) -> Mismatch | None:
     """On the CPU, among the tensors that kept their names."""
     graph = load_model(rewritten).ir
     names = {value.name for node in graph.graph for value in node.outputs}
@@ -59,7 +59,7 @@ def search(
     tolerance: float,
     width: int,
     exists: Callable[[str], bool],
-) -> Departure | None:
+) -> Mismatch | None:
     graph, reference = model.graph, watcher(model, feed)
     unsteady, live = sized_by_data(graph), made_from_data(graph)
     order = [value for node in graph for value in node.outputs]
@@ -97,4 +97,4 @@ def search(
         return None
     near = [maker, *maker.predecessors(), *maker.successors()]
     around = [name_of(n.outputs[0]) for n in near]
-    return Departure(name_of(first[0]), describe(maker), first[1], around, len(suspects))
+    return Mismatch(name_of(first[0]), describe(maker), first[1], around, len(suspects))

@@ -24,7 +24,7 @@ class Difference:
 
 
 @dataclass(frozen=True)
-class Departure:
+class Mismatch:
     tensor: str
     node: str
     difference: Difference
@@ -48,7 +48,7 @@ def compare(actual: Array, expected: Array | None, tolerance: float) -> Differen
     if not is_float(actual.dtype):
         unequal = 0 if expected is None else int(np.count_nonzero(actual != expected))
         share = unequal / max(actual.size, 1)
-        # Rounding may reorder near ties, but only in the narrow types.
+        # Rounding may reorder near ties, but only in the reduced types.
         fails = share > (tolerance if tolerance > TF32_TOLERANCE else 0)
         return Difference(share, fault=f"{unequal} of {actual.size} differ" if fails else None)
 

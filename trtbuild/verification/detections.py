@@ -26,7 +26,7 @@ class Criteria:
 
     @classmethod
     def at(cls, tolerance: float) -> Criteria:
-        # In narrow types a box may move by a pixel, and its mask's edge with it.
+        # In reduced types a box may move by a pixel, and its mask's edge with it.
         wide_gap = 10 * tolerance if tolerance <= 1e-3 else np.inf
         return cls(1 - max(0.01, 5 * tolerance), min(10 * tolerance, 0.1), wide_gap)
 

@@ -14,7 +14,7 @@ from trtbuild.model.structure import describe, name_of, parsed_name
 from trtbuild.runtime.tracing import Layer
 from trtbuild.shapes.feeds import Array, is_float
 from trtbuild.verification.bisect import Watch
-from trtbuild.verification.compare import Departure, Difference, compare
+from trtbuild.verification.compare import Difference, Mismatch, compare
 
 log = logging.getLogger(__name__)
 
@@ -65,14 +65,14 @@ class Traces:
         self._worst = max(self._worst, found.error)
 
 
-def name_departure(
+def name_mismatch(
     suspect: Suspect, graph: ir.Graph, reference: Watch, tolerance: float
-) -> Departure:
+) -> Mismatch:
     """TensorRT has its own names for tensors, so the model's is told by its contents."""
     layer, difference = suspect.layer, suspect.difference
     nodes = [n for n in graph if parsed_name(n) in layer.nodes]
     if not nodes:
-        return Departure(f"the result of {layer.name}", layer.name, difference, [], 0, layer.name)
+        return Mismatch(f"the result of {layer.name}", layer.name, difference, [], 0, layer.name)
     results = [name_of(value) for node in nodes for value in node.outputs if value.name]
     known = reference(results)
     errors = {
@@ -84,4 +84,4 @@ def name_departure(
     if errors and (from_model := compare(suspect.actual, known[tensor], tolerance)).fault:
         difference = from_model
     first, *rest = map(describe, nodes)
-    return Departure(tensor, first, difference, results, 0, layer.name, rest or None)
+    return Mismatch(tensor, first, difference, results, 0, layer.name, rest or None)

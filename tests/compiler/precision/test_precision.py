@@ -12,17 +12,17 @@ import trtbuild
 from tests import models
 from tests.models import noise, relative_error
 from trtbuild.compiler.normalise import normalise
-from trtbuild.compiler.precision.downcast import narrow_model
+from trtbuild.compiler.precision.downcast import downcast_model
 from trtbuild.model.load import load_model
 from trtbuild.model.save import save_model
 
 
-def narrowed(path, feed, *, measured=True):
+def converted(path, feed, *, measured=True):
     """The FP16 graph's error, by ONNX's reference (which rounds as a GPU does), and what stayed."""
     model = load_model(path).ir
     normalise(model)
     magnitudes = trtbuild.collect(path, feed).statistics.magnitudes if measured else None
-    kept = narrow_model(model, ir.DataType.FLOAT16, magnitudes)
+    kept = downcast_model(model, ir.DataType.FLOAT16, magnitudes)
     save_model(model, Path("narrow.onnx"))
     onnx.checker.check_model("narrow.onnx", full_check=True)
     actual = ReferenceEvaluator("narrow.onnx").run(None, feed)[0]
@@ -52,7 +52,7 @@ def test_weights_narrow_and_the_interface_stays(precision, dtype):
 
 @pytest.mark.parametrize("measured", [True, False])
 def test_a_decomposed_layer_norm_with_large_deviations(measured):
-    error, kept = narrowed(models.layer_norm(), {"x": noise(4, 64, scale=300)}, measured=measured)
+    error, kept = converted(models.layer_norm(), {"x": noise(4, 64, scale=300)}, measured=measured)
     assert error < 2e-3
     assert len(kept["variance chain"]) == 7
     assert weight_types("narrow.onnx") == {onnx.TensorProto.FLOAT16}
@@ -67,12 +67,12 @@ def test_an_rms_norm_with_large_inputs():
         epsilon=1e-6,
         one=1.0,
     )
-    assert narrowed(path, {"x": noise(4, 64, scale=300)}, measured=False)[0] < 2e-3
+    assert converted(path, {"x": noise(4, 64, scale=300)}, measured=False)[0] < 2e-3
 
 
 @pytest.mark.parametrize("measured", [True, False])
 def test_a_fully_masked_row(measured):
-    assert narrowed(models.masked_softmax(), models.masked_feed(), measured=measured)[0] < 2e-3
+    assert converted(models.masked_softmax(), models.masked_feed(), measured=measured)[0] < 2e-3
     assert weight_types("narrow.onnx") == {onnx.TensorProto.FLOAT16}
 
 
@@ -87,7 +87,7 @@ def overflowing():
 
 
 def test_collected_magnitudes_keep_what_would_overflow():
-    error, kept = narrowed(overflowing(), {"x": noise(4, 8, scale=1000)})
+    error, kept = converted(overflowing(), {"x": noise(4, 8, scale=1000)})
     assert error < 2e-3
     assert "big" in kept["collected magnitude outside FP16's range"]
 
@@ -114,7 +114,7 @@ def test_a_tiny_epsilon_survives():
         "(float[N] x) => (float[N] y) { r = Relu(x)  e = Add(r, epsilon)  y = Log(e) }",
         epsilon=1e-9,
     )
-    assert narrowed(path, {"x": noise(9)}, measured=False)[0] < 2e-3
+    assert converted(path, {"x": noise(9)}, measured=False)[0] < 2e-3
 
 
 def test_sizes_computed_in_floats_stay_exact():
@@ -126,7 +126,7 @@ def test_sizes_computed_in_floats_stay_exact():
         third=0.3337,
         zero=[0],
     )
-    error, kept = narrowed(path, {"x": noise(15001)})
+    error, kept = converted(path, {"x": noise(15001)})
     assert error < 1e-3
     assert len(kept["index or coordinate arithmetic"]) == 3
 
@@ -138,7 +138,7 @@ def test_rotary_angles_stay_exact():
     }""",
         rates=np.float32([[1, 0.3, 0.1, 0.03]]),
     )
-    assert narrowed(path, {"x": noise(9, 4), "at": np.arange(4001, 4010)[:, None]})[0] < 2e-3
+    assert converted(path, {"x": noise(9, 4), "at": np.arange(4001, 4010)[:, None]})[0] < 2e-3
 
 
 def test_boxes_decoded_on_a_grid_stay_exact():
@@ -150,7 +150,7 @@ def test_boxes_decoded_on_a_grid_stay_exact():
         grid=np.arange(64, dtype=np.float32) + 100,
         stride=8.0,
     )
-    assert narrowed(path, {"x": noise(4, 8)})[0] < 2e-5
+    assert converted(path, {"x": noise(4, 8)})[0] < 2e-5
 
 
 def test_subgraphs_keep_their_types():
@@ -163,7 +163,7 @@ def test_subgraphs_keep_their_types():
     }""",
         w=noise(8, 8, scale=0.3),
     )
-    assert narrowed(path, {"x": noise(2, 8), "c": np.array(True)})[0] < 2e-3
+    assert converted(path, {"x": noise(2, 8), "c": np.array(True)})[0] < 2e-3
 
 
 def test_quantised_regions_pass_through():
@@ -198,4 +198,4 @@ def test_any_graph_stays_valid_and_finite(steps):
     )
     text = f"(float[8,8] v0) => (float[8,8] v{len(steps)}) {{ {body} }}"
     path = models.save(text, w=noise(8, 8, scale=0.4), big=300.0)
-    assert np.isfinite(narrowed(path, {"v0": noise(8, 8, seed=3)})[0])
+    assert np.isfinite(converted(path, {"v0": noise(8, 8, seed=3)})[0])

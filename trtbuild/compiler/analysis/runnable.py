@@ -26,7 +26,7 @@ _NEIGHBOURS = 32
 
 
 @dataclass(frozen=True)
-class Knob:
+class FreeDim:
     """Axes that must be equal and so move together, or one element of a shape tensor."""
 
     axes: tuple[Axis, ...]
@@ -47,10 +47,10 @@ class Knob:
         return f"{'element' if self.is_value else 'axis'} {index} of {name}"
 
 
-def knobs(graph: ir.Graph, point: Point) -> list[Knob]:
-    found = [Knob(tuple(axes)) for axes in dynamic_axes(signature(graph.inputs)).values()]
+def free_dims(graph: ir.Graph, point: Point) -> list[FreeDim]:
+    found = [FreeDim(tuple(axes)) for axes in dynamic_axes(signature(graph.inputs)).values()]
     for name, values in point.values.items():
-        found += [Knob(((name, index),), is_value=True) for index in range(len(values))]
+        found += [FreeDim(((name, index),), is_value=True) for index in range(len(values))]
     return found
 
 
@@ -98,34 +98,32 @@ class Runnable:
 
     def _advice(self, points: Mapping[Corner, Point], corner: Corner) -> str:
         bad = points[corner]
-        free = knobs(self._model.graph, bad)
+        free = free_dims(self._model.graph, bad)
         order: tuple[Corner, ...] = ("opt", "min", "max")
         good = next((points[other] for other in order if not self.fault(points[other])), None)
         if good is None:
             return self._advice_from_nothing(bad, free)
-        # Move from the good point to the bad one, a knob at a time, until it breaks.
-        for knob in free:
-            moved = knob.set(good, knob.get(bad))
+        # Move from the good point to the bad one, a dim at a time, until it breaks.
+        for dim in free:
+            moved = dim.set(good, dim.get(bad))
             if self.fault(moved):
                 break
             good = moved
-        size = nearest_size(
-            lambda n: not self.fault(knob.set(good, n)), knob.get(bad), knob.get(good)
-        )
-        side = "up to" if size < knob.get(bad) else "down to"
-        return f"{knob} works {side} {size}; change --{corner}-shapes or the range file"
+        size = nearest_size(lambda n: not self.fault(dim.set(good, n)), dim.get(bad), dim.get(good))
+        side = "up to" if size < dim.get(bad) else "down to"
+        return f"{dim} works {side} {size}; change --{corner}-shapes or the range file"
 
-    def _advice_from_nothing(self, bad: Point, free: list[Knob]) -> str:
-        def works(knob: Knob, size: int) -> bool:
-            trace = self.dry_run.trace(knob.set(bad, size))
+    def _advice_from_nothing(self, bad: Point, free: list[FreeDim]) -> str:
+        def works(dim: FreeDim, size: int) -> bool:
+            trace = self.dry_run.trace(dim.set(bad, size))
             return trace.complete and not trace.fault
 
-        for knob in free:
-            start = knob.get(bad)
+        for dim in free:
+            start = dim.get(bad)
             for size in (1, max(start, 1) << 8):
-                if works(knob, size):
-                    size = nearest_size(functools.partial(works, knob), start, size)
-                    return f"{knob} works at {size}; change the shapes or the range file"
+                if works(dim, size):
+                    size = nearest_size(functools.partial(works, dim), start, size)
+                    return f"{dim} works at {size}; change the shapes or the range file"
         listing = ", ".join(map(str, free))
         return f"no corner runs; check {listing}" if free else "export the model again"
 

@@ -28,7 +28,7 @@ class Piece:
     outputs: list[ir.Value]
     model: ir.Model | None = None
     """None for a kernel."""
-    carriers: dict[str, Size] = field(default_factory=dict)
+    shape_only: dict[str, Size] = field(default_factory=dict)
     """Further inputs, never read: vectors whose lengths are dims that the host works out."""
 
 
@@ -62,7 +62,7 @@ def _extract(
             value.shape = None
     originals = {value.name: value for node in nodes for value in reads(node)}
     editor = Editor(model.graph)
-    carriers: dict[Size, ir.Value] = {}
+    shape_only: dict[Size, ir.Value] = {}
     given, measured = set(piece.inputs), set()
     for value in list(model.graph.inputs):
         original = originals[value.name]
@@ -73,18 +73,18 @@ def _extract(
         for user in value.consumers():  # It reads only the shape.
             emit = Emitter(editor, user)
             for dim in dims:
-                if isinstance(dim, Expr) and dim not in carriers:
+                if isinstance(dim, Expr) and dim not in shape_only:
                     name = names.name(f"{name_of(value)}/dim")
-                    carriers[dim] = ir.val(name, ir.DataType.INT32, _declared([dim]))
-                    model.graph.inputs.append(carriers[dim])
-            editor.replace(user.outputs[0], _shape_from(emit, user, dims, carriers))
+                    shape_only[dim] = ir.val(name, ir.DataType.INT32, _declared([dim]))
+                    model.graph.inputs.append(shape_only[dim])
+            editor.replace(user.outputs[0], _shape_from(emit, user, dims, shape_only))
         measured.add(value)
     if measured:
         prune(model)
         kept = [value for value in model.graph.inputs if value not in measured]
         model.graph.inputs.clear()
         model.graph.inputs.extend(kept)
-    piece.carriers = {name_of(value): dim for dim, value in carriers.items()}
+    piece.shape_only = {name_of(value): dim for dim, value in shape_only.items()}
 
 
 def _declared(dims: Sequence[Size]) -> ir.Shape:
@@ -93,9 +93,9 @@ def _declared(dims: Sequence[Size]) -> ir.Shape:
 
 
 def _shape_from(
-    emit: Emitter, node: ir.Node, dims: Dims, carriers: dict[Size, ir.Value]
+    emit: Emitter, node: ir.Node, dims: Dims, shape_only: dict[Size, ir.Value]
 ) -> ir.Value:
     wanted = dims[node.attributes.get_int("start", 0) : node.attributes.get_int("end")]
-    parts = [emit("Shape", carriers[dim]) if isinstance(dim, Expr) else [dim] for dim in wanted]
+    parts = [emit("Shape", shape_only[dim]) if isinstance(dim, Expr) else [dim] for dim in wanted]
     shape = emit("Concat", *parts, axis=0) if parts else emit.value(np.zeros(0, np.int64))
     return shape if op(node) == "Shape" else emit("ReduceProd", shape, keepdims=0)

@@ -69,8 +69,8 @@ def _fold(editor: Editor, sizes: ShapeAnalysis) -> bool:
             results = [shape]
         elif _does_nothing(node, sizes) and node.inputs[0]:
             results = [node.inputs[0]]
-        elif (twin := seen.setdefault(_signature(node, sizes), node)) is not node:
-            results = list(twin.outputs)
+        elif (same := seen.setdefault(_signature(node, sizes), node)) is not node:
+            results = list(same.outputs)
         else:
             continue
         ir.convenience.replace_all_uses_with(node.outputs, results)

@@ -24,7 +24,7 @@ _BOUNDING = {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div"}
 
 def keep_in_fp32(
     model: ir.Model,
-    narrow: ir.DataType,
+    reduced: ir.DataType,
     magnitudes: Mapping[str, float] | None,
     named: Mapping[str, Sequence[str]],
     only_named: bool,
@@ -42,7 +42,7 @@ def keep_in_fp32(
         "index or coordinate arithmetic": structure.index_arithmetic(graph),
         "box decoding": structure.decoded_boxes(graph),
     }
-    if narrow == ir.DataType.FLOAT16:
+    if reduced == ir.DataType.FLOAT16:
         rules |= {
             "constant outside FP16's range, such as a mask": _extreme_constants(graph, scalings),
             "collected magnitude outside FP16's range": _extreme_tensors(graph, magnitudes or {}),
@@ -55,7 +55,9 @@ def keep_in_fp32(
     rules = {"attention mask": structure.masks(graph)} | ({} if only_named else rules)
     for reason, names in named.items():
         rules[reason] = _named(graph, set(names))
-    rules["has no narrow form"] = (n for n in graph if narrow_operands(n, model, narrow) is None)
+    rules["has no form in that type"] = (
+        n for n in graph if downcast_operands(n, model, reduced) is None
+    )
     reasons: dict[ir.Node, str] = {}
     for reason, nodes in rules.items():
         for node in nodes:
@@ -71,10 +73,10 @@ def _named(graph: ir.Graph, names: set[str]) -> Iterator[ir.Node]:
             yield node
 
 
-def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[ir.Value] | None:
+def downcast_operands(node: ir.Node, model: ir.Model, reduced: ir.DataType) -> set[ir.Value] | None:
     """The FP32 inputs and outputs that change type if the node does; None if it cannot."""
     if operator := operator_of(node):
-        return _narrow_operands_of_ours(node, operator, narrow)
+        return _downcast_operands_of_ours(node, operator, reduced)
     version = model.opset_imports.get(node.domain, 1)
     used = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
     if (
@@ -86,7 +88,7 @@ def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[
     ):
         return None
     schema = onnx.defs.get_schema(node.op_type, version, node.domain)
-    wanted = f"tensor({narrow.name.lower()})"
+    wanted = f"tensor({reduced.name.lower()})"
     changing = set()
     for values, formals in ((node.inputs, schema.inputs), (node.outputs, schema.outputs)):
         for index, value in enumerate(values):
@@ -101,19 +103,21 @@ def narrow_operands(node: ir.Node, model: ir.Model, narrow: ir.DataType) -> set[
     return changing
 
 
-def _narrow_operands_of_ours(
-    node: ir.Node, operator: Operator, narrow: ir.DataType
+def _downcast_operands_of_ours(
+    node: ir.Node, operator: Operator, reduced: ir.DataType
 ) -> set[ir.Value] | None:
     inputs = data_inputs(node, operator)
     changing = {inputs[index] for index in operator.downcast_inputs(len(inputs))}
     if not changing or not all(map(is_float, changing)) or not is_ours(node):
         return None
-    dtypes = [narrow if value in changing else value.dtype for value in inputs]
+    dtypes = [reduced if value in changing else value.dtype for value in inputs]
     try:
         results = operator.output_types([dtype.numpy() for dtype in dtypes if dtype])
     except InputError:
         return None
-    return changing | {v for v, t in zip(node.outputs, results, strict=True) if t == narrow.numpy()}
+    return changing | {
+        v for v, t in zip(node.outputs, results, strict=True) if t == reduced.numpy()
+    }
 
 
 def _magnitude(array: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> float:

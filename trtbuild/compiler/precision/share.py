@@ -29,8 +29,8 @@ def fp32_share(
         for inner in all_nodes([node])
         if op(inner) in HEAVY or isinstance(operator_of(inner), Attention)
     }
-    wide = [n for n in owners if is_float(n.inputs[0]) and reasons.get(label(n)) != "quantised"]
-    if not wide:
+    in_fp32 = [n for n in owners if is_float(n.inputs[0]) and reasons.get(label(n)) != "quantised"]
+    if not in_fp32:
         return 0.0, None
     sizes = shapes_of(model)
 
@@ -38,10 +38,10 @@ def fp32_share(
         return sizes.at(sizes.dims.get(value, ()) if value else (), profile, lambda symbol: 1)
 
     counts = {node: _multiply_adds(node, shape_of) for node in owners}
-    share = sum(counts[node] for node in wide) / max(sum(counts.values()), 1)
+    share = sum(counts[node] for node in in_fp32) / max(sum(counts.values()), 1)
     # The first that matters: a rotary embedding's small product is in FP32 in most decoders.
-    most = max(counts[node] for node in wide)
-    first = next(node for node in wide if counts[node] * 100 >= most)
+    most = max(counts[node] for node in in_fp32)
+    first = next(node for node in in_fp32 if counts[node] * 100 >= most)
     return share, _cause(owners[first], reasons)
 
 

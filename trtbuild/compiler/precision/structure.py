@@ -13,7 +13,7 @@ from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.structure import ancestors, constant, input_at, op
 
 HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
-"""Where narrow types pay, and so where the spread of FP32 stops."""
+"""Where reduced types pay, and so where the spread of FP32 stops."""
 
 MOVES = {
     "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split",
@@ -139,8 +139,8 @@ def index_arithmetic(graph: ir.Graph) -> Iterator[ir.Node]:
         sinks += shape_operands(node)
         sinks += [input_at(node, index) for index in _POSITION_OPERANDS.get(op(node), ())]
         if (operator := operator_of(node)) and op(node) not in MOVES:
-            narrow = operator.downcast_inputs(len(node.inputs))
-            sinks += [value for index, value in enumerate(node.inputs) if index not in narrow]
+            reduced = operator.downcast_inputs(len(node.inputs))
+            sinks += [value for index, value in enumerate(node.inputs) if index not in reduced]
         if op(node) in _POSITION_OPERANDS:  # It takes its positions in the type of its pixels.
             yield node
         if op(node) in _ROUNDING or (op(node) == "Cast" and _is_index(node.outputs[0])):
@@ -165,7 +165,7 @@ def _feeds_only(node: ir.Node, kinds: set[str]) -> bool:
 
 
 def small_operands(graph: ir.Graph, spared: Collection[ir.Node]) -> Iterator[ir.Node]:
-    """Log and division make much of a small value, which a narrow type rounds to 0 or takes from 1.
+    """Log and division make much of a small value, which a reduced type rounds to 0 or takes from 1.
 
     So they stay in FP32, with the nodes that make their operand, back to where it gets small.
     """

@@ -11,7 +11,7 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of, only_user
 from trtbuild.compiler.analysis.projections import is_plain_gemm
 from trtbuild.compiler.analysis.shape_rules import Operands
-from trtbuild.compiler.fusions.conv.layouts import Twins, window_of
+from trtbuild.compiler.fusions.conv.layouts import Layouts, window_of
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, input_at, op
 from trtbuild.plugins.conv.conv import Conv
@@ -42,7 +42,7 @@ def _activation(value: ir.Value) -> tuple[str, float, list[ir.Node]] | None:
     return None
 
 
-def _residual(value: ir.Value, twins: Twins) -> tuple[ir.Value, ir.Node] | None:
+def _residual(value: ir.Value, layouts: Layouts) -> tuple[ir.Value, ir.Node] | None:
     """One that is ready, and of the same shape."""
     user = only_user(value)
     if user is None or op(user) != "Add":
@@ -50,13 +50,13 @@ def _residual(value: ir.Value, twins: Twins) -> tuple[ir.Value, ir.Node] | None:
     other = user.inputs[user.inputs[0] is value]
     return (
         (other, user)
-        if other and twins.has(other) and twins.dims[other] == twins.dims[value]
+        if other and layouts.has(other) and layouts.dims[other] == layouts.dims[value]
         else None
     )
 
 
 def fuse_convolution(
-    x: Operands, emit: Emitter, twins: Twins, dtype: ir.DataType, can_run: CanRun
+    x: Operands, emit: Emitter, layouts: Layouts, dtype: ir.DataType, can_run: CanRun
 ) -> list[ir.Node]:
     """Returns the nodes that it takes the place of."""
     node, (image, *_) = x.node, inputs_of(x.node)
@@ -68,7 +68,7 @@ def fuse_convolution(
         raise NoMatchError("its weights are not constant")
     operator = Conv(*window_of(x, list(weights.shape[2:])))
     extra, filters = -len(weights) % 8, weights.transpose(0, 2, 3, 1)
-    unused = -filters.shape[3] % 8 if image in twins.padded else 0
+    unused = -filters.shape[3] % 8 if image in layouts.padded else 0
     padded = len(weights) + extra, *filters.shape[1:3], filters.shape[3] + unused
     expect(
         dtype == ir.DataType.FLOAT or can_run(operator, padded),
@@ -83,25 +83,25 @@ def fuse_convolution(
                 operator, activation=found[0], alpha=found[1] * (found[0] == "leaky_relu")
             )
             nodes += found[2]
-        elif place != "activation" and not (added or extra) and (other := _residual(end, twins)):
-            operator, added = replace(operator, residual=place), [twins.of(emit, other[0])]
+        elif place != "activation" and not (added or extra) and (other := _residual(end, layouts)):
+            operator, added = replace(operator, residual=place), [layouts.of(emit, other[0])]
             nodes.append(other[1])
 
-    if dtype == ir.DataType.FLOAT16 and not twins.has(image) and is_stem(operator, filters.shape):
+    if dtype == ir.DataType.FLOAT16 and not layouts.has(image) and is_stem(operator, filters.shape):
         cast = image.producer()  # The kernel rounds FP32 pixels itself.
         is_cast = cast and op(cast) == "Cast" and inputs_of(cast)[0].dtype == ir.DataType.FLOAT
         given = inputs_of(cast)[0] if cast and is_cast else image
         operator = replace(operator, channels_first=True)
     else:
-        given = twins.padded.get(image) or twins.of(emit, image)
+        given = layouts.padded.get(image) or layouts.of(emit, image)
     filters = np.ascontiguousarray(np.pad(filters, [(0, extra), (0, 0), (0, 0), (0, unused)]))
     bias = np.pad(np.zeros(len(weights), weights.dtype) if bias is None else bias, (0, extra))
     (result,) = emit.operator(operator, given, filters, bias, *added)
-    twins.changes += [result] if operator.channels_first else []
+    layouts.changes += [result] if operator.channels_first else []
     end = nodes[-1].outputs[0]
     if extra:
-        twins.padded[end], result = result, emit.slice(result, 3, 0, len(weights))
-    twins.made[end] = result
+        layouts.padded[end], result = result, emit.slice(result, 3, 0, len(weights))
+    layouts.made[end] = result
     return nodes
 
 

@@ -12,7 +12,7 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import NoMatchError, expect
 from trtbuild.compiler.analysis.shape_rules import Operands
 from trtbuild.compiler.fusions.conv.convolutions import CanRun, fuse_convolution, fuse_long_product
-from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, Twins
+from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, Layouts
 from trtbuild.compiler.fusions.conv.propagation import carry
 from trtbuild.compiler.normalise import prune
 from trtbuild.compiler.policy import Region
@@ -44,13 +44,13 @@ def fuse_convolutions(unit: Unit) -> Iterator[Region]:
         yield from (Region(n, refuse, faster=False) for n in all_nodes(graph) if op(n) == "Conv")
         return
     sizes, editor, can_run = unit.shapes, Editor(graph), _runs_here(unit.options)
-    twins, taken = Twins(sizes.dims), set[ir.Node]()
+    layouts, taken = Layouts(sizes.dims), set[ir.Node]()
 
     def swap(node: ir.Node, x: Operands | None) -> None:
         expect(node.graph is graph, "it is inside a subgraph")
         if not x or node.outputs[0] not in sizes.dims:
             raise NoMatchError("its shapes are not known")
-        taken.update(fuse_convolution(x, Emitter(editor, node), twins, dtype, can_run))
+        taken.update(fuse_convolution(x, Emitter(editor, node), layouts, dtype, can_run))
 
     for node in list(all_nodes(graph)):
         x = sizes.operands(node) if node.graph is graph else None
@@ -58,30 +58,30 @@ def fuse_convolutions(unit: Unit) -> Iterator[Region]:
             yield Region(node, functools.partial(swap, node, x), faster=False)
         elif x and op(node) == "Gemm" and dtype == ir.DataType.FLOAT:
             fuse_long_product(x, Emitter(editor, node))
-        elif x and node not in taken and any(value in twins.made for value in node.inputs):
+        elif x and node not in taken and any(value in layouts.made for value in node.inputs):
             with contextlib.suppress(NoMatchError):
                 ranks = {len(sizes.dims.get(value, ())) for value in node.outputs}
                 expect(ranks == {4}, "its result is not an image")
-                twins.made.update(
-                    zip(node.outputs, carry(x, Emitter(editor, node), twins), strict=True)
+                layouts.made.update(
+                    zip(node.outputs, carry(x, Emitter(editor, node), layouts), strict=True)
                 )
-    for value in twins.made:
+    for value in layouts.made:
         maker = value.producer()
         assert maker is not None
-        _read_shapes_of_the_twin(value, twins, editor)
-        twins.leave(Emitter(editor, maker), value)
+        _read_shapes_from_nhwc(value, layouts, editor)
+        layouts.leave(Emitter(editor, maker), value)
     prune(unit.model)
-    unit.report.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in twins.changes)
+    unit.report.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in layouts.changes)
 
 
-def _read_shapes_of_the_twin(value: ir.Value, twins: Twins, editor: Editor) -> None:
+def _read_shapes_from_nhwc(value: ir.Value, layouts: Layouts, editor: Editor) -> None:
     for user in value.consumers():
         if op(user) == "Shape" and user.graph is editor.graph:
             span = slice(user.attributes.get_int("start", 0), user.attributes.get_int("end"))
             if axes := TO_FIRST[span]:
                 emit = Emitter(editor, user)
                 editor.replace(
-                    user.outputs[0], emit("Gather", emit("Shape", twins.made[value]), axes)
+                    user.outputs[0], emit("Gather", emit("Shape", layouts.made[value]), axes)
                 )
 
 

@@ -1,4 +1,4 @@
-"""The channels-last twin of each tensor in a region, and the changes of layout at its borders."""
+"""The channels-last nhwc of each tensor in a region, and the changes of layout at its borders."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ TO_LAST, TO_FIRST = [0, 2, 3, 1], [0, 3, 1, 2]
 
 
 @dataclass
-class Twins:
+class Layouts:
     dims: dict[ir.Value, Dims]
     made: dict[ir.Value, ir.Value] = field(default_factory=dict)
     """Of tensors that are now made with their channels last."""
@@ -35,12 +35,12 @@ class Twins:
         return self.made.get(value) or self.entered[value]
 
     def leave(self, emit: Emitter, value: ir.Value) -> None:
-        """Give whatever still reads `value` the twin, turned back."""
-        twin, dims = self.made[value], self.dims[value]
+        """Give whatever still reads `value` the nhwc, turned back."""
+        nhwc, dims = self.made[value], self.dims[value]
         if dims[2:] == (1, 1) and isinstance(dims[1], int):
-            back = emit.reshape(twin, 0, dims[1], 1, 1)
+            back = emit.reshape(nhwc, 0, dims[1], 1, 1)
         else:
-            self.changes.append(back := emit("Transpose", twin, perm=TO_FIRST))
+            self.changes.append(back := emit("Transpose", nhwc, perm=TO_FIRST))
         emit.editor.replace(value, back)
 
 

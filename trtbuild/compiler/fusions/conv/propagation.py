@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect, inputs_of
 from trtbuild.compiler.analysis.shape_rules import ELEMENTWISE, Operands
-from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, TO_LAST, Twins, window_of
+from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, TO_LAST, Layouts, window_of
 from trtbuild.model.emit import Emitter
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import constant, input_at, op
@@ -28,38 +28,38 @@ _REPEATING = {
 """The nearest-neighbour modes that, at a whole scale, repeat each pixel."""
 
 
-def carry(x: Operands, emit: Emitter, twins: Twins) -> Sequence[ir.Value]:
-    """The twins of the node's results. Raises NoMatchError where the region has to end."""
+def carry(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
+    """The layouts of the node's results. Raises NoMatchError where the region has to end."""
     kind, given = op(x.node), inputs_of(x.node)
     if kind in ELEMENTWISE:
-        return _again(x, emit, [v and _broadcast(v, emit, twins) for v in x.node.inputs])
+        return _again(x, emit, [v and _broadcast(v, emit, layouts) for v in x.node.inputs])
     if kind == "Concat":
-        return _concat(x, emit, twins)
-    expect(given[0] in twins.made, "its input has its channels first")
-    twin, rest = twins.made[given[0]], list(x.node.inputs[1:])
+        return _concat(x, emit, layouts)
+    expect(given[0] in layouts.made, "its input has its channels first")
+    nhwc, rest = layouts.made[given[0]], list(x.node.inputs[1:])
     if kind in ("MaxPool", "AveragePool"):
-        expect(twin.dtype == ir.DataType.FLOAT16 and len(x.node.outputs) == 1, "our kernel cannot")
+        expect(nhwc.dtype == ir.DataType.FLOAT16 and len(x.node.outputs) == 1, "our kernel cannot")
         window = list(x.attribute("kernel_shape"))
         mean = "mean_with_padding" if x.attribute("count_include_pad") else "mean"
         strides, pads, dilations = window_of(x, window)
         return emit.operator(
             Pool(strides, pads, dilations, tuple(window), "max" if kind == "MaxPool" else mean),
-            twin,
+            nhwc,
         )
     if kind in ("GlobalAveragePool", "GlobalMaxPool"):
-        return [_over_the_image(emit, "ReduceMean" if "Average" in kind else "ReduceMax", twin)]
+        return [_over_the_image(emit, "ReduceMean" if "Average" in kind else "ReduceMax", nhwc)]
     if kind in ("ReduceMean", "ReduceMax") and sorted(x.axes(1, ()) or ()) == [2, 3]:
         expect(x.attribute("keepdims", 1), "its result is not an image")
-        return [_over_the_image(emit, kind, twin)]
+        return [_over_the_image(emit, kind, nhwc)]
     if kind == "Split":
-        return _again(x, emit, [twin, *rest], axis=TO_FIRST[x.axis()])
+        return _again(x, emit, [nhwc, *rest], axis=TO_FIRST[x.axis()])
     if kind == "Slice" and len(rest) > 2 and (axes := x.axes(3)) is not None:
         moved = np.array(
             [TO_FIRST[axis] for axis in axes], given[1].dtype.numpy() if given[1].dtype else None
         )
-        return _again(x, emit, [twin, *rest[:2], emit.value(moved), *rest[3:]])
+        return _again(x, emit, [nhwc, *rest[:2], emit.value(moved), *rest[3:]])
     expect(kind == "Resize", "it needs its channels first")
-    return _resize(x, emit, twin)
+    return _resize(x, emit, nhwc)
 
 
 def _again(
@@ -72,10 +72,10 @@ def _again(
     return results
 
 
-def _broadcast(value: ir.Value, emit: Emitter, twins: Twins) -> ir.Value:
-    if twins.has(value) or not twins.dims[value]:
-        return twins.of(emit, value) if twins.has(value) else value
-    array, dims = constant(value), (1,) * (4 - len(twins.dims[value])) + twins.dims[value]
+def _broadcast(value: ir.Value, emit: Emitter, layouts: Layouts) -> ir.Value:
+    if layouts.has(value) or not layouts.dims[value]:
+        return layouts.of(emit, value) if layouts.has(value) else value
+    array, dims = constant(value), (1,) * (4 - len(layouts.dims[value])) + layouts.dims[value]
     if array is not None and len(dims) == 4:
         return emit.value(
             np.ascontiguousarray(array[(None,) * (4 - array.ndim)].transpose(TO_LAST))
@@ -84,10 +84,10 @@ def _broadcast(value: ir.Value, emit: Emitter, twins: Twins) -> ir.Value:
     return emit("Reshape", value, [-1, 1, 1, dims[1]])
 
 
-def _over_the_image(emit: Emitter, kind: str, twin: ir.Value) -> ir.Value:
+def _over_the_image(emit: Emitter, kind: str, nhwc: ir.Value) -> ir.Value:
     is_input = emit.editor.graph.opset_imports[""] >= 18
-    result = emit(kind, twin, [1, 2]) if is_input else emit(kind, twin, axes=[1, 2])
-    result.type = twin.type
+    result = emit(kind, nhwc, [1, 2]) if is_input else emit(kind, nhwc, axes=[1, 2])
+    result.type = nhwc.type
     return result
 
 
@@ -100,10 +100,10 @@ def _packs(x: Operands, index: int) -> bool:
     )
 
 
-def _concat(x: Operands, emit: Emitter, twins: Twins) -> Sequence[ir.Value]:
+def _concat(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
     given = inputs_of(x.node)
-    expect(2 * sum(map(twins.has, given)) >= len(given), "most inputs have their channels first")
-    parts = [twins.of(emit, value) for value in given]
+    expect(2 * sum(map(layouts.has, given)) >= len(given), "most inputs have their channels first")
+    parts = [layouts.of(emit, value) for value in given]
     if x.axis() != 1 or len(parts) > MOST_PARTS or not all(_packs(x, n) for n in range(len(parts))):
         return _again(x, emit, parts, axis=TO_FIRST[x.axis()])
     factors = [1] * len(parts)
@@ -117,7 +117,7 @@ def _concat(x: Operands, emit: Emitter, twins: Twins) -> Sequence[ir.Value]:
     return emit.operator(JoinChannels(tuple(factors)), *parts)
 
 
-def _resize(x: Operands, emit: Emitter, twin: ir.Value) -> Sequence[ir.Value]:
+def _resize(x: Operands, emit: Emitter, nhwc: ir.Value) -> Sequence[ir.Value]:
     mode, place = (
         x.attribute("mode", "nearest"),
         x.attribute("coordinate_transformation_mode", "half_pixel"),
@@ -134,8 +134,8 @@ def _resize(x: Operands, emit: Emitter, twin: ir.Value) -> Sequence[ir.Value]:
     )
     factor = scales[-1] if scales and isinstance(scales[-1], float) else 0.5
     if repeats and _packs(x, 0) and factor.is_integer() and scales == [1, 1, factor, factor]:
-        return emit.operator(JoinChannels((int(factor),)), twin)
-    inputs = [twin, *x.node.inputs[1:]]
+        return emit.operator(JoinChannels((int(factor),)), nhwc)
+    inputs = [nhwc, *x.node.inputs[1:]]
     which = 3 if sizes else 2
     known = constant(inputs[which])
     inputs[which] = (

@@ -1,7 +1,7 @@
 """Which shapes keep their execution contexts and CUDA graphs, when there is not room for all.
 
 Giving a context another shape is slow, and wears it (see `PlanBinding`). So the common shapes keep
-their slots, and the rare ones of each profile take turns in one more, the passing slot.
+their entries, and the rare ones of each profile take turns in one more, the passing entry.
 """
 
 from __future__ import annotations
@@ -14,15 +14,15 @@ Key = tuple[int, Hashable]
 """A profile, and the shapes of a call within it."""
 T = TypeVar("T")
 
-_CALLS_A_SLOT = 64
-"""Counts halve after this many calls for each slot, so that they follow the traffic."""
+_CALLS_AN_ENTRY = 64
+"""Counts halve after this many calls for each entry, so that they follow the traffic."""
 _MARGIN = 4
 """Beyond twice a settled shape's count, so that chance alone does not unseat it."""
 
 
-class Slots(Generic[T]):
+class GraphCache(Generic[T]):
     def __init__(self, capacity: int) -> None:
-        """Each profile in use keeps a slot, even if that takes more than `capacity`."""
+        """Each profile in use keeps an entry, even if that takes more than `capacity`."""
         self.held: dict[Key, T] = {}
         self._capacity = capacity
         self._passing: dict[int, Key] = {}
@@ -30,16 +30,16 @@ class Slots(Generic[T]):
         self._since_halving = 0
 
     def find(self, key: Key) -> T | None:
-        """Counts a call. After a miss, `make_room`, and then put the new slot in `held`."""
+        """Counts a call. After a miss, `make_room`, and then put the new entry in `held`."""
         self._calls[key] += 1
         self._since_halving += 1
-        if self._since_halving >= _CALLS_A_SLOT * self._capacity:
+        if self._since_halving >= _CALLS_AN_ENTRY * self._capacity:
             self._calls = Counter({k: n // 2 for k, n in self._calls.items() if n > 1})
             self._since_halving = 0
         return self.held.get(key)
 
     def make_room(self, key: Key) -> T | None:
-        """The slot that is given up, if one has to be. It may be another profile's."""
+        """The entry that is given up, if one has to be. It may be another profile's."""
         if len(self.held) < self._capacity:
             return None
         profile, calls = key[0], self._calls
