@@ -6,11 +6,13 @@ import errno
 import hashlib
 import json
 import logging
+import mmap
 import os
 import secrets
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from trtbuild import interrupts
 from trtbuild.errors import InputError, MachineError, TrtbuildError
@@ -176,3 +178,9 @@ def cache_folder(*parts: str) -> Path:
     if root := os.environ.get("TRTBUILD_CACHE"):
         return Path(root, *parts)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trtbuild", *parts)
+
+
+def mapped_bytes(path: Path) -> Any:
+    """Return the bytes of a file that is not empty, without reading them into memory."""
+    with path.open("rb") as file:
+        return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)

@@ -31,7 +31,9 @@ def at(*shape):
 
 
 def profiles_of(model, **options):
-    return settle_shapes(load_model(model), BuildOptions(**options), Recipe(), silent).profiles
+    recipe, check = settle_shapes(load_model(model), BuildOptions(**options), Recipe(), silent)
+    check()
+    return recipe.profiles
 
 
 def cost(profiles, counts):

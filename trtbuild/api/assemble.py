@@ -7,7 +7,6 @@ import json
 import logging
 import shlex
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
@@ -57,28 +56,32 @@ def assemble(
     progress("Loading the model", 0, None)
     model = load_model(request.model)
     declared = {spec.name: spec for spec in model.outputs}
-    ranges = Collection.read(Path(options.ranges)) if options.ranges else None
+    ranges, ranges_digest = (
+        Collection.read_with_digest(Path(options.ranges)) if options.ranges else (None, None)
+    )
     is_first, recipe = not recipe.profiles, replace(recipe, collection=recipe.collection or ranges)
-    recipe = settle_shapes(model, options, recipe, progress)
-    expose(model.ir.graph, recipe.exposed)
-    unit, recipe, checked = _compile(model.ir, request, recipe, builder, is_first)
-    whole, profile, report = unit.model, unit.profile, unit.report
+    recipe, check_profiles = settle_shapes(model, options, recipe, progress)
     statistics = recipe.collection and recipe.collection.statistics
     collected = recipe.collection.ranges if recipe.collection and statistics else {}
-
-    progress("Parsing", 0, None)
-    graph = clone(whole)
-    counts = leave_padded(graph)
-    command = shlex.join(
+    bundle = shlex.join(
         ["trtbuild", "build", str(request.model), "-o", str(output.with_suffix(SUFFIX))]
     )
-    hint = f"build a bundle, with the same options: {command}"
-    with ThreadPoolExecutor(1) as pool:  # Otherwise this process would only wait for the builder.
-        described = pool.submit(_describe, model, whole, declared, profile)
-        if unit.is_bundle:  # Its manifest holds expressions, whose order must not vary.
-            described.result()
+    describe = functools.cache(lambda: _describe(model, unit.model, declared, unit.profile))
+    builder.meanwhile = [check_profiles, describe]
+    try:
+        if is_bundle(output) or options.is_checked:  # Both rely on the profiles, and take long.
+            check_profiles()
+        expose(model.ir.graph, recipe.exposed)
+        unit, recipe, checked = _compile(model.ir, request, recipe, builder, is_first)
+        whole, profile, report = unit.model, unit.profile, unit.report
+        progress("Parsing", 0, None)
+        counts = leave_padded(graph := clone(whole))
+        hint = f"build a bundle, with the same options: {bundle}"
         built = lower(unit, graph, recipe.profiles, collected, builder, progress, hint)
-    outputs, batched, unbatched, made_from = described.result()
+    except Exception:
+        check_profiles()  # A profile that does not run is the likelier cause.
+        raise
+    outputs, batched, unbatched, made_from = describe()
     if graph_path:
         if options.append_nms:
             whole.metadata_props[APPENDED_NMS] = json.dumps(options.appended_nms())
@@ -115,6 +118,7 @@ def assemble(
         batched=batched,
         unbatched_because=unbatched,
         avoided=report.avoided or None,
+        ranges_digest=ranges_digest,
         regions=report.regions or None,
     )
     return manifest, built.files, recipe

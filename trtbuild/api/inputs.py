@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from trtbuild.calibration.data import Data, data_files, paths_of
 from trtbuild.errors import TrtbuildError
-from trtbuild.files import PathLike
+from trtbuild.files import PathLike, mapped_bytes
 from trtbuild.model.outline import EXTERNAL_KEY
 
 
@@ -30,9 +29,8 @@ def files_read(*paths: PathLike | None, data: Sequence[Data | None] = ()) -> Ite
 
 
 def _external_data(model: Path) -> list[Path]:
-    with model.open("rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as view:
-        if view.find(EXTERNAL_KEY) < 0:
-            return []
+    if mapped_bytes(model).find(EXTERNAL_KEY) < 0:
+        return []
     from trtbuild.model.load import load_model
 
     return list(load_model(model).data_files.values())

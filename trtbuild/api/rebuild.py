@@ -94,7 +94,9 @@ def grow(
                     for state in _extend_ranges(ranges, whole, grown)
                 )
                 if before == old.fingerprint.get("ranges"):  # One that was stale stays so.
-                    new = replace(new, fingerprint=old.fingerprint | {"ranges": after})
+                    new = replace(
+                        new, fingerprint=old.fingerprint | {"ranges": after}, ranges_digest=None
+                    )
             staged.write(engine, new)
     return True
 

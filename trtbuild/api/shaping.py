@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 import shlex
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import onnx_ir as ir
@@ -17,6 +18,7 @@ from trtbuild.compiler.analysis.runnable import Runnable
 from trtbuild.compiler.normalise import normalise
 from trtbuild.errors import InputError
 from trtbuild.model.dependence import analyse
+from trtbuild.model.edit import clone
 from trtbuild.model.load import Model
 from trtbuild.model.structure import name_of
 from trtbuild.options.build import BuildOptions
@@ -32,8 +34,8 @@ log = logging.getLogger(__name__)
 
 def settle_shapes(
     model: Model, options: BuildOptions, recipe: Recipe, progress: Progress
-) -> Recipe:
-    """Normalise the model, and return the recipe with profiles at whose corners it runs."""
+) -> tuple[Recipe, Callable[[], object]]:
+    """Normalise the model, and return the recipe with its profiles, and a check that they run."""
     picks = recipe.picks or Picks()
     is_picking = options.is_checked and not recipe.picks
     from_data = picks if is_picking and options.verify_data is None else None
@@ -56,18 +58,22 @@ def settle_shapes(
 
     progress("Checking the profile", 0, None)
     normalise(model.ir)
-    runnable = Runnable(model.ir)
-    for profile in profiles:
-        runnable.check(profile)
-    if not recipe.profiles and not profiles[1:]:
-        profiles = _split(_widened(model, runnable, profiles[0], options), options, collection)
+    original = clone(model.ir)
+    runnable = functools.cache(lambda: Runnable(original))
+
+    def check() -> None:
         for profile in profiles:
-            runnable.check(profile)
+            runnable().check(profile)
+
+    if not (recipe.profiles or profiles[1:]) and (
+        options.batch or options.headroom_share() or options.profiles != 1
+    ):
+        check()
+        profiles = _split(_widened(model, runnable(), profiles[0], options), options, collection)
     if is_picking and options.verify_data is not None:
         _pick(model, options, profiles, picks)
-    return replace(
-        recipe, collection=collection, profiles=profiles, inputs=model.inputs, picks=picks
-    )
+    recipe = replace(recipe, collection=collection, profiles=profiles)
+    return replace(recipe, inputs=model.inputs, picks=picks), check
 
 
 def _pick(model: Model, options: BuildOptions, profiles: list[Ranges], picks: Picks) -> None:

@@ -13,7 +13,7 @@ from trtbuild.artifact.backends import choose
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import write_engine
 from trtbuild.backend.builder import Builder
-from trtbuild.files import os_error
+from trtbuild.files import mapped_bytes, os_error
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.options.build import BuildOptions
 from trtbuild.options.builder import targets
@@ -39,7 +39,7 @@ class StagedEngine:
         return self.name
 
     def write(self, path: Path, manifest: Manifest) -> None:
-        write_engine(path, manifest, [file.read_bytes() for file in self.files])
+        write_engine(path, manifest, [*map(mapped_bytes, self.files)])
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,6 @@ import importlib.util
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from importlib import metadata
 from typing import Any
 
 from trtbuild.errors import MachineError
@@ -54,6 +53,8 @@ class Backend:
 
 def installed(name: str) -> Backend | None:
     """Reads the package's metadata where it has any, because importing TensorRT is slow."""
+    from importlib import metadata
+
     module = name.replace("-", "_")
     if importlib.util.find_spec(module) is None:
         return None

@@ -140,6 +140,8 @@ class Manifest:
     """
     unbatched_because: str | None = None
     regions: list[Choice] | None = None
+    ranges_digest: str | None = None
+    """Of the range file and its statistics, so that `sync` parses them only if they changed."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

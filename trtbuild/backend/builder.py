@@ -13,7 +13,7 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -55,6 +55,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self.attention: dict[str, bool] = {}
         """For each Softmax or Attention node in a plan so far, whether TensorRT fused it."""
         self._candidates: dict[str, str] = {}
+        self.meanwhile: list[Callable[[], object]] = []
+        """Work to do while the first plan is built, when this process would only wait."""
         with contextlib.ExitStack() as stack:
             try:
                 self.folder = Path(
@@ -68,6 +70,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                     stderr=stack.enter_context((self.folder / "stderr").open("wb")),
                     env=self._environment(options.device, options.tf32),
                     text=True,
+                    pipesize=1 << 20,  # Room for its reports while this process does other work.
                 )
             except OSError as error:
                 raise os_error("start the builder", error) from error
@@ -184,6 +187,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
 
     def _exchange(self, method: str, arguments: dict[str, Any]) -> Any:
         self._send(method, **arguments)
+        while method == "build" and self.meanwhile:
+            self.meanwhile.pop(0)()
         assert self._process.stdout is not None
         for line in self._process.stdout:
             match json.loads(line) if line.endswith("\n") else None:  # It may die in mid-line.

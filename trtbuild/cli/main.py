@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import atexit
 import errno
+import gc
 import importlib
 from typing import Any
 
@@ -26,6 +28,8 @@ class _Group(click.Group):
 
     def invoke(self, ctx: click.Context) -> Any:
         error: TrtbuildError
+        gc.set_threshold(100_000)  # Imports and graphs make many objects, and little garbage.
+        atexit.register(gc.freeze)
         try:
             with interrupts.handled():
                 return super().invoke(ctx)

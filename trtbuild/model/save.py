@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import BinaryIO
 
+import numpy as np
 import onnx
 import onnx_ir as ir
 
@@ -53,7 +54,7 @@ class WeightFile:
         if id(tensor) not in self._offsets:
             self._file.write(bytes(-self._file.tell() % _ALIGNMENT))
             self._offsets[id(tensor)] = tensor, self._file.tell()
-            self._file.write(tensor.tobytes())
+            self._file.write(_bytes_of(tensor))
             self._file.flush()
         return self._location, self._offsets[id(tensor)][1]
 
@@ -72,3 +73,9 @@ def save_model(model: ir.Model, path: Path) -> None:
     data = path.with_name(path.name + ".data")
     with replacing(data, path) as (staged_data, staged), staged_data.open("wb") as file:
         staged.write_bytes(skeleton(model, WeightFile(file, data.name)).SerializeToString())
+
+
+def _bytes_of(tensor: ir.TensorProtocol) -> bytes | memoryview:
+    if tensor.dtype.bitwidth < 8:
+        return tensor.tobytes()
+    return np.ravel(tensor.numpy()).view(np.uint8).data  # No copy.

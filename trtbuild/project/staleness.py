@@ -19,7 +19,7 @@ from trtbuild.files import file_digest, steady
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.options.builder import targets
 from trtbuild.project.config import Entry
-from trtbuild.shapes.statistics import Collection
+from trtbuild.shapes.statistics import Collection, stored_digest
 
 
 @dataclass(frozen=True)
@@ -61,12 +61,15 @@ def assess(entry: Entry, *, to_build: bool) -> Assessment:
     own = hashing.result() if hashing and not hashing.exception() else ""
     digests, inputs = _model(entry.model, own, manifest)
     parts, options = fingerprint.of_model(digests), entry.options
-    ranges = Collection.read(Path(options.ranges)) if options.ranges else None
     parts |= options.fingerprint(entry.output)
-    if ranges:
-        parts |= fingerprint.of_ranges(
-            ranges, parts["model"], inputs, entry.output, options.recorded()
-        )
+    if options.ranges:
+        path, old = Path(options.ranges), manifest.fingerprint if manifest else {}
+        is_same = manifest and manifest.ranges_digest == stored_digest(path)
+        if is_same and parts.items() <= old.items():
+            parts |= {name: old.get(name, "") for name in ("ranges", "statistics")}
+        else:
+            asked = parts["model"], inputs, entry.output, options.recorded()
+            parts |= fingerprint.of_ranges(Collection.read(path), *asked)
     wanted = Wanted(parts, *_platform(entry, None if to_build else manifest, to_build))
     if options.save_onnx and manifest and not Path(options.save_onnx).exists():
         damage.append(f"{options.save_onnx} is missing")

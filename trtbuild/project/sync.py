@@ -12,7 +12,6 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Literal
 
-from trtbuild.api.build import build, check_files, sources
 from trtbuild.artifact.storage import read_engine, write_engine
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error, sidecar
@@ -91,11 +90,17 @@ def sync(
 def _update(
     entry: Entry, found: Assessment, cache: Cache | None, force: bool, progress: Progress
 ) -> Status:
+    from trtbuild.api.build import build, check_files, sources
+
     options, wanted = entry.options, found.wanted
     check_files(entry.model, entry.output, options)
     _sweep(entry.output)
     with cache.claim(wanted.key) if cache else contextlib.nullcontext():
-        kept = cache.get(wanted.key) if cache and not force and not options.save_onnx else None
+        kept = (
+            cache.get(wanted.key)
+            if cache and not (force or options.save_onnx or options.dump_passes)
+            else None
+        )
         if kept and not changes(kept[0], wanted, entry):
             manifest = replace(kept[0], sources=sources(entry.model, entry.output, options))
             write_engine(entry.output, manifest, kept[1])

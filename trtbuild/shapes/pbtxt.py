@@ -4,11 +4,8 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from importlib import resources
 from pathlib import Path
 from typing import Any
-
-from google.protobuf import descriptor_pb2, message_factory, text_format
 
 from trtbuild.errors import InputError
 from trtbuild.files import read_text
@@ -17,14 +14,18 @@ from trtbuild.shapes.ranges import CORNERS, Range, Ranges
 
 @functools.cache
 def _message_class() -> Any:
+    from google.protobuf import descriptor_pb2, message_factory
+
     # A compiled descriptor loads under every protobuf version; generated code does not.
-    compiled = resources.files(__package__).joinpath("shape_range.desc").read_bytes()
+    compiled = Path(__file__).with_name("shape_range.desc").read_bytes()
     files = descriptor_pb2.FileDescriptorSet.FromString(compiled).file
     return message_factory.GetMessages(list(files))["trtbuild.ShapeRangeInfos"]
 
 
 def parse_ranges(text: str, source: str = "the range file") -> Ranges:
     """Every record, valid or not. Of two with one name the first wins, as in Paddle."""
+    from google.protobuf import text_format
+
     hint = "mend that line, or write the file again with `trtbuild collect`"
     message = _message_class()()
     try:
@@ -47,6 +48,8 @@ def read_ranges(path: Path) -> Ranges:
 
 
 def format_ranges(ranges: Mapping[str, Range]) -> str:
+    from google.protobuf import text_format
+
     message = _message_class()()
     for name, bounds in sorted(ranges.items()):
         record = message.shape_range_info.add(name=name)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from trtbuild import ownership, serial
 from trtbuild.errors import InputError
-from trtbuild.files import read_text, replacing, sidecar, steady
+from trtbuild.files import file_digest, joint_digest, read_text, replacing, sidecar, steady
 from trtbuild.shapes.pbtxt import format_ranges, read_ranges
 from trtbuild.shapes.ranges import Point, Ranges, Shape
 
@@ -91,6 +91,12 @@ class Collection:
         with serial.parsed(text, newest=FORMAT, source=str(beside), hint=hint) as data:
             return cls(ranges, serial.convert(data, Statistics))
 
+    @classmethod
+    def read_with_digest(cls, path: Path) -> tuple[Collection, str | None]:
+        """Return it and `stored_digest`, or None for that if the files changed meanwhile."""
+        before, collection = stored_digest(path), cls.read(path)
+        return collection, before if before == stored_digest(path) else None
+
     def write(self, path: Path) -> None:
         ownership.check_outputs([(path, ownership.RANGES)])
         texts = {path: format_ranges(self.ranges)}
@@ -101,3 +107,10 @@ class Collection:
                 staged.write_bytes(text.encode())
         if not self.statistics:
             sidecar(path).unlink(missing_ok=True)  # It described the ranges just replaced.
+
+
+def stored_digest(path: Path) -> str:
+    """Return the digest of a range file's bytes and of its statistics'."""
+    return joint_digest(
+        [file_digest(path), *map(file_digest, filter(Path.exists, [sidecar(path)]))]
+    )

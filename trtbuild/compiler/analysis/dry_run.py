@@ -1,6 +1,6 @@
-"""Follow concrete shapes through a graph without computing its tensors.
+"""The shape analysis at one point, where it can also tell that a node does not run.
 
-This takes milliseconds at sizes that would take the CPU minutes and gigabytes.
+It takes milliseconds at sizes that would take the CPU minutes and gigabytes.
 """
 
 from __future__ import annotations
@@ -13,6 +13,8 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.onnx_node import OnnxNode, ShapeError
+from trtbuild.compiler.analysis.shape_rules import Operands
+from trtbuild.compiler.analysis.value_rules import small_contents
 from trtbuild.model.dependence import analyse, reads_contents, shape_operands
 from trtbuild.model.structure import all_nodes, ancestors, constant, describe, name_of, op
 from trtbuild.shapes.feeds import Array
@@ -98,13 +100,15 @@ class DryRun:
         _check(node, [shape or () for shape in shapes], contents, result)
         if result is None or math.prod(result) > _MAX_ELEMENTS:
             return None
-        if not self._wanted.isdisjoint(node.outputs):
-            if not reads_contents(node):
-                contents = [np.broadcast_to(np.False_, shapes[0] or ())]
-            pairs = zip(node.inputs, contents, strict=True)
-            if all(value is None or array is not None for value, array in pairs):
-                results = self._onnx[node].evaluate(contents) or []
-                trace.contents.update(zip(node.outputs, results, strict=False))
+        if self._wanted.isdisjoint(node.outputs):
+            return None
+        x = Operands(node, [shape or () for shape in shapes], contents)
+        pairs = zip(node.inputs, contents, strict=True)
+        if (small := small_contents(x, result)) is not None:
+            trace.contents[node.outputs[0]] = small
+        elif all(value is None or array is not None for value, array in pairs):
+            results = self._onnx[node].evaluate(contents) or []
+            trace.contents.update(zip(node.outputs, results, strict=False))
         return None
 
     def _branch(self, node: ir.Node, condition: bool, trace: Trace) -> None:

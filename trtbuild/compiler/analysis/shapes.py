@@ -6,7 +6,6 @@ symbol of its own, named after the first tensor that has it.
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -15,8 +14,8 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.onnx_node import OnnxNode, ShapeError
 from trtbuild.compiler.analysis.shape_rules import Dims, Operands, Partial, data_limits, output_dims
-from trtbuild.compiler.analysis.value_rules import TYPES, output_contents
-from trtbuild.model.dependence import MAX_SHAPE_TENSOR, analyse
+from trtbuild.compiler.analysis.value_rules import small_contents
+from trtbuild.model.dependence import analyse
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, constant, name_of, op, subgraphs
 from trtbuild.shapes.feeds import Array
@@ -223,16 +222,9 @@ class ShapeAnalysis:
     def _evaluate(self, x: Operands) -> None:
         node, shapes = x.node, [self.static(value) for value in x.node.outputs]
         largest = max(math.inf if shape is None else math.prod(shape) for shape in shapes)
-        if largest <= MAX_SHAPE_TENSOR and len(shapes) == 1 and shapes[0] is not None:
-            value = node.outputs[0]
-            if value.dtype in TYPES and (array := output_contents(x, shapes[0])) is not None:
-                array = np.array([*map(self._simplified, array.flat)], object).reshape(array.shape)
-                is_constant = not any(isinstance(element, Expr) for element in array.flat)
-                assert value.dtype is not None
-                with contextlib.suppress(OverflowError):  # Then the reference wraps it round.
-                    held = array.astype(value.dtype.numpy()) if is_constant else array
-                    self.contents[value] = held
-                    return
+        if (small := small_contents(x, shapes[0], self._simplified)) is not None:
+            self.contents[node.outputs[0]] = small
+            return
         arrays = [self.constant(value) for value in node.inputs]
         known = all(v is None or a is not None for v, a in zip(node.inputs, arrays, strict=True))
         if known and largest <= _FOLDED and "quantize" not in node.op_type.lower():

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import operator
 from collections.abc import Callable
 from typing import Any
@@ -11,6 +12,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.shape_rules import RESHAPES, Operands, as_slice, slices
+from trtbuild.model.dependence import MAX_SHAPE_TENSOR
 from trtbuild.model.structure import input_at, op
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import equal, less, maximum, minimum, where
@@ -115,3 +117,20 @@ def output_contents(x: Operands, shape: Shape) -> Array | None:
     elif kind in table and not x.attribute("fmod"):
         result = np.frompyfunc(table[kind], len(arrays), 1)(*arrays)
     return None if result is None else np.asarray(result, object).reshape(shape)
+
+
+def small_contents(
+    x: Operands, shape: Shape | None, simplified: Callable[[Any], Any] = lambda size: size
+) -> Array | None:
+    """Return a node's only result, if it is small enough for a shape tensor and a rule gives it."""
+    (value, *others) = x.node.outputs
+    if others or shape is None or math.prod(shape) > MAX_SHAPE_TENSOR or value.dtype not in TYPES:
+        return None
+    if value.dtype is None or (array := output_contents(x, shape)) is None:
+        return None
+    array = np.array([*map(simplified, array.flat)], object).reshape(array.shape)
+    try:
+        is_constant = not any(isinstance(element, Expr) for element in array.flat)
+        return array.astype(value.dtype.numpy()) if is_constant else array
+    except OverflowError:  # Then the reference wraps it round.
+        return None

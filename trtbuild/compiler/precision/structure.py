@@ -165,7 +165,7 @@ def _feeds_only(node: ir.Node, kinds: set[str]) -> bool:
 
 
 def small_operands(graph: ir.Graph, spared: Collection[ir.Node]) -> Iterator[ir.Node]:
-    """Log and division make much of a small value, which a reduced type rounds to 0 or takes from 1.
+    """Log and division make much of a small value, which FP16 rounds to 0 or takes from 1.
 
     So they stay in FP32, with the nodes that make their operand, back to where it gets small.
     """
