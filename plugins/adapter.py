@@ -58,7 +58,7 @@ def creator(trt: Any, kind: type[Operator]) -> Any:
 
 @functools.cache
 def _joined(ours: type[Any], *interfaces: type) -> Any:
-    """A class with our methods and TensorRT's interfaces, which exist only once it is imported."""
+    """Return a class with our methods and TensorRT's interfaces, once that is imported."""
 
     def initialise(self: Any, *arguments: Any) -> None:
         for interface in interfaces:
@@ -140,7 +140,7 @@ class _Plugin:
         return outputs
 
     def supports_format_combination(self, position: int, tensors: Any, inputs: int) -> bool:
-        """The network is strongly typed, so the types are those that the graph gave."""
+        """Accept only the linear format, in the type that the strongly typed graph gave."""
         tensor = tensors[position].desc
         is_linear = tensor.format == self._trt.TensorFormat.LINEAR
         return bool(is_linear and tensor.type == self._types[position])
@@ -183,7 +183,7 @@ class _Plugin:
         return results
 
     def configure_plugin(self, inputs: Any, outputs: Any) -> None:
-        """There is nothing to choose before the shapes are known."""
+        """Do nothing, as there is no choice before the shapes are known."""
 
     def get_workspace_size(self, inputs: Any, outputs: Any) -> int:
         largest = (
@@ -193,7 +193,7 @@ class _Plugin:
         return scratch_offsets(self._operator.workspace(*largest))[-1]
 
     def set_tactic(self, tactic: int) -> None:
-        """There is one."""
+        """Do nothing, as there is one tactic."""
 
     def on_shape_change(self, inputs: Any, outputs: Any) -> None:
         self._ready(inputs, outputs)

@@ -18,7 +18,7 @@ DType = np.dtype[Any]
 
 @dataclass(frozen=True, slots=True)
 class Tensor:
-    """Contiguous, and aligned to 16 bytes. `pointer` is 0 before there is memory."""
+    """A contiguous tensor, aligned to 16 bytes. `pointer` is 0 before there is memory."""
 
     shape: Shape
     dtype: DType

@@ -22,7 +22,7 @@ def operators() -> dict[str, type[Operator]]:
 
 @functools.cache
 def stand_ins() -> dict[str, type[Operator]]:
-    """By the name of the other tool's operator."""
+    """Return the operators that stand in for other tools', by those tools' names."""
     return {kind.stands_in_for: kind for kind in operators().values() if kind.stands_in_for}
 
 

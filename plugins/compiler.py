@@ -47,7 +47,7 @@ class Program:
     def of(
         cls, source: str, *options: str, oldest: int = 75, headers: str = "", **names: Any
     ) -> Program:
-        """The source sees each number as a constant, and each NumPy type as one of common.cuh."""
+        """Return a program whose source sees numbers as constants, and dtypes as types."""
         lines = [
             f"using {name} = {_C_TYPES[value.name]};"
             if isinstance(value, np.dtype)
@@ -83,7 +83,7 @@ def _nvrtc(function: str, *arguments: Any) -> Any:
 
 @functools.cache
 def sources_digest(folder: str) -> str:
-    """Of an operator's CUDA files, and of the headers that all of them share."""
+    """Return the digest of an operator's CUDA files, and of the headers that all share."""
     digest = hashlib.sha256()
     for path in sorted([*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.cu*")]):
         digest.update(hashlib.sha256(path.read_bytes()).digest())
@@ -92,7 +92,7 @@ def sources_digest(folder: str) -> str:
 
 @functools.cache
 def cubin(program: Program, architecture: int) -> bytes:
-    """`architecture` is as in sm_90. Processes that want the same program compile it once."""
+    """Return a program's cubin, which processes that want the same one compile once."""
     if architecture < program.oldest:
         raise MachineError(
             f"{program.source} needs sm{program.oldest} or later, and this GPU is sm{architecture}",

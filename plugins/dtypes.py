@@ -9,7 +9,7 @@ _TENSORRT = {name: member for member, name in _NUMPY.items()}
 
 
 def numpy_name(kind: Any) -> str:
-    """For a member of TensorRT's `DataType`."""
+    """Return NumPy's name for a member of TensorRT's `DataType`."""
     member: str = kind.name
     return _NUMPY.get(member, member.lower())
 

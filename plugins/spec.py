@@ -53,7 +53,7 @@ class Operator(abc.ABC):
 
     @classmethod
     def name(cls) -> str:
-        """TensorRT's parser ignores domains, so the name must differ from all of ONNX's."""
+        """Return its name, which differs from all of ONNX's: TensorRT ignores domains."""
         return f"Trtbuild{cls.__name__}"
 
     @classmethod
@@ -62,8 +62,9 @@ class Operator(abc.ABC):
 
     @property
     def counted(self) -> Mapping[int, int]:
-        """The outputs whose first dim depends on the data, each with the int32 scalar output that
-        gives it. `output_shapes` gives such a dim's upper bound.
+        """The outputs whose first dim depends on the data, each with its count's output.
+
+        That count is an int32 scalar, and `output_shapes` gives the dim's upper bound.
         """
         return {}
 
@@ -71,18 +72,21 @@ class Operator(abc.ABC):
         return range(inputs - self.shape_input_count, inputs)
 
     def downcast_inputs(self, inputs: int) -> Sequence[int]:
-        """The inputs that an FP16 build may downcast. The others stay in FP32."""
+        """Return the inputs that an FP16 build may downcast. The others stay in FP32."""
         return ()
 
     narrow_inputs = downcast_inputs
 
     @abc.abstractmethod
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
-        """Refuses, through `require`, what the kernel does not take. So does `output_shapes`."""
+        """Return the outputs' types, refusing through `require` what the kernel cannot take."""
 
     @abc.abstractmethod
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
-        """Sizes may be symbolic: use +, -, *, // and `intervals.minimum` or `maximum` on them."""
+        """Return the outputs' shapes, refusing through `require` what the kernel cannot take.
+
+        Sizes may be symbolic: use +, -, *, // and `intervals.minimum` or `maximum` on them.
+        """
 
     @abc.abstractmethod
     def reference(self, *inputs: Array) -> list[Array]: ...
@@ -93,15 +97,15 @@ class Operator(abc.ABC):
     def variants(
         self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
     ) -> list[Program]:
-        """The programs that can do the work on `device`, the likeliest to be fastest first."""
+        """Return the programs that can do it on `device`, the likeliest to be fastest first."""
         return [self.program(inputs, outputs)]
 
     def tuning_key(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
-        """Unless it is None, the variants are timed, once for all problems with an equal key."""
+        """Return a key, to have the variants timed once for all problems that share it."""
         return None
 
     def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
-        """Bytes for each scratch buffer. None may shrink as a tensor grows."""
+        """Return the bytes of each scratch buffer. None may shrink as a tensor grows."""
         return []
 
     @abc.abstractmethod
@@ -113,14 +117,14 @@ class Operator(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
-        """Small inputs that reach each variant of the kernel. The tests compile and run them."""
+        """Yield small inputs that reach each variant. The tests compile and run them."""
 
     def require(self, holds: object, what: str) -> None:
         if not holds:
             raise InputError(f"{self.name()} needs {what}", hint="see docs/operators.md")
 
     def attributes(self) -> dict[str, Any]:
-        """As ONNX holds them. It has no empty lists, so those are left to their defaults."""
+        """Return its attributes as ONNX holds them, which is without empty lists."""
         values = {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
         return {
             name: int(value) if isinstance(value, bool) else value
@@ -156,17 +160,17 @@ class Operator(abc.ABC):
 
     @classmethod
     def from_foreign(cls, attributes: Mapping[str, Any]) -> Self:
-        """From the attributes of the operator that it stands in for."""
+        """Return it from the attributes of the operator that it stands in for."""
         known = cls.attribute_types()
         return cls.from_attributes({k: v for k, v in attributes.items() if k in known})
 
     def for_inputs(self, count: int) -> Self:
-        """As the operator that it stands in for behaves with that many inputs."""
+        """Return it as the operator that it stands in for behaves with that many inputs."""
         return self
 
 
 def may_equal(a: Size, b: Size) -> bool:
-    """For checks on sizes that may be symbolic. They are made again when the sizes are known."""
+    """Return whether two sizes may be equal. Symbolic ones are checked again once known."""
     return a == b or not (isinstance(a, int) and isinstance(b, int))
 
 
@@ -180,7 +184,7 @@ def plan_outputs(
 
 
 def scratch_offsets(sizes: Sequence[int]) -> list[int]:
-    """Where each buffer starts in one workspace, and then the size of the whole."""
+    """Return where each buffer starts in one workspace, and then the size of the whole."""
     offsets = [0]
     for size in sizes:
         offsets.append(offsets[-1] + -(-size // 256) * 256)

@@ -33,7 +33,7 @@ def _label(program: Program) -> bytes:
 
 
 def contenders(problem: Problem) -> list[Program]:
-    """One, if that is remembered or there is no choice. The first is the default."""
+    """Return the programs to time, the default first, or only the one that is remembered."""
     found, path = problem[0].variants(*problem[1:], current_device()), _path(problem)
     if path is None:
         return found[:1]
@@ -62,7 +62,7 @@ def prepare(problems: Sequence[Problem], progress: Progress = silent) -> None:
 
 
 def fastest(problem: Problem) -> Program:
-    """It may allocate and wait, so it is not for a launcher."""
+    """Return the fastest program. This may allocate and wait, so it is not for a launcher."""
     programs, path = contenders(problem), _path(problem)
     if path is None or not programs[1:] or not problem[2][0].size:
         return programs[0]
@@ -74,7 +74,7 @@ def fastest(problem: Problem) -> Program:
 
 
 def time_each(problem: Problem, programs: Sequence[Program]) -> list[float]:
-    """Microseconds for one of several calls in a graph."""
+    """Return each program's microseconds, for one of several calls in a graph."""
     operator, inputs, outputs = problem
     stream, timer = Stream(blocking=False), Timer()
     kernels = [Kernel(operator, inputs, outputs, program) for program in programs]

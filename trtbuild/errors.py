@@ -44,18 +44,18 @@ class MachineError(TrtbuildError):
 
 
 def did_you_mean(name: str, known: Iterable[str]) -> str | None:
-    """A hint for a misspelt `name`, if a known one is near it."""
+    """Return a hint for a misspelt `name`, if a known one is near it."""
     folded = {choice.casefold(): choice for choice in known}
     nearest = difflib.get_close_matches(name.casefold(), folded, n=1)
     return f"did you mean '{folded[nearest[0]]}'?" if nearest else None
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A hint for a misspelt `name`: the nearest known one, or else all of them."""
+    """Return a hint for a misspelt `name`: the nearest known one, or else all of them."""
     choices = list(known)
     return did_you_mean(name, choices) or f"choose from: {', '.join(choices)}"
 
 
 def printable(text: str) -> str:
-    """With control codes spelt out, so that a name from a file stays text."""
+    """Return text with its control codes spelt out, so that a name from a file stays text."""
     return "".join(char if char.isprintable() else repr(char)[1:-1] for char in text)

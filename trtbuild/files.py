@@ -69,8 +69,9 @@ def check_writable(path: Path) -> None:
 
 @contextmanager
 def steady(path: Path, *, writing: bool = False) -> Iterator[None]:
-    """Files that go together are not replaced meanwhile. Where a folder cannot be locked, as on
-    some network drives, a torn pair is still found by its digests.
+    """Keep files that go together from being replaced meanwhile.
+
+    Where a folder cannot be locked, a torn pair is still found by its digests.
     """
     with ExitStack() as stack:
         with suppress(OSError, ImportError):
@@ -84,7 +85,7 @@ def steady(path: Path, *, writing: bool = False) -> Iterator[None]:
 
 @contextmanager
 def replacing(*paths: Path) -> Iterator[list[Path]]:
-    """Yield a staged beside each path, and move them all into place once all are on disk."""
+    """Yield a staging path beside each, and move them all into place once all are on disk."""
     staged_files = [
         path.with_name(f".{path.name[:48]}.{secrets.token_hex(4)}.part") for path in paths
     ]
@@ -123,7 +124,7 @@ def is_sealed(path: Path) -> bool:
 
 
 def read_sealed(path: Path) -> bytes:
-    """What `write_sealed` stored, or nothing if it is missing or damaged."""
+    """Return what `write_sealed` stored, or nothing if it is missing or damaged."""
     try:
         data = path.read_bytes()
     except OSError:
@@ -143,7 +144,7 @@ def write_sealed(path: Path, data: bytes) -> None:
 
 
 def sidecar(path: Path) -> Path:
-    """The JSON file that goes with a range file or a plan."""
+    """Return the JSON file that goes with a range file or a plan."""
     return path.with_name(path.name + ".json")
 
 
@@ -161,7 +162,7 @@ def joint_digest(digests: Sequence[str]) -> str:
 
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
-    """Keeps other processes and threads from changing `path`. The lock ends with its holder."""
+    """Keep other processes and threads from changing `path`, while this one lives."""
     from filelock import FileLock
 
     try:
@@ -174,7 +175,7 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def cache_folder(*parts: str) -> Path:
-    """A folder in the user's cache, which may not exist yet."""
+    """Return a folder in the user's cache, which may not exist yet."""
     if root := os.environ.get("TRTBUILD_CACHE"):
         return Path(root, *parts)
     return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache", "trtbuild", *parts)

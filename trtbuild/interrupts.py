@@ -28,7 +28,7 @@ def check() -> None:
 
 @contextmanager
 def handled() -> Iterator[None]:
-    """Whatever the body makes of an interruption, it ends in KeyboardInterrupt."""
+    """End in KeyboardInterrupt after an interruption, whatever the body makes of it."""
     numbers = (signal.SIGINT, signal.SIGTERM) if _is_main() else ()
     wanted = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
     earlier = {number: signal.signal(number, _handle) for number in wanted}

@@ -42,7 +42,7 @@ _SIGNATURE = re.compile(
 
 
 def _identity(path: PathLike) -> object:
-    """The same for each name of a file, whether through a symbolic or a hard link."""
+    """Return what is the same for each name of a file, through a symbolic or a hard link."""
     with suppress(OSError):
         stat = os.stat(path)
         return stat.st_dev, stat.st_ino
@@ -106,7 +106,7 @@ def check_sidecar(path: Path) -> None:
 
 
 def _is_sidecar(beside: Path, path: Path) -> bool:
-    """Statistics or a manifest. What is no longer JSON, beside its file, is taken to be damaged."""
+    """Return whether it is statistics or a manifest, or is damaged and beside its file."""
     if not beside.is_file() or beside.stat().st_size > MAX_TEXT_BYTES:
         return False
     try:
@@ -125,12 +125,12 @@ def unused_name(path: Path, tag: str) -> Path:
 
 
 def result_mark(path: Path) -> bytes:
-    """The zip comment of a result of `run`. It holds the name, so a renamed copy is the user's."""
+    """Return the zip comment of a result of `run`, by which a renamed copy is the user's."""
     return f"trtbuild run {path.name}".encode()
 
 
 def is_result(path: Path, outputs: Iterable[str] = ()) -> bool:
-    """Release 0.1.0 left no mark, so a file that holds just the model's `outputs` counts too."""
+    """Return whether `run` wrote it: it is marked, or as in 0.1.0 holds just the `outputs`."""
     with suppress(OSError, ValueError, zipfile.BadZipFile), zipfile.ZipFile(path) as archive:
         members = {f"{name}.npy" for name in outputs}
         holds_outputs = bool(members) and members == set(archive.namelist())
@@ -154,13 +154,13 @@ def earlier_dump(folder: Path) -> list[Path]:
 
 
 def staged_for(path: Path) -> str | None:
-    """If it is a staged that `replacing` left, return the start of its target's name."""
+    """Return the start of its target's name, if it is a file that `replacing` staged."""
     match = _STAGED.fullmatch(path.name)
     return match[1] if match else None
 
 
 def is_cached(path: Path) -> bool:
-    """Whether a file in one of the cache's folders has a name, or else a seal, of ours."""
+    """Return whether a file in the cache's folders has a name, or else a seal, of ours."""
     kind = path.parent.name
     if staged_for(path):
         return True

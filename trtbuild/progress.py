@@ -9,4 +9,4 @@ Progress = Callable[[str, int, int | None], None]
 
 
 def silent(phase: str, done: int, total: int | None) -> None:
-    """The default: show nothing."""
+    """Show no progress, which is the default."""

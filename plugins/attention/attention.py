@@ -25,7 +25,7 @@ _AXES = "bhsd"
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """softmax(scale * q k' + mask) v: (q, k, v) or (qkv), [mask], [padding] to [B, S, H * D].
+    """Fused attention, from (q, k, v) or (qkv), [mask], [padding] to [B, S, H * D].
 
     Keys and values may have fewer heads than queries, by a whole factor, and a batch of 1.
     """
@@ -69,7 +69,7 @@ class Attention(Operator):
         return self.causal or max(self.left_window, self.right_window) >= 0
 
     def _band(self, rows: int, keys: int) -> tuple[int, int]:
-        """The least and the greatest that a seen key's index less its query's may be."""
+        """Return the bounds on a seen key's index less its query's."""
         own, right = (keys - rows) * self.bottom_right, 0 if self.causal else self.right_window
         return (
             max(own - self.left_window, -_FAR) if self.left_window >= 0 else -_FAR,
@@ -81,7 +81,7 @@ class Attention(Operator):
         return self.layout.count(",") + 1
 
     def _operands(self) -> list[tuple[int, str]]:
-        """For q, k and v, which input holds it and in what order."""
+        """Return which input holds each of q, k and v, and in what order."""
         return [(n % self._count, self.layout.split(",")[n % self._count]) for n in range(3)]
 
     def _sizes(self, shapes: Sequence[Dims]) -> list[Dims]:
@@ -124,7 +124,7 @@ class Attention(Operator):
         return [(batch, rows, heads * size)]
 
     def unpack(self, inputs: Sequence[Array]) -> list[Array]:
-        """q, k and v as [B, H, S, D]."""
+        """Return q, k and v as [B, H, S, D]."""
         return [
             np.einsum(f"{order.replace('3', '')}->{_AXES}", part)
             for role, (n, order) in enumerate(self._operands())
@@ -258,7 +258,7 @@ def _broadcasts(shape: Dims, to: Dims) -> bool:
 
 @dataclass(frozen=True)
 class _Strided:
-    """Sizes, and strides in elements, in the order batch, head, sequence, column."""
+    """A tensor's sizes and strides, in elements, as batch, head, sequence and column."""
 
     pointer: int
     sizes: tuple[int, ...]
@@ -274,6 +274,6 @@ class _Strided:
         )
 
     def struct(self) -> object:
-        """An axis of size 1 has stride 0, and so broadcasts."""
+        """Return the kernel's struct, in which an axis of size 1 has stride 0."""
         strides = (s * (n > 1) for s, n in zip(self.strides, self.sizes, strict=True))
         return struct(Address(self.pointer), *strides)

@@ -9,7 +9,7 @@ from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
 
 
 def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[Program]:
-    """The best first. `q` is [B, H, S, D]."""
+    """Return the kernels that can do it, the best first. `q` is [B, H, S, D]."""
     size = names["D"] = q[3]
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
@@ -23,7 +23,7 @@ def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[
 def _tiles(
     device: Device, q: Sequence[int], keys: int, names: dict[str, Any]
 ) -> Sequence[tuple[int, ...]]:
-    """Warpgroups in a block, keys in a tile, and blocks on a processor.
+    """Return each tiling: warpgroups in a block, keys in a tile, and blocks on an SM.
 
     Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
     """

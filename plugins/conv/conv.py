@@ -28,7 +28,7 @@ RESIDUALS = ("none", "before", "after")
 
 @dataclass(frozen=True)
 class Conv(Windowed):
-    """(x [N,H,W,C], filters [K,R,S,C], bias [K][, residual]) to [N,P,Q,K], summed in FP32."""
+    """A convolution, from x [N,H,W,C], filters [K,R,S,C], bias, [residual] to [N,P,Q,K]."""
 
     activation: str = "identity"
     alpha: float = 0.0
@@ -105,7 +105,7 @@ class Conv(Windowed):
         return found + tiling.cutlass(device, pixels, filters.shape)
 
     def tuning_key(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
-        """Sizes within a fifth of each other share their choice."""
+        """Return a key that sizes within a fifth of each other share."""
         pixels = max(math.prod(outputs[0].shape[:3]), 1)
         return round(4 * math.log2(pixels)), inputs[1].shape, self.strides, self.residual != "none"
 

@@ -18,7 +18,7 @@ MOST_PARTS = 64
 
 @dataclass(frozen=True)
 class JoinChannels(Operator):
-    """Concat along the channels of [N, H, W, C], each input first enlarged by repeating pixels."""
+    """A Concat along NHWC channels, with each input first enlarged by repeating pixels."""
 
     factors: tuple[int, ...] = (1,)
 

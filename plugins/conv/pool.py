@@ -18,7 +18,7 @@ MODES = ("max", "mean", "mean_with_padding")
 
 @dataclass(frozen=True)
 class Pool(Windowed):
-    """MaxPool or AveragePool over [N, H, W, C]."""
+    """A MaxPool or an AveragePool over [N, H, W, C]."""
 
     window: tuple[int, ...] = (2, 2)
     mode: str = "max"

@@ -22,7 +22,7 @@ def _stem_filters(filters: Sequence[int]) -> int:
 
 
 def is_stem(conv: Windowed, filters: Sequence[int]) -> bool:
-    """Whether it has few channels, and its filters and a patch fit in shared memory."""
+    """Return whether it has few channels, and its filters and a patch fit in shared memory."""
     height, width = (
         (tile - 1) * conv.strides[n] + (filters[n + 1] - 1) * conv.dilations[n] + 1
         for n, tile in enumerate((8, 16))
@@ -67,13 +67,13 @@ def cutlass(device: Device, pixels: int, filters: Sequence[int]) -> list[Program
 
 
 def corners(conv: Windowed, window: Sequence[int]) -> list[list[int]]:
-    """Where the first window starts, and how far before the image's end the last one may."""
+    """Return where the first window starts, and how far before the end the last may."""
     ends = [conv.pads[n + 2] - (window[n] - 1) * conv.dilations[n] for n in (0, 1)]
     return [[-pad for pad in conv.pads[:2]], ends]
 
 
 def suits_hopper(conv: Windowed, filters: Sequence[int]) -> bool:
-    """TMA moves multiples of 16 bytes, and its fields are narrow."""
+    """Return whether TMA can do it: it moves multiples of 16 bytes, and has small fields."""
     reach = [n for corner in corners(conv, filters[1:3]) for n in corner]
     reach += [(filters[n + 1] - 1) * conv.dilations[n] for n in (0, 1)]
     return (
@@ -86,7 +86,7 @@ def suits_hopper(conv: Windowed, filters: Sequence[int]) -> bool:
 def hopper(
     device: Device, pixels: int, filters: Sequence[int], has_residual: bool
 ) -> list[Program]:
-    """In the order of a rough estimate of their cycles."""
+    """Return the wgmma tilings, in the order of a rough estimate of their cycles."""
     count, r, s, channels = filters
     depth = next(n for n in (16, 32, 64) if channels <= n or n == 64)
     steps, found = r * s * _up(channels, depth), dict[tuple[int, ...], tuple[float, Program]]()

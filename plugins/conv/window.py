@@ -32,7 +32,7 @@ class Windowed(Operator):
         self.require(is_valid, "two strides and two dilations above 0, and four pads")
 
     def slid(self, image: Dims, window: Dims) -> list[Size]:
-        """The result's height and width."""
+        """Return the result's height and width."""
         sizes = [
             (image[n] + self.pads[n] + self.pads[n + 2] - (window[n] - 1) * self.dilations[n] - 1)
             // self.strides[n]
@@ -45,7 +45,7 @@ class Windowed(Operator):
         return sizes
 
     def taps(self, x: Array, window: Sequence[int], fill: float) -> Iterator[Array]:
-        """For each place in the window, what lies under it at every position."""
+        """Yield, for each place in the window, what lies under it at every position."""
         padded = np.pad(x, [(0, 0), self.pads[::2], self.pads[1::2], (0, 0)], constant_values=fill)
         height, width = self.slid(x.shape[1:3], window)
         (down, across), (dy, dx) = self.strides, self.dilations
@@ -53,5 +53,5 @@ class Windowed(Operator):
             yield padded[:, r * dy :: down, s * dx :: across][:, :height, :width]
 
     def axes(self, image: Sequence[int], window: Sequence[int], out: Sequence[int]) -> list[object]:
-        """The `Axis` structs of problem.cuh."""
+        """Return the `Axis` structs of problem.cuh."""
         return [*map(struct, image, window, out, self.strides, self.pads, self.dilations)]

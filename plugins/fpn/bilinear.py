@@ -14,7 +14,7 @@ from trtbuild.shapes.feeds import Array
 
 @dataclass(frozen=True)
 class Bilinear(Operator):
-    """(x [N,C,H,W], sizes) as ONNX's linear, half-pixel Resize.
+    """ONNX's linear, half-pixel Resize, of x [N,C,H,W] to `sizes`.
 
     It rounds its coordinates as ONNX Runtime does. TensorRT's are a last bit away, which on a large
     image moves a detector's masks by more than all its other rounding.

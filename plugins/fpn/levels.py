@@ -50,7 +50,7 @@ class Levels:
 
 
 def least_areas(level_of: Callable[[Array], Array], levels: Sequence[int]) -> tuple[float, ...]:
-    """For each of `levels`, the least float32 that reaches it. Floats order as their bits do."""
+    """Return the least float32 that reaches each level. Floats order as their bits do."""
     below = np.full(len(levels), -1)
     reaches = np.full(len(levels), np.float32(np.inf).view(np.int32), np.int64)
     while (reaches - below > 1).any():
@@ -74,7 +74,7 @@ def by_formula(
 
 
 def varied_boxes(random: np.random.Generator, count: int) -> Array:
-    """Boxes for examples, from 4 to 800 pixels a side."""
+    """Return boxes for examples, from 4 to 800 pixels a side."""
     corners = random.random((count, 2)) * 200 - 30
     sides = 4 * 200 ** random.random((count, 1)) * (1 + random.random((count, 2)) / 2)
     return np.concatenate([corners, corners + sides], 1).astype(np.float32)

@@ -15,7 +15,7 @@ from trtbuild.shapes.feeds import Array
 
 @dataclass(frozen=True)
 class PasteMasks(Operator):
-    """masks [N,1,M,M], int64 boxes [N,4] whose ends are included, and (H, W), to [N,1,H,W].
+    """Mask pasting, from [N,1,M,M], inclusive int64 boxes [N,4] and (H, W) to [N,1,H,W].
 
     Each mask is resized, bilinearly, to its box. The rest of its image is zero.
     """

@@ -23,7 +23,7 @@ from trtbuild.shapes.symbolic import product
 
 
 def _images(counts: Array, rows: int) -> Array:
-    """The image of each row that is not padding."""
+    """Return the image of each row that is not padding."""
     return np.repeat(np.arange(len(counts)), np.maximum(counts, 0))[:rows]
 
 
@@ -33,7 +33,7 @@ def _is_boxes(shape: Dims) -> bool:
 
 @dataclass(frozen=True)
 class DistributeFpnProposals(Operator):
-    """rois [R,4] and counts [B] to rois by level [L,R,4], counts [L,B] and restore_index [R,1].
+    """Paddle's sorting of rois [R,4] and counts [B] into levels, with a restore index.
 
     With the levels trimmed and joined, `joined[restore_index]` is the input. It is -1 for padding.
     """
@@ -99,9 +99,7 @@ class DistributeFpnProposals(Operator):
 
 @dataclass(frozen=True)
 class CollectFpnProposals(Operator):
-    """Each level's rois [R,4], each level's scores [R] or [R,1], and counts [L,B], to the best N of
-    the whole batch [N,4], grouped by image, and their counts [B].
-    """
+    """Paddle's choice of the batch's best N rois, from each level's rois, scores and counts."""
 
     post_nms_top_n: int = 1000
 

@@ -22,7 +22,7 @@ _MOST_STAGED = 256
 
 @dataclass(frozen=True)
 class MultiLevelRoiAlign(Operator):
-    """rois [R,5] as (image, x1, y1, x2, y2), and each level's features, to [R,C,height,width].
+    """RoIAlign of rois [R,5], as (image, x1, y1, x2, y2), over a pyramid, to [R,C,h,w].
 
     A box with no level, or whose image is not in the batch, gives zeros.
     """
@@ -65,7 +65,7 @@ class MultiLevelRoiAlign(Operator):
         )
 
     def for_inputs(self, count: int) -> Self:
-        """MMDeploy ignores the strides that have no feature map."""
+        """Return it without the strides that have no feature map, which MMDeploy ignores."""
         return replace(self, scales=self.scales[: count - 1])
 
     def downcast_inputs(self, inputs: int) -> Sequence[int]:
@@ -81,7 +81,7 @@ class MultiLevelRoiAlign(Operator):
         return (shape[0], shape[3], *shape[1:3]) if self.channels_last else shape
 
     def _shift_and_least(self) -> tuple[float, float]:
-        """What is taken off scaled coordinates, and the least size of a scaled box."""
+        """Return what is taken off scaled coordinates, and the least size of a scaled box."""
         if not self.aligned:
             return 0.0, 1.0
         return 0.5, 0.0 if self.formula == "mmdeploy" else -math.inf

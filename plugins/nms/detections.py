@@ -16,15 +16,13 @@ from trtbuild.shapes.feeds import Array
 
 
 def _just_below(number: float) -> float:
-    """Being above this is being at least `number`."""
+    """Return the float that a value must be above, to be at least `number`."""
     return float(np.nextafter(np.float32(number), np.float32(-np.inf)))
 
 
 @dataclass(frozen=True)
 class Detections(Operator):
-    """EfficientNMS_TRT: boxes [B,N,4] or [B,N,C,4], scores [B,N,C] and optional anchors to
-    count [B,1], boxes [B,M,4], scores [B,M] and classes [B,M], best first and padded with zeros.
-    """
+    """EfficientNMS_TRT, whose results are best first, and padded with zeros."""
 
     score_threshold: float = 0.0
     iou_threshold: float = 0.5
@@ -57,7 +55,7 @@ class Detections(Operator):
         return [(batch, 1), (batch, limit, 4), (batch, limit), (batch, limit)]
 
     def _thresholds(self) -> tuple[float, float]:
-        """On the scores as they come, and on overlap, as bounds to be above."""
+        """Return the bounds to be above, for the scores as they come and for overlap."""
         score = self.score_threshold
         if self.score_activation:
             edge = -math.inf if score <= 0 else math.inf

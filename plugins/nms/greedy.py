@@ -28,7 +28,7 @@ def from_centre(boxes: Array) -> Array:
 
 
 def overlap(box: Array, others: Array) -> Array:
-    """IoU of boxes whose corners are in order."""
+    """Return the IoU of boxes whose corners are in order."""
     sides = np.minimum(box[2:], others[:, 2:]) - np.maximum(box[:2], others[:, :2])
     with np.errstate(all="ignore"):
         shared = sides.prod(-1)
@@ -37,7 +37,7 @@ def overlap(box: Array, others: Array) -> Array:
 
 
 def suppress(boxes: Array, scores: Array, labels: Array, threshold: float, limit: int) -> list[int]:
-    """The positions of the boxes that stay, best first."""
+    """Return the positions of the boxes that stay, best first."""
     kept: list[int] = []
     open_ = np.argsort(-scores, kind="stable")
     while len(open_) and len(kept) < limit:
@@ -49,13 +49,13 @@ def suppress(boxes: Array, scores: Array, labels: Array, threshold: float, limit
 
 
 def crowd(random: np.random.Generator, *shape: int) -> Array:
-    """Boxes for examples, many of which overlap."""
+    """Return boxes for examples, many of which overlap."""
     corner = random.random((*shape, 2), np.float32) * 100
     return np.concatenate([corner, corner + random.random((*shape, 2), np.float32) * 40], -1)
 
 
 def threads(lists: int) -> int:
-    """With many lists, small blocks all run at once."""
+    """Return the block size. With many lists, small blocks all run at once."""
     return 1024 if lists <= 200 else 256
 
 
@@ -69,7 +69,7 @@ def _head(length: int, room: int) -> int:
 
 
 def workspace(lists: int, length: int, room: int) -> list[int]:
-    """For the pointers of `Work`, in order."""
+    """Return the sizes of the buffers of `Work`, in order."""
     head = _head(length, room)
     boxes = min(lists, _FEW_LISTS) * head
     pairs = boxes * head
@@ -80,7 +80,7 @@ def workspace(lists: int, length: int, room: int) -> list[int]:
 def launch(
     gpu: Launcher, given: Any, lists: int, length: int, room: int, scratch: list[int]
 ) -> None:
-    """`given` is the source's own `Lists`. A short list is listed by the block that chooses."""
+    """Launch suppression on `given`, which is the source's own `Lists`."""
     head = _head(length, room) if lists <= _FEW_LISTS else 0
     is_listed = bool(head) or length > 40 * threads(lists)
     work = struct(*scratch, length, room, head, is_listed)

@@ -14,7 +14,7 @@ from trtbuild.shapes.feeds import Array
 
 @dataclass(frozen=True)
 class Trim(Operator):
-    """(x, count) to (x[:count], count). At a model's outputs, the session does it instead."""
+    """The first `count` rows of x, and that count. At a model's outputs the session trims."""
 
     family = "nms"
     output_count = 2

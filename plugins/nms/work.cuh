@@ -5,7 +5,7 @@
 
 constexpr int LISTED_AT_ONCE = 8;
 
-// Each buffer has a stretch for each list.
+// Each buffer has a part for each list.
 struct Work {
   int *candidates, *counts;
   float4* kept_boxes;

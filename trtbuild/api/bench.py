@@ -47,7 +47,7 @@ def bench(
     plugin_libraries: Sequence[PathLike] = (),
     progress: Progress = silent,
 ) -> Benchmark:
-    """With `data`, time one sample of each of its `shapes` commonest shapes."""
+    """Time an engine at its profiles' corners, or at the `shapes` commonest shapes of `data`."""
     if is_onnx(Path(engine)):
         raise InputError(f"{engine} is a model, not an engine", hint="run `trtbuild build` first")
     with GpuSession(
@@ -88,7 +88,7 @@ def read_benchmark(path: Path) -> Benchmark:
 
 
 def against(baseline: Benchmark, result: Benchmark, allowed: float) -> list[Regression]:
-    """The median times with inputs on the device, at each shape."""
+    """Compare the median times with a baseline's, with inputs on the device."""
     if baseline.gpu != result.gpu:
         log.warning("the baseline is from %s, and this is %s", baseline.gpu, result.gpu)
     before = {Point(timing.shapes): timing.device.p50 for timing in baseline.timings}
@@ -107,7 +107,7 @@ def against(baseline: Benchmark, result: Benchmark, allowed: float) -> list[Regr
 
 
 def _commonest(session: GpuSession, data: Data, limit: int) -> list[Feed]:
-    """Holds `limit` samples. A shape that comes to the top late is given another's contents."""
+    """Return a feed for each of the commonest shapes, holding only `limit` samples."""
     counts: Counter[Point] = Counter()
     held: dict[Point, Sample] = {}
     for sample in Samples(data, session.inputs, session.shape_inputs):

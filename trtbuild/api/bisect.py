@@ -29,7 +29,7 @@ def bisect_engine(
     specialization: Specialization | None,
     history: Sequence[Point] = (),
 ) -> Mismatch | None:
-    """`history` has the shapes that the engine had been given before it failed on `feed`."""
+    """Find the first mismatch on `feed`, which failed after the shapes in `history`."""
     options, model = staging.options, normalised(staging.model)
     if choose(options.backend, find_gpu(options.device)).is_rtx and varies(recipe.profiles):
         traced = TracedEngine(staging, recipe, feed, tolerance, specialization)

@@ -123,7 +123,7 @@ def _merge(options: BuildOptions, changes: dict[str, Any]) -> BuildOptions:
 
 
 def _conflict(options: BuildOptions) -> MachineError | None:
-    """Why the engine will not run on this machine's GPU. It is raised if it has to."""
+    """Return why the engine will not run on this machine's GPU, or raise that if it must."""
     gpu, conflict = find_gpu(options.device), None
     if gpu:
         backend = choose(options.backend, gpu)
@@ -157,7 +157,7 @@ def check_files(model: Path, output: Path | None, options: BuildOptions) -> None
 
 
 def _keep_graph(graph: Path, target: Path) -> None:
-    """Nobody named the weights beside it, so they replace only the earlier graph's."""
+    """Move the graph into place. Its weights, which nobody named, replace only our own."""
     files = sorted(graph.parent.iterdir(), reverse=True)  # Its external data first.
     targets = [target.with_name(file.name) for file in files]
     for data in targets[:-1]:

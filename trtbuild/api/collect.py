@@ -72,7 +72,7 @@ class _Store:
         return earlier
 
     def keep(self, finish: Finish, is_last: bool) -> None:
-        """An interrupted run does not replace a whole file that it would not have added to."""
+        """Write a checkpoint, which replaces no file that the run would not have added to."""
         if is_last and (self._append or not self._path.exists()):
             self.write(finish)
         else:
@@ -82,7 +82,7 @@ class _Store:
             log.warning("what was collected so far is in %s", self._partial or self._path)
 
     def write(self, finish: Finish) -> Collection:
-        """The file is read again, as others may have appended to it meanwhile."""
+        """Write the range file, reading it again first, as others may have appended to it."""
         with locked(self._path) if self._append else nullcontext(), interrupts.held():
             collection = finish(self._earlier())
             collection.write(self._path)

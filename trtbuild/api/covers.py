@@ -27,7 +27,10 @@ from trtbuild.shapes.statistics import Collection
 def covers(
     source: PathLike, data: Data, *, model: PathLike | None = None, progress: Progress = silent
 ) -> Cover:
-    """`model` says which records are inputs, where neither statistics nor the samples do."""
+    """Return how far the samples lie within a range file's bounds, or an engine's.
+
+    `model` says which records are inputs, where neither statistics nor the samples do.
+    """
     path, items = Path(source), list(items_of(data))
     if path.suffix.lower() in ENGINE_SUFFIXES:
         manifest = read_manifest(path)
@@ -46,7 +49,7 @@ def covers(
 def models_profile(
     model: PathLike, collection: Collection, path: Path
 ) -> tuple[list[TensorSpec], Ranges]:
-    """The model's inputs, and their records in the range file at `path`."""
+    """Return the model's inputs, and their records in the range file at `path`."""
     from trtbuild.model.dependence import analyse
     from trtbuild.model.load import load_model
 
@@ -81,7 +84,7 @@ def _from_ranges(
 
 
 def _keys(item: object, known: Sequence[str]) -> list[str]:
-    """The names in the first sample."""
+    """Return the names in the first sample."""
     item = item.path if isinstance(item, Images) else item
     if isinstance(item, str | Path):
         file = data_files(str(item))[0]

@@ -71,7 +71,7 @@ class GraphCheck:
         return unit, checked
 
     def _first_verdict(self, unit: Unit) -> Verdict:
-        """The samples that it has no time for, or that the original cannot run, are left out."""
+        """Judge the samples that there is time for, and that the original can run."""
         verdicts: list[Verdict] = []
         try:
             self.reference.answer(0, self._deadline)
@@ -88,7 +88,7 @@ class GraphCheck:
         return joined(verdicts)
 
     def _verdicts(self, unit: Unit, share: float, *, exact: bool = False) -> Iterator[Verdict]:
-        """With `exact`, float64 is kept even where TensorRT would not keep it."""
+        """Yield each sample's verdict. With `exact`, float64 is kept throughout."""
         model = clone(unit.model)
         if not exact:
             round_float64(model.graph, float64_nodes(model.graph) if unit.is_bundle else ())

@@ -1,4 +1,4 @@
-"""`trtbuild.load`."""
+"""Open an engine, or an ONNX model, as a session."""
 
 from __future__ import annotations
 

@@ -37,7 +37,7 @@ class Recipe(Decisions):
 
     @classmethod
     def of(cls, manifest: Manifest) -> Recipe:
-        """The decisions that made that engine."""
+        """Return the decisions that made that engine."""
         tuned = {
             name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
         }

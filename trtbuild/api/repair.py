@@ -57,7 +57,7 @@ def repair(staging: StagingFolder, staged: StagedEngine) -> StagedEngine:
 def remedied(
     staging: StagingFolder, staged: StagedEngine, check: Check, hint: str
 ) -> tuple[StagedEngine, list[str]]:
-    """Return a staged that passes, and the remedies that it took."""
+    """Return an engine that passes, and the remedies that it took."""
     tuning, tried = staged.manifest.tuning, list[str]()
     specialization: Specialization | None = None
     for left in range(_ATTEMPTS, -1, -1):

@@ -74,7 +74,7 @@ def _remove_stale(folder: Path, fresh: list[str]) -> None:
 
 
 def _save(path: Path, arrays: Feed) -> None:
-    """As numpy.savez does, which however cannot take an output named `file`."""
+    """Write an .npz, which `numpy.savez` cannot do for an output named `file`."""
     with zipfile.ZipFile(path, "w") as archive:
         archive.comment = ownership.result_mark(path)
         for name, array in arrays.items():

@@ -148,7 +148,7 @@ def _collection(
 
 
 def _separate_unequal_axes(model: Model, statistics: Statistics) -> None:
-    """Exporters reuse names such as `sequence`. TensorRT would hold the model to them."""
+    """Rename axes that share a name but not their sizes, as TensorRT would hold them equal."""
     values = {value.name: value for value in model.ir.graph.inputs}
     for dim, axes in dynamic_axes(model.inputs).items():
         groups: dict[tuple[int, ...], list[tuple[str, int]]] = {}

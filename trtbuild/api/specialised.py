@@ -34,7 +34,7 @@ _LOADS = 8
 
 
 class TracedEngine:
-    """A twin of the engine that can be traced, and the sample on which the engine failed."""
+    """A traceable copy of the engine, and the sample on which the engine failed."""
 
     def __init__(
         self,
@@ -55,11 +55,11 @@ class TracedEngine:
         self._traces = Traces(staging.folder, tolerance)
 
     def passes_the_other_way(self) -> bool:
-        """With specialisation if the engine failed without, and the reverse. Ask this first."""
+        """Return whether it passes with the other specialisation. Ask this first."""
         return self._passes(self._other_way, self._traces.keep)
 
     def fails_again(self, history: Sequence[Point]) -> bool:
-        """After `history`, or else after a corner: the engine's kernel cache had a past too."""
+        """Return whether it fails again after `history`, or else after a corner."""
         corners = corner_points(self._staged.manifest.profiles)
         pasts = itertools.cycle([history, *([corner] for corner in corners)])
         for past in itertools.islice(pasts, _LOADS):
@@ -69,7 +69,7 @@ class TracedEngine:
         return False
 
     def mismatch(self, reference: Watch) -> Mismatch | None:
-        """In the run that failed."""
+        """Return the first mismatch in the run that failed."""
         if (suspect := self._traces.suspect) is None:
             return None
         assert self._staged.graph is not None

@@ -50,7 +50,7 @@ def tune(staging: StagingFolder, best: StagedEngine) -> StagedEngine:
 
 
 def _time(staging: StagingFolder, staged: StagedEngine) -> tuple[str, float]:
-    """The GPU, and microseconds for a call at the commonest shapes, weighted by their shares."""
+    """Return the GPU, and a call's microseconds, weighted over the commonest shapes."""
     manifest, options = staged.manifest, staging.options
     statistics = staged.recipe.collection and staged.recipe.collection.statistics
     counts = statistics.counts() if statistics else Counter[Point]()

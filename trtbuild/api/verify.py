@@ -148,7 +148,7 @@ def _specialises(session: Session, specialization: Specialization | None) -> boo
 
 
 def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:
-    """A real sample, cropped or repeated to fit each corner."""
+    """Yield a real sample, cropped or repeated to fit each corner."""
     seen = set()
     for number, profile in enumerate(session.manifest.profiles if session.manifest else ()):
         for corner in CORNERS:
@@ -171,7 +171,7 @@ def _from_model(path: Path, checked: Session) -> Callable[[Sample], Feed]:
 
 
 class _Stored:
-    """Expected outputs, in the order of the samples."""
+    """The expected outputs in a folder, in the order of the samples."""
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -52,7 +52,7 @@ class Backend:
 
 
 def installed(name: str) -> Backend | None:
-    """Reads the package's metadata where it has any, because importing TensorRT is slow."""
+    """Return an installed back end, from its metadata if it can: importing it is slow."""
     from importlib import metadata
 
     module = name.replace("-", "_")
@@ -67,7 +67,7 @@ def installed(name: str) -> Backend | None:
 
 
 def choose(wanted: str, gpu: Gpu | None) -> Backend:
-    """`auto` prefers TensorRT, which needs a GPU to build, to TensorRT-RTX, which does not."""
+    """Return the back end. `auto` prefers TensorRT, which unlike TensorRT-RTX needs a GPU."""
     if wanted == "auto":
         wanted = TENSORRT if installed(TENSORRT) and (gpu or not installed(RTX)) else RTX
     name = TENSORRT if wanted == TENSORRT else RTX
@@ -91,7 +91,7 @@ def choose(wanted: str, gpu: Gpu | None) -> Backend:
 def gpu_conflict(
     backend: Backend, targets: Sequence[str], gpu: Gpu, compatibility: str | None = None
 ) -> MachineError | None:
-    """Why an engine cannot run on `gpu`. `build`, `run` and `doctor` all say it in these words."""
+    """Return why an engine cannot run on `gpu`, in the words that every command uses."""
     message = f"an engine from {backend} cannot run on {gpu}"
     if gpu.capability < (7, 5) and (backend.is_rtx or backend.release >= (10, 5)):
         return MachineError(message, "it needs sm75 or later", hint="use a newer GPU")
@@ -116,7 +116,7 @@ def gpu_conflict(
 
 
 def loader_for(built_with: Backend, version_compatible: bool) -> Backend:
-    """The installed back end that can load an engine."""
+    """Return the installed back end that can load an engine."""
     hint = f"pip install {built_with.name}=={built_with.version}, or build the engine again"
     here = installed(built_with.name)
     if here is None:

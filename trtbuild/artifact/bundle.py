@@ -29,7 +29,7 @@ def member(number: int, kind: str) -> str:
 
 
 def write_bundle(file: IO[bytes], manifest: str, files: Sequence[tuple[str, bytes]]) -> None:
-    """`files` has each segment's kind and contents."""
+    """Write a bundle from its manifest, and each segment's kind and contents."""
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
         for number, (kind, data) in enumerate(files):

@@ -28,7 +28,7 @@ def digest_of(value: object) -> str:
 
 
 def of_model(digests: Mapping[str, str]) -> dict[str, str]:
-    """From the digests of its file, under "", and of its external data."""
+    """Return a model's parts, from the digests of its file, under "", and its external data."""
     parts = {f"{EXTERNAL}{name}" if name else "model file": d for name, d in digests.items()}
     return {"model": joint_digest(list(digests.values())), **parts}
 

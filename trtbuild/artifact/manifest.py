@@ -50,7 +50,7 @@ class Coverage:
 
 @dataclass(frozen=True)
 class Tuning:
-    """Microseconds for a call, as the mean over the commonest collected shapes."""
+    """A call's microseconds both ways, as the mean over the commonest collected shapes."""
 
     gpu: str
     ours: float

@@ -55,7 +55,7 @@ def read_engine(engine: Path) -> tuple[Manifest, list[bytes]]:
 
 
 def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:
-    """Each segment's file, checked against its digest."""
+    """Return each segment's file, checked against its digest."""
     if not bundle.is_bundle(engine):
         return [read_plan(engine, manifest.segments[0])]
     with bundle.opened(engine) as archive:

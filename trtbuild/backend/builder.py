@@ -34,7 +34,7 @@ _DECOMPOSABLE = "TRT_decomposable"
 
 
 class Builder(contextlib.AbstractContextManager["Builder"]):
-    """Starts TensorRT at once, so that it loads while the caller prepares the graph."""
+    """The builder process, which loads TensorRT while the caller prepares the graph."""
 
     def __init__(
         self,
@@ -108,11 +108,11 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self._call("load_plugins", libraries=list(libraries), ours=ours)
 
     def unknown_operators(self, names: Iterable[str]) -> set[str]:
-        """Those that the parser has never heard of. It may still refuse some of the others."""
+        """Return those that the parser has never heard of. It may refuse others too."""
         return set(self._call("unknown_operators", names=sorted(names)))
 
     def parse(self, model: ir.Model) -> tuple[int, str] | None:
-        """The index of the first node that TensorRT refuses (-1 for no one node), and why."""
+        """Return the index of the first node that TensorRT refuses, or -1, and why."""
         fault = self._call("parse", model=self._stage(model))
         if fault is None:
             return None
@@ -121,7 +121,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         return (names.index(name) if name and names.count(name) == 1 else index), reason
 
     def build(self, model: ir.Model, profiles: Sequence[Ranges]) -> tuple[Path, dict[str, str]]:
-        """A plan in `self.folder`, and the types of its inputs and outputs."""
+        """Build a plan in `self.folder`, and return it with its inputs' and outputs' types."""
         from trtbuild.model.structure import all_nodes, describe, parsed_name
 
         plan = self.folder / f"{next(self._numbers)}.plan"

@@ -36,7 +36,7 @@ def load_libraries(trt: Any, paths: Iterable[PathLike]) -> None:
 
 @functools.cache
 def _load(trt: Any, path: str) -> object:
-    """Older libraries register their plugins as they load. Newer ones list them when asked."""
+    """Load a library. Older ones register their plugins then; newer ones list them if asked."""
     hint = f"build it against {trt.__name__} {trt.__version__}, and check it with ldd"
     try:
         library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL)

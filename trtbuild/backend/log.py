@@ -12,7 +12,7 @@ _NOISE = ("has Int64 binding", "Thread context has not been set", "only at compi
 
 class Log:
     def __init__(self, trt: Any, emit: Callable[[int, str], None]) -> None:
-        """`emit` gets everything but errors, with a level from `logging`."""
+        """Make a logger that gives `emit` all but errors, with a level from `logging`."""
         errors = self._errors = deque[str]()
         listings = self.listings = deque[str](maxlen=1)
         """The last list of a plan's layers that the builder logged."""
@@ -33,7 +33,7 @@ class Log:
         self.logger = type("Logger", (trt.ILogger,), {"log": log})()
 
     def cause(self) -> str:
-        """The first error since the last call. The ones after it mislead."""
+        """Return the first error since the last call. The ones after it mislead."""
         first = self._errors[0] if self._errors else "TensorRT gave no reason"
         self._errors.clear()
         return first

@@ -72,7 +72,7 @@ def lower(
 
 
 def _give_outputs_makers(model: ir.Model) -> None:
-    """Some segment must make each output, even one that is a constant."""
+    """Give each constant output an Identity, as some segment must make it."""
     editor = Editor(model.graph)
     for index, value in enumerate(model.graph.outputs):
         if value.is_initializer():

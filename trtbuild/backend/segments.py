@@ -178,7 +178,7 @@ def _check_runs_on_the_host(piece: Piece, reasons: Mapping[ir.Node, str], builde
 def _share_buffers(
     pieces: Sequence[Piece], sizes: ShapeAnalysis, ranges: CutRanges
 ) -> dict[str, int]:
-    """Each cut tensor's buffer. Tensors that are never live together share one."""
+    """Return each cut tensor's buffer. Tensors that are never live together share one."""
     last_read = {value: index for index, piece in enumerate(pieces) for value in piece.inputs}
     homes: dict[str, int] = {}
     capacities: list[int] = []

@@ -27,7 +27,7 @@ def write(environment: MutableMapping[str, str], tf32: bool) -> None:
 
 
 def announce(tf32: bool) -> None:
-    """Called as a plan is loaded."""
+    """Note the TF32 setting of a plan that is being loaded."""
     global _first
     with _lock:
         if _first is None:
@@ -47,7 +47,7 @@ def in_force() -> str:
 
 @contextmanager
 def matching(tf32: bool) -> Iterator[None]:
-    """For making a context."""
+    """Set TF32 in the environment to match a plan, while its context is made."""
     with _lock:
         before = os.environ.get(VARIABLE)
         write(os.environ, tf32)

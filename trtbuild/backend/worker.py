@@ -58,7 +58,7 @@ class Worker:
         return [n for n in names if n in missing or not (n in known or parser.supports_operator(n))]
 
     def parse(self, model: str) -> tuple[int, str, str] | None:
-        """The index, name and fault of the node at which the parser stops, if it does."""
+        """Return the index, name and fault of the node at which the parser stops, if it does."""
         _network, parser = self._new_parser()
         if parser.parse_from_file(model):
             return None
@@ -110,7 +110,7 @@ class Worker:
         return {t.name: numpy_name(t.dtype) for t in tensors}
 
     def _layers(self, plan: Any) -> list[tuple[str, str]]:
-        """TensorRT-RTX may have no GPU on which to inspect a plan, but it logs the same."""
+        """Return a plan's layers, from the log for TensorRT-RTX, which may have no GPU."""
         if self._backend.is_rtx:
             return layers.from_log(self._log.listings.pop() if self._log.listings else "")
         runtime = self._trt.Runtime(self._log.logger)

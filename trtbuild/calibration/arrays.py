@@ -52,7 +52,7 @@ def read_arrays(path: str) -> Feed | Array:
 
 
 def _read_array(file: IO[bytes], size: int, path: str) -> Array:
-    """The header is checked first, since NumPy would allocate whatever it claims."""
+    """Read an array, checking its header first: NumPy would allocate whatever that claims."""
     if file.read(6) != np.lib.format.MAGIC_PREFIX:
         raise ValueError("it is no array, or holds pickled objects, which could run code")
     is_old = file.read(2)[:1] == b"\1"
@@ -68,7 +68,7 @@ def _read_array(file: IO[bytes], size: int, path: str) -> Array:
 
 
 def read_test_data_set(folder: Path, names: Sequence[str]) -> Feed:
-    """Tensors go by their names where the model has those, and else by their files' numbers."""
+    """Read tensors by their names where the model has those, or else by their files' numbers."""
     import onnx
     from google.protobuf.message import DecodeError
 

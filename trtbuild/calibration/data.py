@@ -35,14 +35,14 @@ def with_image_options(data: Data, options: ImageOptions) -> Data:
 
 
 def paths_of(data: Data) -> list[str]:
-    """The paths and globs in it. An iterator is not spent on this."""
+    """Return the paths and globs in it. An iterator is not spent on this."""
     items = listed if isinstance(listed := items_of(data), list | tuple | set) else ()
     given = (item.path if isinstance(item, Images) else item for item in items)
     return [os.fspath(path) for path in given if isinstance(path, str | os.PathLike)]
 
 
 def data_files(text: str) -> list[str]:
-    """The files that a path or glob stands for. They are all of one kind."""
+    """Return the files that a path or glob stands for. They are all of one kind."""
     match = LOADER.fullmatch(text)
     return [match[1]] if match else finding.find(text).files
 

@@ -24,7 +24,7 @@ _NO_PICTURES = {"EPS", "BUFR", "GRIB", "HDF5", "MPEG", "WMF"}
 
 @functools.cache
 def picture_formats() -> dict[str, str]:
-    """By suffix."""
+    """Return the formats that Pillow decodes, by suffix."""
     from PIL import Image
 
     known = Image.registered_extensions().items()
@@ -59,7 +59,7 @@ class Found:
 
 
 def find(text: str) -> Found:
-    """The files are all of one kind."""
+    """Return the files that a path or glob stands for, which are all of one kind."""
     matches = [text] if os.path.exists(text) else glob.glob(text, recursive=True)
     if not matches:
         raise InputError(f"no such data: {text}", hint=ACCEPTED)
@@ -81,7 +81,7 @@ def find(text: str) -> Found:
 
 
 def walk(paths: Iterable[str]) -> Found:
-    """The files among and under `paths`, through links too, with 2 sorted before 10."""
+    """Return the files among and under `paths`, through links too, with 2 sorted before 10."""
     found, files, seen = Found(), set(), set()
 
     def unreadable(error: OSError) -> None:

@@ -19,7 +19,7 @@ _channels = functools.partial(_option, read=flags.numbers, metavar="R,G,B")
 
 @dataclass(frozen=True, kw_only=True)
 class ImageOptions:
-    """For a float input, pixels go from 0 to 1 before `mean` and `std` apply."""
+    """How pictures become an input. Float pixels go from 0 to 1 before `mean` and `std`."""
 
     resize: str | None = _option(
         None, "HxW, N for the shorter side, or max:N to shrink the longer.", metavar="SIZE",

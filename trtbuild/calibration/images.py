@@ -37,7 +37,7 @@ class Pictures:
             )
 
     def batch_of(self, own: Sequence[str]) -> Array:
-        """Pictures are padded with zeros, at the bottom and the right, to the largest."""
+        """Return pictures as a batch, padded with zeros at the bottom and the right."""
         if len(own) < self.batch and "n" in self._fixed:
             log.warning("the last batch is filled up with repeats, as the model fixes its size")
             own = [own[index % len(own)] for index in range(self.batch)]
@@ -93,7 +93,7 @@ def _check_size(width: int, height: int, what: str) -> None:
 
 
 def open_picture(path: str, mode: str) -> Image.Image:
-    """As a viewer shows it: upright, and with white behind what is transparent."""
+    """Open a picture as a viewer shows it: upright, with white behind what is transparent."""
     try:
         with (
             warnings.catch_warnings(action="ignore"),

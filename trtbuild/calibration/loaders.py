@@ -16,7 +16,7 @@ _END = object()
 
 
 class Loader:
-    """`path:function`, where the function takes nothing and yields samples."""
+    """A Python loader, `path:function`, whose function takes nothing and yields samples."""
 
     def __init__(self, path: Path, function: str) -> None:
         if not path.is_file():

@@ -34,6 +34,6 @@ class Picks:
             self._largest = own if is_largest else self._largest
 
     def samples(self) -> list[Sample]:
-        """The smallest first."""
+        """Return the samples, the smallest first."""
         chosen = dict.fromkeys(filter(None, (self._smallest, self._largest, *self._first)))
         return sorted(list(chosen)[:_MOST], key=_volume)

@@ -22,7 +22,7 @@ class Observation:
 
 
 class Probe:
-    """Watches the inputs and node outputs of the main graph."""
+    """A model that also gives the shapes and magnitudes of its main graph's tensors."""
 
     def __init__(self, original: ir.Model, jobs: int = 1) -> None:
         model = clone(original)

@@ -107,7 +107,7 @@ def observe(
 
 
 class _Runs:
-    """ONNX Runtime lets go of the interpreter as it runs, so threads use several cores."""
+    """Threads that run samples on several cores, as ONNX Runtime releases the GIL."""
 
     def __init__(self, model: Model, jobs: int) -> None:
         self._model, self._jobs = model, jobs
@@ -142,7 +142,7 @@ class _Runs:
         return seen, ticket
 
     def _made_up(self, point: Point) -> Observation:
-        """Made-up data says nothing of magnitudes, or of sizes that depend on the data."""
+        """Observe made-up data, which tells no magnitude, and no size that depends on data."""
         try:
             shapes = self._probe.observe(synthesise(self._model.inputs, point)).shapes
         except RunError as error:

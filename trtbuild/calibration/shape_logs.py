@@ -32,7 +32,7 @@ Row = dict[str, str]
 def read_log(
     path: Path, inputs: Sequence[TensorSpec], shape_inputs: Collection[str]
 ) -> Iterator[Logged]:
-    """An input may be left out if its shape is fixed, or follows from the others'."""
+    """Yield a log's rows. An input may be left out if its shape is fixed, or follows."""
     names, ignored = [spec.name for spec in inputs], set[str]()
 
     @functools.lru_cache(1 << 16)
@@ -78,7 +78,7 @@ def _bytes(spec: TensorSpec) -> int:
 
 
 def column(heading: str, names: Sequence[str]) -> str | None:
-    """The input that a heading names, or "" for the count."""
+    """Return the input that a heading names, or "" for the count."""
     if heading in names:
         return heading
     alike = [name for name in names if name.casefold() == heading.strip().casefold()]
@@ -157,7 +157,7 @@ def _table(
 
 
 def _cells(path: Path, number: int, line: str, separator: str) -> list[str]:
-    """A shape in brackets is one cell, even with no quotes around it."""
+    """Split a line into cells. A shape in brackets is one, even with no quotes around it."""
     try:
         parts = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     except csv.Error as error:

@@ -28,7 +28,7 @@ _Pending = Callable[[], Sample]
 
 
 class _Files(list[str]):
-    """Data files of one kind."""
+    """A list of data files of one kind."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class _Part:
 
 
 class Samples:
-    """Checked samples for a model. Paths are resolved at once, and read only when reached."""
+    """A model's checked samples. Paths are resolved at once, and read only when reached."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class Samples:
         *,
         shard: tuple[int, int] = (0, 1),
     ) -> None:
-        """`shard` (i, n) takes every n-th sample from the i-th on."""
+        """Take the samples of `data`, or with `shard` (i, n), every n-th from the i-th on."""
         self._inputs, self._shape_inputs, self._shard = inputs, shape_inputs, shard
         items = items_of(data)
         self._parts: Iterable[_Part] = itertools.starmap(self._part, _grouped(items))
@@ -78,7 +78,7 @@ class Samples:
         return self._later(source, lambda: raw)
 
     def _read(self, file: str) -> Feed | Array:
-        """`numpy.savez(file, a, b)` numbers its arrays, which then go to the inputs in order."""
+        """Read a file. Arrays that `numpy.savez` numbered go to the inputs in order."""
         arrays, names = read_arrays(file), [spec.name for spec in self._inputs]
         numbered = [f"arr_{number}" for number in range(len(names))]
         if not isinstance(arrays, dict) or arrays.keys() != set(numbered) or "arr_0" in names:
@@ -117,8 +117,9 @@ class Samples:
 
 
 def _grouped(items: Iterable[Item]) -> Iterator[tuple[int, object, ImageOptions]]:
-    """Yield each item's number, itself and its options. Paths become lists of their files, and a
-    run of single pictures or tensors, as from a glob that the shell expanded, becomes one list.
+    """Yield each item's number, itself and its options, with paths as lists of their files.
+
+    A run of single pictures or tensors, as from a glob that the shell expanded, is one list.
     """
 
     def resolved() -> Iterator[tuple[object, tuple[int, Any, ImageOptions]]]:

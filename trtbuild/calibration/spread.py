@@ -11,7 +11,7 @@ from trtbuild.calibration.sample import Sample
 
 
 class Spread:
-    """Keeps every n-th sample, and doubles n whenever more than `limit` are held."""
+    """An even spread of samples: every n-th, with n doubled whenever `limit` is passed."""
 
     def __init__(self, folder: Path, limit: int) -> None:
         self._folder = folder

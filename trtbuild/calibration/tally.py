@@ -18,7 +18,7 @@ log = logging.getLogger(__name__)
 
 
 class Tally:
-    """Memory grows with the number of distinct points, not with the number of samples."""
+    """The ranges so far, in memory that grows with the distinct points, not the samples."""
 
     def __init__(self) -> None:
         self.counts: Counter[Point] = Counter()
@@ -33,7 +33,7 @@ class Tally:
         return bool(self._examples)
 
     def add(self, point: Point, seen: Observation, ticket: int) -> None:
-        """Of the samples at one point, the lowest `ticket` gives opt, whatever their order."""
+        """Add a sample. Of those at one point, the lowest `ticket` gives opt."""
         for name, shape in seen.shapes.items():
             values = Range.exactly(point.values[name]) if name in point.values else None
             known = self._ranges.get(name)
@@ -59,10 +59,10 @@ class Tally:
     def finish(
         self, digest: str, earlier: Collection | None, probe: Callable[[Point], Observation]
     ) -> Collection:
-        """`probe` gives the shapes at an opt that only the earlier collection has met."""
-        twin = copy.copy(self)
-        vars(twin).update({name: copy.copy(part) for name, part in vars(self).items()})
-        return twin._finish(digest, earlier, probe)
+        """Return the collection. `probe` gives shapes at an opt that only `earlier` met."""
+        snapshot = copy.copy(self)
+        vars(snapshot).update({name: copy.copy(part) for name, part in vars(self).items()})
+        return snapshot._finish(digest, earlier, probe)
 
     def _finish(
         self, digest: str, earlier: Collection | None, probe: Callable[[Point], Observation]

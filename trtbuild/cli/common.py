@@ -48,7 +48,7 @@ def session_options(command: F) -> F:
 
 
 class Size(click.ParamType[int]):
-    """Bytes, from `512M` or `2GiB`. A bare number is in MiB, as in trtexec."""
+    """A size in bytes, from `512M` or `2GiB`. A bare number is in MiB, as in trtexec."""
 
     name = "size"
 
@@ -62,7 +62,7 @@ class Size(click.ParamType[int]):
 
 
 class Sectioned(click.Command):
-    """Lists its options under the headings that `section` gives them."""
+    """A command that lists its options under their sections' headings."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         sections: dict[str, list[tuple[str, str]]] = {}
@@ -121,7 +121,7 @@ image_options: Callable[[Any], Any] = options_of(ImageOptions)
 
 
 def samples(data: Sequence[str], options: dict[str, Any]) -> Data:
-    """Takes the options for pictures out of `options`."""
+    """Return the data with its options for pictures, which are taken out of `options`."""
     given = {name: options.pop(name) for name in vars(ImageOptions())}
     return with_image_options(data, ImageOptions(**given))
 
@@ -142,7 +142,7 @@ def check_reports(paths: Iterable[Path | None], *inputs: Any, data: Sequence[str
 def reporter(
     title: str, options: dict[str, Any], *inputs: Any, data: Sequence[str] = ()
 ) -> Callable[[Sequence[Outcome]], None]:
-    """Takes --junit and --markdown out of `options`, and refuses at once to overwrite an input."""
+    """Return a writer for --junit and --markdown, which are checked and taken from `options`."""
     from trtbuild.files import write_bytes
     from trtbuild.project import reports
 

@@ -24,7 +24,7 @@ _BARS = 32
 
 
 def table(rows: Iterable[Sequence[object]], indent: str = "") -> str:
-    """Aligned columns. Cells are never wrapped, cut, or read as markup or control codes."""
+    """Return aligned columns. Cells are never wrapped, cut, or read as markup or codes."""
     cells = [[printable(str(cell)) for cell in row] for row in rows]
     widths = [max(map(cell_len, column)) for column in zip(*cells, strict=True)]
     lines = (

@@ -48,7 +48,7 @@ def _drop_identities(graph: ir.Graph) -> None:
 
 
 def _forget_declared_shapes(graph: ir.Graph) -> None:
-    """Exporters leave the traced sizes on tensors that are dynamic. Only inputs are believed."""
+    """Forget all shapes but the inputs': exporters leave traced sizes on dynamic tensors."""
     for node in all_nodes(graph):
         if not node.domain:
             for value in node.outputs:
@@ -56,7 +56,7 @@ def _forget_declared_shapes(graph: ir.Graph) -> None:
 
 
 def raise_opset(model: ir.Model, version: int) -> ir.Model:
-    """An equivalent model with at least that version of ONNX's operators, under the same names."""
+    """Return an equivalent model with at least that opset, and with the same names."""
     if model.opset_imports.get("", version) >= version:
         return model
     try:

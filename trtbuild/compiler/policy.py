@@ -10,7 +10,7 @@ import onnx_ir as ir
 
 @dataclass(frozen=True)
 class Region:
-    """Part of a graph that a fusion has found."""
+    """A part of a graph that a fusion has found."""
 
     node: ir.Node
     """The node that reports know it by."""

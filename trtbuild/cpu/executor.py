@@ -24,7 +24,7 @@ Part = Callable[[Mapping[str, Array], float | None], Feed]
 
 class Executor:
     def __init__(self, model: ir.Model, *, literal: bool = False, jobs: int = 1) -> None:
-        """With `literal`, ONNX Runtime neither fuses nor reorders nodes. `model` is not changed."""
+        """Load a copy. With `literal`, ONNX Runtime neither fuses nor reorders nodes."""
         is_reduced, is_plain = reduced_types(model.graph), not any(map(operator_of, model.graph))
         if is_reduced or not is_plain:
             model = clone(model)
@@ -47,7 +47,7 @@ class Executor:
 
 
 def _split(model: ir.Model, start: Callable[[ir.Model], OrtSession]) -> list[Part]:
-    """Each node runs in the first session that comes after all the operators that it needs."""
+    """Split a model, with each node in the first session after the operators that it needs."""
     depths: dict[ir.Value, int] = {}
     stages: dict[int, list[ir.Node]] = {0: []}
     for node in model.graph:

@@ -36,7 +36,7 @@ class UnrunnableError(InputError):
 
 class OrtSession:
     def __init__(self, model: ir.Model, *, literal: bool, jobs: int = 1) -> None:
-        """With `literal`, each node runs as written and in the order written.
+        """Load a model. With `literal`, each node runs as written and in that order.
 
         `jobs` is how many threads will call `run` at once, and so share the cores.
         """
@@ -101,7 +101,7 @@ class OrtSession:
 
 
 def _with_wide_ends(original: ir.Model) -> ir.Model:
-    """ONNX Runtime exchanges no BF16 arrays, and FP32 holds them exactly."""
+    """Return a model with FP32 ends, as ONNX Runtime exchanges no BF16 arrays."""
     model = clone(original)
     graph, editor = model.graph, Editor(model.graph)
     for index, value in enumerate(graph.outputs):

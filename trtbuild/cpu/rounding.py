@@ -20,7 +20,7 @@ _EXACT = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "Shape"
 
 
 def reduced_types(graph: ir.Graph) -> set[ir.DataType]:
-    """Which of FP16 and BF16 the graph uses."""
+    """Return which of FP16 and BF16 the graph uses."""
     used: set[int | None] = {value.dtype for value in graph.inputs}
     for node in all_nodes(graph):
         used.update(value.dtype for value in node.inputs if value is not None)
@@ -58,7 +58,7 @@ def round_float64(graph: ir.Graph, exact: Collection[ir.Node]) -> None:
 
 
 def _is_plain(node: ir.Node) -> bool:
-    """Whether the types of the node's outputs follow from those of its tensor inputs."""
+    """Return whether the types of its outputs follow from those of its tensor inputs."""
     values = [value for value in (*node.inputs, *node.outputs) if value is not None and value.name]
     typed_by_attribute = "dtype" in node.attributes or "output_dtype" in node.attributes
     return not typed_by_attribute and all(isinstance(v.type, ir.TensorType) for v in values)

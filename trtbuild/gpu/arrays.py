@@ -41,7 +41,7 @@ class DeviceArray:
 
     @classmethod
     def upload(cls, array: Array) -> DeviceArray:
-        """A copy in the current context, complete on return."""
+        """Return a copy in the current context, complete on return."""
         array, buffer = np.asarray(array, order="C"), Buffer(array.nbytes)
         if array.nbytes:
             check(cu.cuMemcpyHtoD(buffer.pointer, array.ctypes.data, array.nbytes))

@@ -17,7 +17,7 @@ __all__ = ["Buffer", "Context", "Graph", "PinnedBuffer", "Stream", "Timer", "che
 
 
 def check(result: tuple[Any, ...]) -> Any:
-    """The value that a driver call returned, if it succeeded."""
+    """Return the value that a driver call returned, if it succeeded."""
     if result[0]:
         name = result[0].name
         hint = "run `trtbuild doctor`"
@@ -73,13 +73,13 @@ class PinnedBuffer:
         self._bytes = (ctypes.c_byte * self.size).from_address(self.pointer)
 
     def view(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
-        """Valid only while this buffer lives."""
+        """Return an array over it, which is valid only while this buffer lives."""
         return np.ndarray(shape, dtype, memoryview(self._bytes))
 
 
 class Stream:
     def __init__(self, borrowed: int | None = None, *, blocking: bool = True) -> None:
-        """A blocking stream is ordered with the default stream, which PyTorch and CuPy use."""
+        """Make a stream. A blocking one is ordered with the default, which PyTorch uses."""
         if borrowed is None:
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING if not blocking else 0
             self.handle = int(check(cu.cuStreamCreate(int(flags))))
@@ -91,7 +91,7 @@ class Stream:
         _own(self, cu.cuEventDestroy, self._event)
 
     def copy(self, target: int, source: int, size: int) -> None:
-        """Between device or pinned addresses, in either direction."""
+        """Copy between device or pinned addresses, in either direction."""
         if size:
             check(cu.cuMemcpyAsync(target, source, size, self.native))
 
@@ -132,7 +132,7 @@ class Graph:
 
 
 class Timer:
-    """Times work on the GPU's own clock."""
+    """A timer on the GPU's own clock."""
 
     def __init__(self) -> None:
         self._events = [check(cu.cuEventCreate(0)) for _ in range(2)]

@@ -59,7 +59,7 @@ class Dependence:
 
 
 def shape_operands(node: ir.Node) -> list[ir.Value]:
-    """The inputs whose contents decide the shapes of the node's outputs."""
+    """Return the inputs whose contents decide the shapes of the node's outputs."""
     indices: Sequence[int] = _SHAPE_OPERANDS.get(op(node), ())
     if operator := operator_of(node):
         indices = operator.shape_inputs(len(node.inputs))
@@ -75,7 +75,7 @@ def has_scan_outputs(loop: ir.Node) -> bool:
 
 
 def is_counted(loop: ir.Node) -> bool:
-    """Whether only its trip count can end it."""
+    """Return whether only its trip count can end it."""
 
     def origin(value: ir.Value | None) -> ir.Value | None:
         while value and (node := value.producer()) and op(node) in ("Identity", "Cast"):
@@ -96,7 +96,7 @@ def reads_contents(node: ir.Node) -> bool:
 
 
 def made_from_data(graph: ir.Graph) -> set[ir.Value]:
-    """The inputs, and the tensors that depend on more than their shapes."""
+    """Return the inputs, and the tensors that depend on more than their shapes."""
     live = set(graph.inputs)
     for node in graph:
         if reads_contents(node) and not live.isdisjoint(reads(node)):
@@ -105,7 +105,7 @@ def made_from_data(graph: ir.Graph) -> set[ir.Value]:
 
 
 def is_sized_by_data(node: ir.Node) -> bool:
-    """Unknown operators from other domains are assumed to be."""
+    """Return whether its shapes depend on data, as an unknown operator's are taken to."""
     if operator := operator_of(node):
         return bool(operator.counted)
     return op(node) in _SIZED_BY_DATA or bool(node.domain)
@@ -131,7 +131,7 @@ def analyse(graph: ir.Graph) -> Dependence:
 
 
 def sized_by_data(graph: ir.Graph) -> set[str]:
-    """The tensors whose shapes may depend on the data."""
+    """Return the tensors whose shapes may depend on the data."""
     dependence = analyse(graph)
     data = {value for value in graph.inputs if value.name not in dependence.shape_inputs}
     found: set[ir.Value] = set()
@@ -148,7 +148,7 @@ def sized_by_data(graph: ir.Graph) -> set[str]:
 
 
 def detection_outputs(graph: ir.Graph) -> list[str]:
-    """The outputs that come after NMS."""
+    """Return the outputs that come after NMS."""
     chosen: set[ir.Value] = set()
     for node in graph:
         inside = [(op(inner), operator_of(inner)) for inner in all_nodes([node])]

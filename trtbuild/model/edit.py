@@ -13,7 +13,7 @@ from trtbuild.model.structure import all_nodes, name_of, reads
 
 
 class Editor:
-    """Makes values whose names are unique in a graph and all of its subgraphs."""
+    """A maker of values whose names are unique in a graph and all of its subgraphs."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self.graph = graph
@@ -31,7 +31,7 @@ class Editor:
         return name
 
     def constant(self, contents: Any, stem: str = "constant") -> ir.Value:
-        """A new initializer, from a tensor, an array or a list of ints."""
+        """Return a new initializer, from a tensor, an array or a list of ints."""
         is_tensor = isinstance(contents, ir.TensorProtocol)
         tensor = contents if is_tensor else ir.Tensor(np.asarray(contents))
         value = ir.Value(
@@ -53,7 +53,7 @@ class Editor:
         domain: str = "",
         **attributes: Any,
     ) -> ir.Node:
-        """A node that is in no graph yet."""
+        """Return a node that is in no graph yet."""
         values = [ir.Value(name=self.name(stem)) for _ in range(outputs)]
         return ir.node(
             op_type, inputs, attributes, domain=domain, outputs=values, name=values[0].name
@@ -121,7 +121,7 @@ def expose(graph: ir.Graph, names: Iterable[str]) -> None:
 
 
 def extract(model: ir.Model, nodes: Sequence[ir.Node], outputs: Iterable[ir.Value]) -> ir.Model:
-    """A model of copies of `nodes`. What they read from elsewhere becomes inputs and initializers.
+    """Return a model of copies of `nodes`, with inputs for what they read from elsewhere.
 
     Weights are shared with `model`, not copied.
     """

@@ -15,7 +15,7 @@ from trtbuild.plugins.spec import Operator
 
 
 class Emitter:
-    """Puts nodes just before `anchor`. Arrays and lists become constants.
+    """A maker of nodes just before `anchor`. Arrays and lists become constants.
 
     The helpers use only operators that are spelt alike in opset 11 and all later ones.
     """
@@ -41,7 +41,7 @@ class Emitter:
         return node.outputs
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """The result is taken to have the first input's type, until types are inferred."""
+        """Emit a node, whose result has its input's type until types are inferred."""
         values = [*map(self.value, inputs)]
         (result,) = self.many(op_type, 1, *values, **attributes)
         if op_type in _SAME_TYPE and (dtype := values[op_type == "Where"].dtype):
@@ -73,7 +73,7 @@ class Emitter:
         return self("Slice", value, [start], [end], [axis])
 
     def length(self, value: ir.Value, axis: int) -> ir.Value:
-        """A scalar."""
+        """Emit the length of an axis, as a scalar."""
         return self("Gather", self("Shape", value), axis)
 
     def positions(self, value: ir.Value, axis: int) -> ir.Value:

@@ -42,12 +42,12 @@ class Model:
 
     @functools.cached_property
     def digest(self) -> str:
-        """SHA-256 of the file, or of the digests of it and its external data if it has any."""
+        """The SHA-256 of the file, or of the digests of it and any external data."""
         return joint_digest(list(self.digests.values()))
 
     @functools.cached_property
     def digests(self) -> dict[str, str]:
-        """Of the file, under "", and then of its external data."""
+        """The digests of the file, under "", and then of its external data."""
         return {
             name: file_digest(path) for name, path in {"": self.path, **self.data_files}.items()
         }

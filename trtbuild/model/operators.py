@@ -20,7 +20,7 @@ def is_ours(node: ir.Node) -> bool:
 
 
 def operator_of(node: ir.Node | None) -> Operator | None:
-    """The operator of ours that a node is, or that can stand in for it."""
+    """Return the operator of ours that a node is, or that can stand in for it."""
     if node is None or not (is_ours(node) or node.op_type in catalogue.stand_ins()):
         return None
     attributes = {k: a.value for k, a in node.attributes.items() if k not in _FOR_THE_PARSER}
@@ -30,13 +30,13 @@ def operator_of(node: ir.Node | None) -> Operator | None:
 
 
 def data_inputs(node: ir.Node, operator: Operator) -> list[ir.Value]:
-    """All but the shape inputs."""
+    """Return all of a node's inputs but its shape inputs."""
     inputs = [value for value in node.inputs if value is not None]
     return inputs[: len(inputs) - operator.shape_input_count]
 
 
 def set_output_types(node: ir.Node, operator: Operator) -> bool:
-    """Returns whether that told anything new."""
+    """Type a node's outputs, and return whether that told anything new."""
     inputs = [value.dtype for value in data_inputs(node, operator)]
     if None in inputs:
         return False
@@ -49,7 +49,7 @@ def set_output_types(node: ir.Node, operator: Operator) -> bool:
 
 
 def make_node(editor: Editor, operator: Operator, inputs: Sequence[ir.Value], stem: str) -> ir.Node:
-    """A node that is in no graph yet, with what TensorRT's parser needs to find the plugin."""
+    """Return a node, in no graph yet, with what TensorRT's parser needs to find the plugin."""
     attributes = operator.attributes() | {"plugin_version": VERSION, "plugin_namespace": DOMAIN}
     if indices := list(operator.shape_inputs(len(inputs))):
         attributes[_SHAPE_INPUTS] = indices

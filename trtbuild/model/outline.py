@@ -15,7 +15,7 @@ EXTERNAL_KEY = b"\x0a\x08location"
 
 @functools.cache
 def _model_class() -> Any:
-    """The few fields of onnx.proto that are needed, by their numbers."""
+    """Return the few fields of onnx.proto that are needed, by their numbers."""
     file = descriptor_pb2.FileDescriptorProto(name="trtbuild_outline.proto", package="outline")
     for name, fields in {
         "Value": [("name", 1, "")],
@@ -36,7 +36,7 @@ def _model_class() -> Any:
 
 
 def outline(path: Path) -> tuple[dict[str, str], list[str]]:
-    """The digests are as `Model.digests` has them. Anything unusual goes to the full loader."""
+    """Return `Model.digests` and the inputs' names, using the full loader only if need be."""
     try:
         data = path.read_bytes() if path.stat().st_size < 2**31 else b""
         (graph,) = _model_class().FromString(data).graph

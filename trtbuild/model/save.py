@@ -23,7 +23,7 @@ Placement = Callable[[ir.Value, ir.TensorProtocol], tuple[str, int] | None]
 
 
 def skeleton(model: ir.Model, place: Placement = lambda value, tensor: ("-", 0)) -> onnx.ModelProto:
-    """The model with the main graph's large weights as references to external data."""
+    """Return the model with the main graph's large weights as references to external data."""
     originals = {}
     try:
         for name, value in model.graph.initializers.items():

@@ -14,7 +14,7 @@ from trtbuild import limits
 
 
 def standardise(model: onnx.ModelProto, path: Path) -> None:
-    """The default domain becomes the empty string, and sparse weights become dense."""
+    """Make the default domain the empty string, and sparse weights dense."""
     holders: list[onnx.ModelProto | onnx.FunctionProto] = [model, *model.functions]
     for holder in holders:
         versions = {_domain(entry.domain): entry.version for entry in holder.opset_import}
@@ -48,7 +48,7 @@ def _nodes(nodes: Iterable[onnx.NodeProto], path: Path) -> None:
 
 
 def _dense(sparse: onnx.SparseTensorProto, path: Path) -> onnx.TensorProto:
-    """Its indices are flat, or else a row of coordinates for each value."""
+    """Return a sparse tensor as a dense one. Its indices are flat, or rows of coordinates."""
     name, parts = sparse.values.name, (sparse.values, sparse.indices)
     if any(part.data_location == part.EXTERNAL for part in parts):
         raise ValueError(f"the sparse weight {name} is in another file; save it in the model")

@@ -18,7 +18,7 @@ def name_of(value: ir.Value) -> str:
 
 
 def collected_as(value: ir.Value) -> list[str]:
-    """The tensors of the original model whose magnitudes this one has."""
+    """Return the tensors of the original model whose magnitudes this one has."""
     names: list[str] = value.meta.get(_COLLECTED_AS, [name_of(value)])
     return names
 
@@ -28,12 +28,12 @@ def stand_for(value: ir.Value, originals: Iterable[ir.Value]) -> None:
 
 
 def is_named(values: Iterable[ir.Value], names: Collection[str]) -> bool:
-    """Whether any of them is, or stands for, one of those tensors."""
+    """Return whether any of them is, or stands for, one of those tensors."""
     return any(name in names for value in values for name in collected_as(value))
 
 
 def op(node: ir.Node | None) -> str:
-    """The operator's name, with its domain unless it is ONNX's own."""
+    """Return the operator's name, with its domain unless it is ONNX's own."""
     if node is None:
         return ""
     return f"{node.domain}.{node.op_type}" if node.domain else node.op_type
@@ -44,12 +44,12 @@ def describe(node: ir.Node) -> str:
 
 
 def label(node: ir.Node) -> str:
-    """Its name in a manifest."""
+    """Return a node's name in a manifest."""
     return node.name or name_of(node.outputs[0])
 
 
 def parsed_name(node: ir.Node) -> str:
-    """What TensorRT's parser calls it."""
+    """Return what TensorRT's parser calls it."""
     return node.name or f"node_of_{node.outputs[0].name}"
 
 
@@ -58,7 +58,7 @@ def input_at(node: ir.Node, index: int) -> ir.Value | None:
 
 
 def constant(value: ir.Value | None) -> Array | None:
-    """The contents of an initializer or of a Constant's output."""
+    """Return the contents of an initializer or of a Constant's output."""
     tensor = None if value is None else ir.convenience.get_const_tensor(value)
     return None if tensor is None else np.asarray(tensor.numpy())
 
@@ -69,7 +69,7 @@ def subgraphs(node: ir.Node) -> list[ir.Graph]:
 
 
 def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
-    """The nodes of a graph and of its subgraphs."""
+    """Yield the nodes of a graph and of its subgraphs."""
     for node in graph:
         yield node
         for inner in subgraphs(node):
@@ -77,7 +77,7 @@ def all_nodes(graph: Iterable[ir.Node]) -> Iterator[ir.Node]:
 
 
 def reads(node: ir.Node) -> list[ir.Value]:
-    """A node's inputs, and the outer values that its subgraphs use."""
+    """Return a node's inputs, and the outer values that its subgraphs use."""
     found = [value for value in node.inputs if value is not None]
     for graph in subgraphs(node):
         used = [value for inner in graph for value in reads(inner)] + list(graph.outputs)
@@ -86,7 +86,7 @@ def reads(node: ir.Node) -> list[ir.Value]:
 
 
 def ancestors(values: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -> set[ir.Value]:
-    """`values`, and all that they are computed from by way of nodes that `through` accepts."""
+    """Return `values`, and what they are made from by way of nodes that `through` accepts."""
     seen = set(values)
     pending = list(seen)
     while pending:

@@ -59,7 +59,7 @@ def _from_bytes(data: Array, like: ir.TensorProtocol) -> ir.TensorProtocol:
 
 
 def _locate(model: Path, location: str) -> Path:
-    """The file must be in the model's folder, or in the folder that the model links into.
+    """Return a data file, which must be in the model's folder or the one that it links into.
 
     The second is how a model hub's cache keeps a model and its data.
     """

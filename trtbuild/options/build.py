@@ -61,7 +61,7 @@ _DATA = {"repeats": True, "path": "input", "metavar": "DATA", "recorded": None}
 
 @dataclass(frozen=True, kw_only=True)
 class BuildOptions(BuilderSettings, ImageOptions):
-    """`trtbuild build`'s long options. Shapes come from `ranges`, `data` or the three `_shapes`."""
+    """The long options of `trtbuild build`. Shapes come from `ranges`, `data` or `*_shapes`."""
 
     ranges: PathLike | None = shapes(None, "A range file, from `collect` or Paddle.", path="input")
     data: Data | None = shapes(None, "Collect from these samples.", **_DATA)
@@ -189,12 +189,12 @@ class BuildOptions(BuilderSettings, ImageOptions):
         return int(match[1] or 1), int(match[2])
 
     def samples(self, instead: Data | None = None) -> Data | None:
-        """`instead` or else `data`, with the options for pictures."""
+        """Return `instead` or else `data`, with the options for pictures."""
         data = self.data if instead is None else instead
         return None if data is None else with_image_options(data, self)
 
     def families(self) -> frozenset[str] | None:
-        """The operators of ours that are asked for. None is `auto`."""
+        """Return the operators of ours that are asked for. None is `auto`."""
         given = self.plugins.split(",") if isinstance(self.plugins, str) else self.plugins
         names = [name.strip().lower() for name in given]
         words = {"auto": None, "none": frozenset[str](), "all": frozenset(FUSIONS)}
@@ -213,7 +213,7 @@ class BuildOptions(BuilderSettings, ImageOptions):
         return [each for each in settings if each is not None] if self.append_nms else None
 
     def given_shapes(self) -> list[dict[Corner, dict[str, Shape]]]:
-        """For each profile given by hand."""
+        """Return the shapes of each profile that is given by hand."""
         first = {c: shapes for c in CORNERS if (shapes := getattr(self, f"{c}_shapes")) is not None}
         return [
             {

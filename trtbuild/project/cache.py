@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 KINDS = ("engines", "timing", "kernels", "tiles", "runtime")
 ABANDONED_SECONDS = 3600
-"""A staged that is this old was left by a process that was killed."""
+"""A staged file that is this old was left by a process that was killed."""
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Cache:
 
     @contextlib.contextmanager
     def claim(self, key: str) -> Iterator[None]:
-        """Others who want that engine wait, and then find it here."""
+        """Lock a key, so that others who want that engine wait, and then find it here."""
         with contextlib.ExitStack() as stack:
             with contextlib.suppress(
                 TrtbuildError

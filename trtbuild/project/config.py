@@ -59,7 +59,7 @@ _PATHS = {"model": "input", "output": "output"} | {k: f.path for k, (_, f) in _F
 
 
 def _read_table(table: Any, readers: dict[str, flags.Reader], where: str) -> dict[str, Any]:
-    """Keys may be in any letter case, and have underscores for dashes."""
+    """Read a table, whose keys may be in any letter case, with underscores for dashes."""
     if not isinstance(table, dict):
         raise InputError(f"{where} is not a table", hint="see docs/ci.md")
     found = {}
@@ -167,7 +167,7 @@ def _expand(
 
 
 def _filled(path: str, words: dict[str, str], axes: Sequence[str]) -> str:
-    """An axis of the matrix that the path does not place goes before its suffix."""
+    """Fill a path in. An axis of the matrix that it does not place goes before its suffix."""
     stem, suffix = os.path.splitext(path)
     path = stem + "".join(f"-{{{axis}}}" for axis in axes if f"{{{axis}}}" not in path) + suffix
     for word, value in words.items():

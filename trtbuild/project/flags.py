@@ -14,7 +14,7 @@ from trtbuild.shapes.statistics import Collection
 
 
 def flags_for(tool: str, path: Path, record: object, model: Path | None) -> str:
-    """Quoted for a shell. A shape tensor gives its contents, as both tools expect."""
+    """Return a tool's flags, quoted for a shell. A shape tensor gives its contents."""
     words, (profiles, is_static) = [], _profiles(path, record, model)
     if is_static and tool == "trtexec":  # It refuses shapes for such a model.
         return ""
@@ -35,7 +35,7 @@ def flags_for(tool: str, path: Path, record: object, model: Path | None) -> str:
 
 
 def _profiles(path: Path, record: object, model: Path | None) -> tuple[list[Ranges], bool]:
-    """And whether the model is known to be static."""
+    """Return the profiles, and whether the model is known to be static."""
     if isinstance(record, Manifest):
         return record.profiles, _is_static(record.inputs, record.profiles[0])
     if not isinstance(record, Collection):

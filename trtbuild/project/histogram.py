@@ -10,7 +10,7 @@ _WIDTH, _LEFT, _RIGHT, _FLOOR, _TOP, _LANE = 460, 44, 14, 110, 10, 13
 
 
 def histogram(sizes: Mapping[int, int], profiles: Sequence[tuple[int, int, int]]) -> str:
-    """Each profile is a line from its min to its max, with a dot at its opt."""
+    """Draw the sizes as SVG, with each profile as a line from min to max, dotted at opt."""
     bins = binned(sizes, 48) if sizes else []
     half = (bins[1][0] - bins[0][0]) / 2 if bins[1:] else 0.5
     marks = sorted(

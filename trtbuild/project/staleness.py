@@ -1,4 +1,4 @@
-"""Whether an engine is what its entry would build, judged by content alone."""
+"""Judge, by content alone, whether an engine is what its entry would build."""
 
 from __future__ import annotations
 
@@ -49,7 +49,7 @@ class Assessment:
 
 
 def assess(entry: Entry, *, to_build: bool) -> Assessment:
-    """Unless `to_build`, a back end and target that the entry leaves open are the manifest's."""
+    """Return what changed. Unless `to_build`, an open back end or target is the manifest's."""
     with ThreadPoolExecutor(1) as pool:
         hashing = pool.submit(file_digest, entry.model) if entry.output.exists() else None
         try:
@@ -96,7 +96,7 @@ def _read(engine: Path) -> Manifest:
 
 
 def _model(path: Path, own: str, manifest: Manifest | None) -> tuple[dict[str, str], list[str]]:
-    """Its files' digests and its inputs. The file is parsed only if the manifest is of another."""
+    """Return its digests and inputs, parsing it only if the manifest is of another model."""
     if manifest and manifest.fingerprint.get("model file") == own:
         prefix = fingerprint.EXTERNAL
         names = [

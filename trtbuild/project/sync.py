@@ -45,7 +45,7 @@ def sync(
     jobs: int = 1,
     force: bool = False,
 ) -> list[Result]:
-    """One engine's failure is its result, and the others go on. `check` writes nothing."""
+    """Bring each engine up to date, going on past a failure. `check` writes nothing."""
     stop = threading.Event()
 
     def progress(phase: str, done: int, total: int | None) -> None:

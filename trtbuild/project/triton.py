@@ -44,7 +44,7 @@ def export_triton(
     python: bool = False,
     assume_batch: bool = False,
 ) -> Path:
-    """Returns the model's folder. What Triton's TensorRT back end cannot load goes to Python's.
+    """Write and return a model's folder, for Python's back end if TensorRT's cannot load it.
 
     With `assume_batch`, the caller vouches that the first axis is a batch.
     """
@@ -81,7 +81,7 @@ def export_triton(
 
 
 def _earlier_export(folder: Path) -> set[Path]:
-    """Its files that have not been edited."""
+    """Return the files of an earlier export that have not been edited."""
     config = folder / _CONFIG
     text = config.read_text(errors="replace") if config.is_file() else ""
     digests: Mapping[str, str | None] | None = ownership.signed_digests(text)
@@ -133,7 +133,7 @@ def _needs_python(engine: Path, manifest: Manifest, python: bool) -> bool:
 
 
 def max_batch_size(manifest: Manifest) -> int:
-    """Triton batches only if every tensor's first axis is proved to be the batch."""
+    """Return the largest batch, or 0 unless every first axis is proved to be the batch."""
     whole, specs = envelope(manifest.profiles), [*manifest.inputs, *manifest.outputs]
     firsts = {spec.shape[0] if spec.shape else None for spec in specs}
     if len(firsts) != 1 or not isinstance(firsts.pop(), str) or manifest.counts or not whole:

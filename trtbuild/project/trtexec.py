@@ -110,7 +110,7 @@ def parse(arguments: Sequence[str]) -> Request:
 
 
 def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark | None]:
-    """The engine may have any name, so it is built under another."""
+    """Build and time the engine. It may have any name, so it is built under another."""
     options, output = request.options, request.output
     check_files(request.model, output, options)
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
@@ -176,7 +176,7 @@ def _workspace(pools: str) -> int | None:
 
 
 def _shapes(text: str, flag: str, model: Path) -> Shapes:
-    """A name may hold one `*`, and an exact name goes before it."""
+    """Parse shapes, whose names may hold one `*`. An exact name goes before that."""
     shapes = parse_shapes(text, flag)
     for pattern in [name for name in shapes if name.count("*") == 1]:
         from trtbuild.model.outline import outline
@@ -188,7 +188,7 @@ def _shapes(text: str, flag: str, model: Path) -> Shapes:
 
 
 def _profiles(pairs: Sequence[tuple[str, str]], model: Path) -> list[dict[Corner, Shapes]]:
-    """Shape flags belong to the --profile before them. A missing one takes another's shapes."""
+    """Return the profiles. Shape flags follow their --profile, and stand in for missing ones."""
     found: dict[str, dict[Corner, Shapes]] = {}
     current = None if any(flag == "--profile" for flag, _ in pairs) else found.setdefault("0", {})
     for flag, value in pairs:

@@ -20,7 +20,7 @@ def shape_inputs(manifest: Manifest) -> list[str]:
 
 
 def admit(manifest: Manifest, point: Point, source: str = "the call") -> int:
-    """The index of the tightest profile that holds `point`."""
+    """Return the index of the tightest profile that holds `point`."""
     for spec in manifest.inputs:
         spec.check(point.shapes[spec.name], source)
     check_shared(manifest.inputs, point.shapes, source)

@@ -18,7 +18,7 @@ _WARM_UP = 10
 
 @dataclass(frozen=True)
 class Latency:
-    """Wall-clock microseconds for one call, the wait for its results included."""
+    """A call's wall-clock microseconds, the wait for its results included."""
 
     p50: float
     p90: float

@@ -45,7 +45,7 @@ class GraphStage:
         return sum(entry.graph is not None for entry in self._cache.held.values())
 
     def run(self, call: Call) -> None:
-        """A shape's first call is a plain one, which TensorRT needs; its second is captured."""
+        """Run the steps. A shape's first call is plain, as TensorRT needs; the next captures."""
         shapes = [call.shapes[name] for name in self._inputs]
         contents = [call.contents[name].tobytes() for name in self._host_inputs]
         key = call.profile, (*shapes, *contents)
@@ -80,7 +80,7 @@ class GraphStage:
         )
 
     def _evict(self, key: Key) -> list[Binding] | None:
-        """A context keeps its profile for good, so that no call pays for a switch."""
+        """Make room, and return the freed contexts if they have this call's profile."""
         if (old := self._cache.make_room(key)) is None:
             return None
         self._memory.wait()  # Its graph and contexts may still be at work.

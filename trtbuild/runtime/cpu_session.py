@@ -23,7 +23,7 @@ class CpuSession(Session):
     def __init__(
         self, path: Path, *, append_nms: Sequence[Any] | None = None, record: PathLike | None = None
     ) -> None:
-        """With the settings of `--append-nms`, a raw head gets what such a build gave it."""
+        """Load a model. With the settings of `--append-nms`, a raw head gets that NMS."""
         self.model = load_model(path)
         if append_nms and not detection_outputs(self.model.ir.graph):
             normalise(self.model.ir)

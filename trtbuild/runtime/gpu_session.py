@@ -40,7 +40,7 @@ _SMALL = 1 << 20
 
 
 class GpuSession(Session):
-    """Inputs are NumPy arrays, or anything with `__cuda_array_interface__`."""
+    """A loaded engine, which takes NumPy arrays or anything with `__cuda_array_interface__`."""
 
     manifest: Manifest
     records_refusals = True
@@ -58,7 +58,8 @@ class GpuSession(Session):
         progress: Progress = silent,
         trace: Trace | None = None,
     ) -> None:
-        """
+        """Load an engine.
+
         Args:
             device: The GPU. By default the current CUDA context is used, or else GPU 0.
             stream: The handle of a CUDA stream to work on. By default the session has its own.
@@ -152,7 +153,7 @@ class GpuSession(Session):
 
     @property
     def device_memory(self) -> int:
-        """Bytes that it holds now for tensors and working memory, weights aside."""
+        """The bytes that it holds now for tensors and working memory, weights aside."""
         return self._memory.size
 
     def run(self, inputs: object) -> Feed:
@@ -168,7 +169,7 @@ class GpuSession(Session):
         return {spec.name: results[spec.name] for spec in self.outputs}
 
     def run_device(self, inputs: object, *, trim: bool = True) -> dict[str, DeviceArray]:
-        """Like `run`, but the results stay on the device, and it waits only to trim padded ones.
+        """Run, and leave the results on the device, waiting only to trim padded ones.
 
         They are views of the session's buffers, filled in order on `self.stream`, and the next
         call overwrites them. With `trim=False`, the outputs in `manifest.counts` stay padded, and

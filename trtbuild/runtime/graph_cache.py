@@ -1,4 +1,4 @@
-"""Which shapes keep their execution contexts and CUDA graphs, when there is not room for all.
+"""Choose which shapes keep their contexts and CUDA graphs, when there is not room for all.
 
 Giving a context another shape is slow, and wears it (see `PlanBinding`). So the common shapes keep
 their entries, and the rare ones of each profile take turns in one more, the passing entry.
@@ -22,7 +22,7 @@ _MARGIN = 4
 
 class GraphCache(Generic[T]):
     def __init__(self, capacity: int) -> None:
-        """Each profile in use keeps an entry, even if that takes more than `capacity`."""
+        """Make a cache in which each profile in use keeps an entry, even beyond `capacity`."""
         self.held: dict[Key, T] = {}
         self._capacity = capacity
         self._passing: dict[int, Key] = {}
@@ -30,7 +30,7 @@ class GraphCache(Generic[T]):
         self._since_halving = 0
 
     def find(self, key: Key) -> T | None:
-        """Counts a call. After a miss, `make_room`, and then put the new entry in `held`."""
+        """Count a call and return its entry. After a miss, `make_room` and add to `held`."""
         self._calls[key] += 1
         self._since_halving += 1
         if self._since_halving >= _CALLS_AN_ENTRY * self._capacity:
@@ -39,7 +39,7 @@ class GraphCache(Generic[T]):
         return self.held.get(key)
 
     def make_room(self, key: Key) -> T | None:
-        """The entry that is given up, if one has to be. It may be another profile's."""
+        """Return the entry that is given up, if any. It may be another profile's."""
         if len(self.held) < self._capacity:
             return None
         profile, calls = key[0], self._calls

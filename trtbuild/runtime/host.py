@@ -1,4 +1,4 @@
-"""A segment that runs on the CPU, between two stretches of GPU work."""
+"""A segment that runs on the CPU, between two stages on the GPU."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ class HostStage:
     graphs = 0
 
     def __init__(self, segment: Segment, data: bytes, memory: Memory, on_device: Collection[str]):
-        """`on_device` has the tensors that segments on the GPU read."""
+        """Load a host segment. `on_device` has the tensors that the GPU's segments read."""
         model = _parse(data)
         self._executor, self._memory, self._on_device = Executor(model), memory, on_device
         self._shape_only = list(segment.carriers or {})
@@ -48,7 +48,7 @@ class HostStage:
                 memory.put(name, result)
 
     def close(self) -> None:
-        """There is nothing that garbage collection does not free."""
+        """Do nothing, as garbage collection frees it all."""
 
 
 def _parse(data: bytes) -> ir.Model:

@@ -13,14 +13,14 @@ _NOTABLE = 1 << 20
 
 
 def resident() -> int:
-    """Bytes, for this process. 0 where there is no /proc."""
+    """Return this process's resident bytes, or 0 where there is no /proc."""
     with suppress(OSError):
         return int(Path("/proc/self/statm").read_bytes().split()[1]) * mmap.PAGESIZE
     return 0
 
 
 def trim() -> None:
-    """Or glibc keeps the freed pages in each calling thread's arena."""
+    """Give freed pages back, which glibc would keep in each calling thread's arena."""
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
 
@@ -37,7 +37,7 @@ class Residue:
         self._counted: set[Hashable] = set()
 
     def is_due(self, shapes: Hashable) -> bool:
-        """Only before a new shape, whose call is slow anyway."""
+        """Return whether to free it now, which is only before a new shape's slow call."""
         return self.bytes > BUDGET and shapes not in self._counted
 
     @contextmanager

@@ -49,7 +49,7 @@ class KernelStep:
         return KernelBinding(self)
 
     def compact(self) -> None:
-        """Its compiled kernels are small, and serve every shape."""
+        """Do nothing, as its compiled kernels are small, and serve every shape."""
 
     def close(self) -> None:
         self.constants.clear()

@@ -23,7 +23,7 @@ def _roomy(size: int, old: int) -> int:
 
 class Memory:
     def __init__(self, stream: Stream, homes: Mapping[Any, Hashable]) -> None:
-        """Tensors that `homes` maps to one key share a buffer. Others have their own."""
+        """Share a buffer among the tensors that `homes` maps to one key."""
         self.stream = stream
         self.generation = 0
         """Goes up whenever an address changes."""
@@ -44,7 +44,7 @@ class Memory:
         return DeviceArray(buffer.pointer, shape, dtype, self.stream.handle, (buffer, self.stream))
 
     def reserve(self, name: Hashable, size: int) -> Buffer:
-        """The tensor's buffer, with its contents, grown to `size` if need be."""
+        """Return the tensor's buffer, with its contents, grown to `size` if need be."""
         home = self._homes.get(name, name)
         old = self._buffers.get(home)
         if old is not None and old.size >= size:
@@ -80,7 +80,7 @@ class Memory:
         self._uploading.add(name)
 
     def fetch(self, arrays: Mapping[str, DeviceArray]) -> Feed:
-        """Copies on the host, for one wait."""
+        """Return copies on the host, for one wait."""
         views = {}
         for name, array in arrays.items():
             staging = self._staging("down", name, array.nbytes)

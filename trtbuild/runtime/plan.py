@@ -202,7 +202,7 @@ class PlanBinding:
             return False
 
     def _output_allocator(self, memory: Memory) -> Any:
-        """For outputs whose size depends on the data, which TensorRT learns as it runs."""
+        """Return an allocator for the outputs whose size TensorRT learns as it runs."""
         late = self._late
 
         def reallocate(_: object, name: str, old: int, size: int, *rest: int) -> int:

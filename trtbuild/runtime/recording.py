@@ -21,7 +21,7 @@ SECONDS = 60.0
 
 
 class Recorder:
-    """Saves from a thread of its own, when it is closed, and when the program ends."""
+    """A recorder of shapes, which saves from its own thread, on closing, and at exit."""
 
     def __init__(self, path: Path, model_digest: str) -> None:
         ownership.check_outputs([(path, ownership.RANGES)])

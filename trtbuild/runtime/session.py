@@ -20,7 +20,7 @@ APPENDED_NMS = "trtbuild.append_nms"
 
 
 class Session(abc.ABC):
-    """Safe to share between threads. Close it, or use it in a `with` statement."""
+    """A model that can be run, from several threads too. Close it, or use it in `with`."""
 
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]

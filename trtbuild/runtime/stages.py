@@ -1,4 +1,4 @@
-"""An engine's segments, loaded and grouped into stretches that never wait for the host."""
+"""An engine's segments, loaded and grouped into stages that never wait for the host."""
 
 from __future__ import annotations
 

@@ -40,7 +40,7 @@ Trace = Callable[[Layer, Array], None]
 
 
 def read_layers(information: str) -> dict[str, list[Layer]]:
-    """From the engine inspector's JSON, the layers that write each tensor, in order.
+    """Return the layers that write each tensor, in order, from the inspector's JSON.
 
     There are several if each writes its part of a concatenation.
     """
@@ -55,7 +55,7 @@ def read_layers(information: str) -> dict[str, list[Layer]]:
 
 
 class Tracer:
-    """Listens to one execution context."""
+    """A listener to one execution context."""
 
     def __init__(self, trt: Any, engine: Any, context: Any, trace: Trace) -> None:
         self._inspector = engine.create_engine_inspector()
@@ -81,7 +81,7 @@ class Tracer:
 
     @contextmanager
     def listening(self, stream: Stream) -> Iterator[None]:
-        """Around one run of the context."""
+        """Listen during one run of the context."""
         self._waiting.update(read_layers(self._inspector.get_engine_information(self._format)))
         yield
         stream.synchronize()
@@ -90,7 +90,7 @@ class Tracer:
 
 
 def _copy(data: Any, dtype: str, shape: Sequence[int]) -> Array:
-    """TensorRT hands such a tensor over on the host, in row-major order, for the callback only."""
+    """Copy a row-major host tensor that TensorRT lends only for the callback."""
     if not (size := math.prod(shape) * np.dtype(dtype).itemsize):
         return np.empty(shape, dtype)
     address = data if isinstance(data, int) else _unwrap(data, None)  # Documented as a capsule.

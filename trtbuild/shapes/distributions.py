@@ -14,7 +14,7 @@ def label(name: str, index: int, is_value: bool = False) -> str:
 
 
 def distributions(counts: Mapping[Point, int]) -> dict[str, dict[int, int]]:
-    """For each axis that varies, how many samples have each size."""
+    """Return how many samples have each size, for each axis that varies."""
     found: dict[tuple[str, int, bool], Counter[int]] = {}
     for point, count in counts.items():
         for is_value, table in ((False, point.shapes), (True, point.values)):
@@ -27,7 +27,7 @@ def distributions(counts: Mapping[Point, int]) -> dict[str, dict[int, int]]:
 
 
 def by_axis(profile: Mapping[str, Range]) -> dict[str, tuple[int, int, int]]:
-    """Each axis's min, opt and max."""
+    """Return each axis's min, opt and max."""
     return {
         label(name, axis, is_value): triple
         for name, whole in profile.items()
@@ -38,7 +38,7 @@ def by_axis(profile: Mapping[str, Range]) -> dict[str, tuple[int, int, int]]:
 
 
 def alike(spread: Mapping[str, Mapping[int, int]]) -> list[tuple[list[str], dict[int, int]]]:
-    """Axes with one distribution, together."""
+    """Return the axes that have one distribution, together."""
     groups: dict[tuple[tuple[int, int], ...], list[str]] = {}
     for name, sizes in spread.items():
         groups.setdefault(tuple(sizes.items()), []).append(name)
@@ -46,7 +46,7 @@ def alike(spread: Mapping[str, Mapping[int, int]]) -> list[tuple[list[str], dict
 
 
 def binned(sizes: Mapping[int, int], most: int) -> list[tuple[int, int, int]]:
-    """At most that many bins of one width, each with its least and greatest size and its count."""
+    """Return at most that many equal bins, each with its least and greatest size and count."""
     low, span = min(sizes), max(sizes) - min(sizes)
     step = math.gcd(*(size - low for size in sizes)) or 1
     width = step * -(-(span // step + 1) // most)

@@ -24,7 +24,7 @@ def is_float(dtype: np.dtype[Any]) -> bool:
 
 
 def by_name(sample: object, inputs: Sequence[TensorSpec], source: str) -> dict[str, Any]:
-    """The sample's arrays in the order of `inputs`. A bare array suits a model with one input."""
+    """Return a sample's arrays in the order of `inputs`. A bare array suits a single input."""
     names = [spec.name for spec in inputs]
     hint = f"give an array for each of: {', '.join(names)}"
     if not isinstance(sample, Mapping):
@@ -38,7 +38,7 @@ def by_name(sample: object, inputs: Sequence[TensorSpec], source: str) -> dict[s
 
 
 def convert(value: object, spec: TensorSpec, source: str) -> Array:
-    """A contiguous array of the input's type. Floats may be rounded; nothing else may change."""
+    """Return a contiguous array of the input's type. Only floats may be rounded."""
     hint = f"the model takes {spec}"
     try:
         array = np.asarray(value, order="C")
@@ -81,7 +81,7 @@ def point_of(feed: Mapping[str, Any], shape_inputs: Collection[str]) -> Point:
 
 
 def synthesise(inputs: Sequence[TensorSpec], point: Point, like: Feed | None = None) -> Feed:
-    """Arrays with the shapes of `point`: `like`, cropped or repeated, or else made up.
+    """Return arrays with the shapes of `point`: `like`, cropped or repeated, or made up.
 
     Made-up floats are seeded noise. Made-up integers are 0, the one index that every table has.
     """

@@ -20,7 +20,7 @@ _CELLS = 1 << 18
 
 
 class Bounds:
-    """Interval arithmetic.
+    """The bounds of expressions, by interval arithmetic.
 
     Sizes that come out of float arithmetic, such as `floor(h * 800 / min(h, w))`, are not
     monotonic, so they are bounded on a fine grid over the inputs. Integer arithmetic on them is
@@ -29,7 +29,7 @@ class Bounds:
     """
 
     def __init__(self, known: Callable[[Expr], tuple[Size, Size] | None]) -> None:
-        """`known` gives a symbol's bounds, which may be sizes themselves."""
+        """Take each symbol's bounds from `known`. They may be sizes themselves."""
         self._known = known
         self._intervals: dict[Expr, Interval] = {}
         self._simplified: dict[Expr, Any] = {}
@@ -39,12 +39,13 @@ class Bounds:
         return int(low), int(high)
 
     def at_most(self, a: Size, b: Size) -> bool:
-        """Whether `a <= b` is proved."""
+        """Return whether `a <= b` is proved."""
         return self(b - a)[0] >= 0
 
     def simplified(self, number: Number) -> Any:
-        """Return an expression that equals `number` within the bounds, less the choices that they
-        decide. Where `h` is at least 1, `h - max(h - 1, 0)` is 1.
+        """Return an equal expression, without the choices that the bounds decide.
+
+        Where `h` is at least 1, `h - max(h - 1, 0)` is 1.
         """
         if not isinstance(number, Expr) or number.op in SYMBOLS:
             return number
@@ -122,7 +123,7 @@ def _times(a: Interval, b: Interval) -> Interval:
 
 
 def _over(a: Interval, b: Interval) -> Interval:
-    """A size is never divided by zero, so a divisor that reaches down to zero is only tiny."""
+    """Divide intervals. No size is divided by zero, so a divisor down to zero is only tiny."""
     low, high = _corners(np.divide, a, (np.where(b[0] == 0, 1 / _HUGE, b[0]), b[1] + (b[1] == 0)))
     crosses = (b[0] < 0) & (b[1] >= 0)
     return np.where(crosses, -_HUGE, low), np.where(crosses, _HUGE, high)
@@ -234,7 +235,7 @@ def where(condition: Size, a: Size, b: Size) -> Size:
 
 
 def broadcast(a: Size, b: Size) -> Size:
-    """For sizes that do broadcast."""
+    """Return what two sizes broadcast to, given that they do."""
     if a == b or b == 1:
         return a
     if a == 1 or isinstance(b, int):

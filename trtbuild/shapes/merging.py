@@ -16,7 +16,7 @@ log = logging.getLogger(__name__)
 
 
 def of_inputs(counts: Mapping[Point, int], model_digest: str) -> Collection:
-    """The collection of a model's inputs alone."""
+    """Return the collection of a model's inputs alone."""
     points = [typical(counts), *counts]
     ranges = {
         name: functools.reduce(Range.widened, (point.range_of(name) for point in points))
@@ -26,7 +26,7 @@ def of_inputs(counts: Mapping[Point, int], model_digest: str) -> Collection:
 
 
 def merge(collections: Sequence[Collection]) -> Collection:
-    """Exact for min, max and the inputs' opt, whatever the order."""
+    """Merge collections, exactly for min, max and the inputs' opt, whatever their order."""
     known = [c.statistics for c in collections if c.statistics and c.statistics.histogram]
     if len({statistics.model_digest for statistics in known}) > 1:
         raise InputError(

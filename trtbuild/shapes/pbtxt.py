@@ -23,7 +23,7 @@ def _message_class() -> Any:
 
 
 def parse_ranges(text: str, source: str = "the range file") -> Ranges:
-    """Every record, valid or not. Of two with one name the first wins, as in Paddle."""
+    """Return every record, valid or not. Of two with one name the first wins, as in Paddle."""
     from google.protobuf import text_format
 
     hint = "mend that line, or write the file again with `trtbuild collect`"

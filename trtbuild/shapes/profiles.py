@@ -54,7 +54,7 @@ def profile_from_shapes(
     corners: Mapping[Corner, Mapping[str, Shape]],
     source: str = "the shapes given",
 ) -> Ranges:
-    """As in trtexec, opt alone fixes a shape, and a shape tensor's entry gives its contents."""
+    """Return a profile. As in trtexec, opt alone fixes a shape, or a shape tensor's contents."""
     for corner, shapes in corners.items():
         check_names(shapes, inputs, f"--{corner}-shapes")
     given = {}

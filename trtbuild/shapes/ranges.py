@@ -19,7 +19,7 @@ def format_shape(shape: Sequence[object]) -> str:
 
 @dataclass(frozen=True)
 class Range:
-    """Per-axis bounds of a shape. `values` bounds the contents of a shape tensor likewise."""
+    """The bounds of a shape by axis. `values` bounds a shape tensor's contents likewise."""
 
     min: Shape
     opt: Shape
@@ -34,7 +34,7 @@ class Range:
         return {"min": self.min, "opt": self.opt, "max": self.max}[corner]
 
     def widened(self, other: Range) -> Range:
-        """The bounds of both, with this one's opt. Their ranks must be equal."""
+        """Return the bounds of both ranges, which have one rank, with this one's opt."""
         values = self.values or other.values
         if self.values and other.values:
             values = self.values.widened(other.values)
@@ -43,7 +43,7 @@ class Range:
         return Range(low, self.opt, high, values)
 
     def is_regular(self) -> bool:
-        """Whether min, opt and max have one rank. Paddle's records do not always."""
+        """Return whether min, opt and max have one rank, as Paddle's do not always."""
         same = len(self.min) == len(self.opt) == len(self.max)
         return same and (self.values is None or self.values.is_regular())
 
@@ -77,7 +77,7 @@ class Point:
         return sum(math.prod(max(size, 1) for size in part) for part in parts)
 
     def sort_key(self) -> tuple[int, list[tuple[str, Shape]], list[tuple[str, Shape]]]:
-        """By volume, then by contents, so that no order depends on the order of the samples."""
+        """Return a key by volume and then contents, which the samples' order cannot change."""
         volume = sum(math.prod(shape) for shape in self.shapes.values())
         return volume, sorted(self.shapes.items()), sorted(self.values.items())
 
@@ -99,7 +99,7 @@ def between(low: Point, opt: Point, high: Point) -> Ranges:
 
 
 def envelope(profiles: Sequence[Ranges]) -> Ranges:
-    """The bounds of them all, with the first one's opt."""
+    """Return the bounds of all the profiles, with the first one's opt."""
     return {
         name: functools.reduce(Range.widened, (profile[name] for profile in profiles))
         for name in profiles[0]
@@ -107,7 +107,7 @@ def envelope(profiles: Sequence[Ranges]) -> Ranges:
 
 
 def typical(histogram: Mapping[Point, int]) -> Point:
-    """The most frequent point; ties go to the median by volume."""
+    """Return the most frequent point; ties go to the median by volume."""
     most = max(histogram.values())
     tied = sorted((point for point, n in histogram.items() if n == most), key=Point.sort_key)
     return tied[len(tied) // 2]
@@ -134,7 +134,7 @@ class Excess:
 
 
 def excesses(profile: Mapping[str, Range], point: Point) -> list[Excess]:
-    """Everything that keeps `point` out of `profile`."""
+    """Return everything that keeps `point` out of `profile`."""
     found = []
     for name, bounds in profile.items():
         parts = [(bounds, point.shapes[name], False)]
@@ -150,16 +150,16 @@ def excesses(profile: Mapping[str, Range], point: Point) -> list[Excess]:
 
 
 def nearest_excesses(profiles: Sequence[Ranges], point: Point) -> list[Excess]:
-    """What keeps `point` out of the profile that it is nearest to."""
+    """Return what keeps `point` out of the profile that it is nearest to."""
     beyond = (excesses(profile, point) for profile in profiles)
     return min(beyond, key=lambda found: (len(found), sum(abs(e.size - e.bound) for e in found)))
 
 
 def corner_points(profiles: Sequence[Mapping[str, Range]]) -> list[Point]:
-    """Each profile's min, opt and max, in that order and without repeats."""
+    """Return each profile's min, opt and max, in that order and without repeats."""
     return list(dict.fromkeys(Point.at(p, corner) for p in profiles for corner in CORNERS))
 
 
 def varies(profiles: Sequence[Ranges]) -> bool:
-    """Whether any of them takes more than one set of shapes."""
+    """Return whether any of them takes more than one set of shapes."""
     return any(Point.at(profile, "min") != Point.at(profile, "max") for profile in profiles)

@@ -58,7 +58,7 @@ def check_names(names: Iterable[str], inputs: Sequence[TensorSpec], source: str)
 
 
 def dynamic_axes(inputs: Iterable[TensorSpec]) -> dict[str, list[Axis]]:
-    """The axes that bear each dim's name."""
+    """Return the axes that bear each dim's name."""
     groups: dict[str, list[Axis]] = {}
     for spec in inputs:
         for index, dim in enumerate(spec.shape or ()):

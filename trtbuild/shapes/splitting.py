@@ -25,7 +25,7 @@ _SEEDS = 24
 
 
 class _Space:
-    """Points as rows of numbers: every input's shape, and then a shape tensor's contents."""
+    """The points as rows of numbers: every input's shape, then a shape tensor's contents."""
 
     def __init__(self, whole: Ranges) -> None:
         self._whole = whole
@@ -76,7 +76,7 @@ class _Search:
         return inside
 
     def costs(self, tops: list[Array]) -> Array:
-        """Each sample's cost in each profile."""
+        """Return each sample's cost in each profile."""
         volume = self._space.volume
         return np.array([np.where(self._holds(t).all(1), volume(t), np.inf) for t in tops])
 
@@ -117,7 +117,7 @@ class _Search:
 
 
 def split(whole: Ranges, histogram: Mapping[Point, int], count: int | None) -> list[Ranges]:
-    """Up to `count` profiles, the tightest first. With None, as many as are worth it."""
+    """Return up to `count` profiles, the tightest first, or with None as many as pay."""
     space = _Space(whole)
     points = [point for point in histogram if len(space.row(point)) == len(space.low)]
     rows = np.array([space.row(point) for point in points], np.int64).reshape(-1, len(space.low))

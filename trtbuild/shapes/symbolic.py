@@ -28,7 +28,7 @@ class Expr:
     serial: int
 
     def __new__(cls, op: str, *args: Any) -> Expr:
-        """`dim` and `value` take a tensor's name and an index, and `sum` takes terms."""
+        """Intern an expression. `dim` and `value` take a name and an index; `sum`, terms."""
         key = op, args, tuple(map(type, args))
         with _lock:
             found = _made.get(key)
@@ -119,7 +119,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
 
 
 def apply(op: str, *args: Number) -> Any:
-    """One of `FUNCTIONS`, worked out now if it can be."""
+    """Apply one of `FUNCTIONS`, working it out now if it can be."""
     if not any(isinstance(arg, Expr) for arg in args):
         return FUNCTIONS[op](*args)
     return Expr(op, *args)
@@ -153,7 +153,7 @@ def _divide(a: Size, b: Size) -> Size:
 
 
 def exact_quotient(a: Size, b: Size) -> Size | None:
-    """`a / b`, if it is a polynomial."""
+    """Return `a / b`, if it is a polynomial."""
     divisor = _terms(b)
     lead, scale = max(divisor.items(), key=lambda term: _degree(term[0]))
     quotient: Size = 0
@@ -214,7 +214,7 @@ def substitution(lookup: Callable[[Expr], Size]) -> Callable[[Any], Any]:
 
 
 def encode(number: Number) -> Any:
-    """As JSON: a number, or a list of an operation and its arguments."""
+    """Return a size as JSON: a number, or a list of an operation and its arguments."""
     if not isinstance(number, Expr):
         return number
     if number.op == "sum":

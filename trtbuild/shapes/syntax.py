@@ -54,7 +54,7 @@ def share(given: float | str, flag: str) -> float:
 
 
 def parse_size(text: object) -> int:
-    """Bytes, from `512M` or `2GiB`. A bare number is in MiB, as in trtexec."""
+    """Return bytes from `512M` or `2GiB`. A bare number is in MiB, as in trtexec."""
     match = re.fullmatch(r"(\d{1,15}(?:\.\d+)?) ?(?:([kmgt])(?:i?b)?|(b))?", str(text).lower())
     if not match:
         raise ValueError(f"'{text}' is not a size such as 512MiB or 2GiB")

@@ -30,7 +30,7 @@ WATCHED = 16
 
 
 def bisect_graph(rewritten: Path, model: Path, feed: Feed, tolerance: float) -> Mismatch | None:
-    """On the CPU, among the tensors that kept their names."""
+    """Find the first mismatch on the CPU, among the tensors that kept their names."""
     graph = load_model(rewritten).ir
     names = {value.name for node in graph.graph for value in node.outputs}
     watch = watcher(graph, feed)

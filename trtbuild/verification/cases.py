@@ -31,7 +31,7 @@ class Case:
         return not any(difference.fault for difference in self.outputs.values())
 
     def at_worst(self, again: Case) -> Case:
-        """With each output's worse result of two runs."""
+        """Return the case with each output's worse result of two runs."""
         outputs = {
             name: max(first, again.outputs[name], key=lambda d: (bool(d.fault), d.error))
             for name, first in self.outputs.items()
@@ -54,7 +54,7 @@ def compare_outputs(
 
 
 def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: float) -> Case:
-    """Twice, because a shape's first call is a plain one, and later ones replay a CUDA graph."""
+    """Run a sample twice, as a shape's first call is plain, and later ones replay a graph."""
     shapes = {name: array.shape for name, array in sample.feed.items()}
 
     def once() -> Case:
@@ -92,7 +92,7 @@ class Cases:
         self.results.append(self._run(session, sample, expected))
 
     def repeat(self, session: Session) -> None:
-        """On a further load, in the opposite order to the last."""
+        """Run the kept samples on a further load, in the opposite order to the last."""
         self._met.clear()
         self._kept.reverse()
         for number, sample, expected in self._kept:
@@ -109,5 +109,5 @@ class Cases:
 
 
 def _copied(sample: Sample) -> Sample:
-    """A loader may fill the same arrays again for its next sample."""
+    """Return a copy, as a loader may fill the same arrays again for its next sample."""
     return Sample(sample.source, {name: array.copy() for name, array in sample.feed.items()})

@@ -41,7 +41,7 @@ class Mismatch:
 
 
 def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:
-    """With nothing expected, only that every element is finite."""
+    """Compare two arrays, or with nothing expected, check that every element is finite."""
     if expected is not None and actual.shape != expected.shape:
         shapes = f"{format_shape(actual.shape)}, not {format_shape(expected.shape)}"
         return Difference(np.inf, fault=f"its shape is {shapes}")

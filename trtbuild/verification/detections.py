@@ -16,7 +16,7 @@ _WIDE = 64
 
 @dataclass(frozen=True)
 class Criteria:
-    """Integers, such as labels, must be equal."""
+    """How near two detections must be to match. Integers, such as labels, must be equal."""
 
     iou: float
     gap: float
@@ -45,7 +45,7 @@ def _iou(box: Array, others: Array) -> Array:
 
 
 def matched(actual: Sequence[Array], expected: Sequence[Array], criteria: Criteria) -> int:
-    """How many rows can be paired off. The arrays are the columns of two tables."""
+    """Return how many rows can be paired off. The arrays are the columns of two tables."""
 
     def keys(columns: Sequence[Array]) -> list[bytes]:
         exact = [c.astype(np.int64) for c in columns if not is_float(c.dtype)]
@@ -81,7 +81,7 @@ def matched(actual: Sequence[Array], expected: Sequence[Array], criteria: Criter
 
 
 def _tables(actual: Feed, expected: Feed, names: Collection[str]) -> Iterator[list[str]]:
-    """Neighbouring outputs with as many rows, and with one column of boxes at most."""
+    """Yield neighbouring outputs with as many rows, and with one column of boxes at most."""
     table: list[str] = []
     for name in (name for name in expected if name in names and name in actual):
         got, want = actual[name], expected[name]
@@ -101,7 +101,7 @@ def _tables(actual: Feed, expected: Feed, names: Collection[str]) -> Iterator[li
 def compare_detections(
     actual: Feed, expected: Feed, names: Collection[str], tolerance: float
 ) -> Mapping[str, Difference]:
-    """For those of `names` that are tables. The error is the share of rows with no partner."""
+    """Compare those outputs that are tables. The error is the share of rows with no partner."""
     found: dict[str, Difference] = {}
     for table in _tables(actual, expected, names):
         sides, miscounted = [[side[name] for name in table] for side in (actual, expected)], 0

@@ -54,7 +54,7 @@ def _is_random(node: ir.Node) -> bool:
 
 class Reference:
     def __init__(self, model: ir.Model, samples: Sequence[Sample], tolerance: float) -> None:
-        """Takes a normalised model over."""
+        """Take a normalised model over."""
         self.samples, self.tolerance, self.answers = samples, tolerance, list[Feed]()
         self._outputs = [*map(name_of, model.graph.outputs)]
         self._detections = detection_outputs(model.graph)
@@ -85,7 +85,7 @@ class Reference:
         return [name for name in self._outputs if name in self._random]
 
     def answer(self, number: int, deadline: float) -> Feed:
-        """They are asked for in order, and each is worked out once."""
+        """Return the original's answer to a sample. They are asked for in order."""
         if number == len(self.answers):
             self._executor = self._executor or Executor(self._model, literal=True)
             self.answers.append(self._executor.run(self.samples[number].feed, deadline))
@@ -94,7 +94,7 @@ class Reference:
         return self.answers[number]
 
     def judge(self, number: int, results: Feed, *, rounds: bool, share: float = 1.0) -> Verdict:
-        """`rounds` says that near ties may move. `share` is the part of the tolerance allowed."""
+        """Judge results at a `share` of the tolerance. With `rounds`, near ties may move."""
         expected, tolerance, verdict = self.answers[number], self.tolerance * share, Verdict()
         as_sets = compare_detections(results, expected, self._detections, self.tolerance)
         is_same_choice = bool(self._choices) and all(
@@ -137,7 +137,7 @@ class Reference:
 
 
 def _compare(got: Array, want: Array, tolerance: float) -> Difference:
-    """Where the original gives NaN, anything will do."""
+    """Compare two arrays, but for the elements that are NaN in the original."""
     if is_float(want.dtype) and got.shape == want.shape and (is_nan := np.isnan(want)).any():
         got, want = got[~is_nan], want[~is_nan]
     return compare(got, want, tolerance)

@@ -32,7 +32,7 @@ class Suspect:
 
 
 class Traces:
-    """Keeps the tensors of a run with right answers on disk, and compares another's with them."""
+    """The tensors of a run with right answers, kept on disk to compare another run's with."""
 
     def __init__(self, folder: Path, tolerance: float) -> None:
         self._folder, self._tolerance = Path(tempfile.mkdtemp(dir=folder)), tolerance
@@ -68,7 +68,7 @@ class Traces:
 def name_mismatch(
     suspect: Suspect, graph: ir.Graph, reference: Watch, tolerance: float
 ) -> Mismatch:
-    """TensorRT has its own names for tensors, so the model's is told by its contents."""
+    """Name the model's tensor by its contents, as TensorRT has its own names for tensors."""
     layer, difference = suspect.layer, suspect.difference
     nodes = [n for n in graph if parsed_name(n) in layer.nodes]
     if not nodes:

@@ -133,7 +133,7 @@ class _Proof:
         return False
 
     def _follow_rows(self, x: Operands) -> None:
-        """Row numbers may serve only to pick from their own rows, as transformers' masks do."""
+        """Require that row numbers pick only from their own rows, as in transformers' masks."""
         kind, given = op(x.node), inputs_of(x.node)
         index = next(n for n, value in enumerate(given) if value in self._rows)
         factor, is_offset = found = self._rows[given[index]]
@@ -163,7 +163,7 @@ class _Proof:
         return is_inside and place == _Place(0, factor) and x.dims[0][0] == self._batch * factor
 
     def _mixed(self, x: Operands, index: int, places: Collection[int]) -> Collection[int]:
-        """The axes of that input along which the node moves or combines values."""
+        """Return the axes of that input along which the node moves or combines values."""
         kind, rank, operator = op(x.node), len(x.dims[index]), operator_of(x.node)
         if kind in _POINTWISE or "uantizeLinear" in kind:
             return ()

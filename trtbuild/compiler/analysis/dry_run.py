@@ -35,7 +35,7 @@ class Trace:
 
 
 class DryRun:
-    """For a model whose types have been inferred."""
+    """A tracer of concrete shapes through a model whose types have been inferred."""
 
     def __init__(self, model: ir.Model) -> None:
         self._graph = model.graph
@@ -124,7 +124,7 @@ class DryRun:
 def _check(
     node: ir.Node, shapes: Sequence[Shape], contents: Sequence[Array | None], result: Shape | None
 ) -> None:
-    """The faults that ONNX's inference lets through."""
+    """Raise the faults that ONNX's inference lets through."""
     kind, attributes = op(node), node.attributes
     if result is None:
         return

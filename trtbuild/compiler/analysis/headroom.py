@@ -19,7 +19,7 @@ _ENDS: tuple[Corner, Corner] = ("max", "min")
 
 
 def _together(free: Sequence[FreeDim], points: Sequence[Point]) -> list[FreeDim]:
-    """Axes with the same sizes move as one, even if the exporter gave them different names."""
+    """Join the axes that have the same sizes, even if the exporter named them apart."""
     groups: dict[tuple[object, ...], FreeDim] = {}
     for dim in free:
         key = (dim.is_value, *map(dim.get, points))
@@ -28,7 +28,7 @@ def _together(free: Sequence[FreeDim], points: Sequence[Point]) -> list[FreeDim]
 
 
 class Widener:
-    """For a normalised model."""
+    """A normalised model's profile, which is widened as far as the model runs."""
 
     def __init__(self, model: ir.Model, runnable: Runnable, profile: Ranges) -> None:
         self._runnable = runnable
@@ -48,7 +48,7 @@ class Widener:
                 self._reach(dim, "min", max(math.floor(low / (1 + share)), min(low, 1)))
 
     def set_batch(self, low: int, high: int) -> list[FreeDim]:
-        """The batch is the first dynamic axis 0, with the other axes 0 that have its sizes."""
+        """Set the batch: the first dynamic axis 0, and the other axes 0 with its sizes."""
         firsts = [k for k in self._free if not k.is_value and any(i == 0 for _, i in k.axes)]
         if not firsts:
             raise InputError(
@@ -80,7 +80,7 @@ class Widener:
                 self._reach(dim, corner, bound)
 
     def _step(self, dim: FreeDim) -> int:
-        """The spacing of the sizes that run."""
+        """Return the spacing of the sizes that run."""
         point = self._points["min"]
         for step in _STEPS:
             sizes = (dim.get(point) + step * n for n in (1, 2, 3))

@@ -14,7 +14,7 @@ from trtbuild.model.structure import ancestors, op
 def why_not_plain(
     model: ir.Model, head: ir.Value, axis: int, dims: Mapping[ir.Value, Dims]
 ) -> str | None:
-    """`axis` is that of the head's columns."""
+    """Return why the head's columns, along `axis`, may not be a box and class scores."""
     columns = dims[head][axis]
     if (task := model.metadata_props.get("task", "detect")) != "detect":
         return f"the model's metadata gives its task as '{task}'"
@@ -39,7 +39,7 @@ def _only_moves(node: ir.Node) -> bool:
 
 
 def _parts(value: ir.Value, axis: int, dims: Mapping[ir.Value, Dims]) -> Iterator[tuple[int, bool]]:
-    """The widths of what its columns are joined from, and whether each is a probability."""
+    """Yield the width of each part of its columns, and whether that is a probability."""
     node, width = value.producer(), dims.get(value, ())[axis : axis + 1]
     given = inputs_of(node) if node else []
     if not width or not isinstance(width[0], int):

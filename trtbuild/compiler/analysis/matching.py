@@ -39,7 +39,7 @@ def explanation(node: ir.Node) -> str | None:
 
 
 def source(value: ir.Value | None, through: Collection[str]) -> ir.Value:
-    """What `value` is made from, by way of the first inputs of those operators."""
+    """Return what `value` is made from, by way of the first inputs of those operators."""
     assert value is not None
     while (node := value.producer()) and op(node) in through and node.inputs[0]:
         value = node.inputs[0]
@@ -58,7 +58,7 @@ def inputs_of(node: ir.Node) -> list[ir.Value]:
 
 
 def only_user(value: ir.Value) -> ir.Node | None:
-    """The one node that reads it, in its own graph, if nothing else does."""
+    """Return the one node that reads it, in its own graph, if nothing else does."""
     users = [use.node for use in value.uses()]
     is_private = len(users) == 1 and not value.is_graph_output() and users[0].graph is value.graph
     return users[0] if is_private else None
@@ -73,7 +73,7 @@ def is_private(value: ir.Value) -> bool:
 
 
 def is_lossy_cast(node: ir.Node | None) -> bool:
-    """Whether it is a Cast that may change a number. Indices and sizes fit in 32 bits."""
+    """Return whether it is a Cast that may change a number. Indices fit in 32 bits."""
     if node is None or op(node) != "Cast":
         return False
     old, new = inputs_of(node)[0].dtype, ir.DataType(node.attributes.get_int("to", 0))
@@ -86,7 +86,7 @@ def is_lossy_cast(node: ir.Node | None) -> bool:
 
 
 def between(model: ir.Model, inputs: Collection[ir.Value], output: ir.Value) -> list[ir.Node]:
-    """The nodes that make `output`, as far back as `inputs`."""
+    """Return the nodes that make `output`, as far back as `inputs`."""
     stop = set(inputs)
     inside = ancestors([output], lambda node: stop.isdisjoint(node.outputs)) - stop
     return [node for node in model.graph if not inside.isdisjoint(node.outputs)]
@@ -109,7 +109,7 @@ def expect_only(
 
 
 def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
-    """What the node multiplies by a positive constant, and that constant."""
+    """Return what the node multiplies by a positive constant, and that constant."""
     if node and op(node) in ("Mul", "Div"):
         for x, by in (inputs_of(node), inputs_of(node)[::-1])[: 1 + (op(node) == "Mul")]:
             array = constant(by)
@@ -121,7 +121,7 @@ def scaling(node: ir.Node | None) -> tuple[ir.Value, float] | None:
 def region(
     model: ir.Model, inputs: Iterable[ir.Value], output: ir.Value
 ) -> Callable[[Sequence[Array]], Array]:
-    """The part of the graph between those values, as a function."""
+    """Return the part of the graph between those values, as a function."""
     inputs = list(inputs)
     part = extract(model, between(model, inputs, output), [output])
     names = [name_of(value) for value in inputs]

@@ -46,7 +46,7 @@ class OnnxNode:
     def infer(
         self, dims: Sequence[Dims | None], contents: Sequence[Array | None]
     ) -> list[Dims | None]:
-        """The outputs' dims, from those of the inputs and the contents of the small ones."""
+        """Return the outputs' dims, from the inputs' and the contents of the small ones."""
         unknown: list[Dims | None] = [None] * len(self._node.outputs)
         types, data = {}, {}
         for value, shape, array in zip(self._node.inputs, dims, contents, strict=True):
@@ -70,7 +70,7 @@ class OnnxNode:
         return [_dims(inferred.get(name_of(value))) for value in self._node.outputs]
 
     def evaluate(self, contents: Sequence[Array | None]) -> list[Array] | None:
-        """The outputs, or None if they are random or the reference cannot give them."""
+        """Return the outputs, or None if they are random or the reference cannot give them."""
         if self._schema is None or op(self._node) in RANDOM or _steps_back(self._node, contents):
             return None
         pairs = zip(self._node.inputs, contents, strict=True)
@@ -87,7 +87,7 @@ class OnnxNode:
 
 
 def _steps_back(node: ir.Node, contents: Sequence[Array | None]) -> bool:
-    """Whether it is a Slice whose ends the reference would take as Python does, not as ONNX."""
+    """Return whether it is a Slice whose ends the reference takes as Python does, not ONNX."""
     starts, ends, _, steps = (*contents[1:], *[None] * 4)[:4]
     if op(node) != "Slice" or steps is None or starts is None or ends is None:
         return False

@@ -17,7 +17,7 @@ from trtbuild.shapes.symbolic import Size
 def output_specs(
     model: ir.Model, declared: Mapping[str, TensorSpec], profile: Ranges
 ) -> list[TensorSpec]:
-    """An axis is a number if it cannot vary, and has an input's name for it if it is that axis."""
+    """Return the outputs, whose axes are numbers if fixed, or else have an input's name."""
     specs = signature(model.graph.outputs)
     if all(spec.static_shape() is not None for spec in specs):
         return specs

@@ -14,7 +14,7 @@ from trtbuild.shapes.feeds import Array
 
 @dataclass(frozen=True)
 class Projection:
-    """`input @ weights + bias`."""
+    """A linear layer, `input @ weights + bias`."""
 
     input: ir.Value
     weights: Array

@@ -17,7 +17,7 @@ _DEFAULT_AXES = {"Concat": 0, "Split": 0, "Gather": 0, "ArgMax": 0, "ArgMin": 0,
 
 
 def is_rowwise(x: Operands, padded: Mapping[int, int]) -> bool:
-    """`padded` has the padded axis of each input that has one. The caller checks the sizes."""
+    """Return whether a node keeps rows apart, given each input's padded axis. Sizes aside."""
     kind, axis = op(x.node), next(iter(padded.values()))
     if kind in ELEMENTWISE:
         divisor = x.node.inputs[1] if kind in ("Div", "Mod") and 1 in padded else None
@@ -35,7 +35,7 @@ def is_rowwise(x: Operands, padded: Mapping[int, int]) -> bool:
 
 
 def touched_axes(x: Operands) -> Sequence[int] | None:
-    """Those of the first input along which the node moves or combines values. None if unknown."""
+    """Return the first input's axes along which values move or combine, or None if unknown."""
     kind, rank = op(x.node), len(x.dims[0])
     if kind in VIEWS or kind == "Expand":
         return ()

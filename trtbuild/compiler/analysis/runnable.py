@@ -27,7 +27,7 @@ _NEIGHBOURS = 32
 
 @dataclass(frozen=True)
 class FreeDim:
-    """Axes that must be equal and so move together, or one element of a shape tensor."""
+    """A group of axes that must be equal, or one element of a shape tensor."""
 
     axes: tuple[Axis, ...]
     is_value: bool = False
@@ -55,7 +55,7 @@ def free_dims(graph: ir.Graph, point: Point) -> list[FreeDim]:
 
 
 class Runnable:
-    """Whether a model runs at a point: by a dry run, or a real one where that cannot tell."""
+    """A test of whether a model runs at a point: a dry run, or if need be a real one."""
 
     def __init__(self, model: ir.Model) -> None:
         self._model = model
@@ -129,7 +129,7 @@ class Runnable:
 
 
 def nearest_size(works: Callable[[int], bool], bad: int, good: int) -> int:
-    """The size nearest to `bad`, on the way to `good`, that works."""
+    """Return the size nearest to `bad`, on the way to `good`, that works."""
     step = 1 if good > bad else -1
     for size in range(bad + step, good, step)[:_NEIGHBOURS]:
         if works(size):

@@ -47,7 +47,7 @@ class Operands:
         return int(self.attribute("axis", default)) % max(len(self.dims[0]), 1)
 
     def numbers(self, index: int, attribute: str = "", default: Any = None) -> Any:
-        """An input's elements, or the attribute that older opsets have instead. None if unknown."""
+        """Return an input's elements, or the attribute that older opsets have, or None."""
         if input_at(self.node, index) is None:
             found = self.attribute(attribute, default)
             return [found] if isinstance(found, int) else found
@@ -91,7 +91,7 @@ def _flatten(x: Operands) -> Partial:
 
 
 def _squeeze(x: Operands) -> Partial | None:
-    """With no axes, a dynamic dim would go only at times, and the rank is unknown."""
+    """Return a Squeeze's dims. With no axes and a dynamic dim, even the rank is unknown."""
     static = all(isinstance(size, int) for size in x.dims[0])
     ones = [axis for axis, size in enumerate(x.dims[0]) if size == 1]
     axes = x.axes(1, ones if static else None)
@@ -99,7 +99,7 @@ def _squeeze(x: Operands) -> Partial | None:
 
 
 def slices(x: Operands) -> list[tuple[int, Any, Any, Any]] | None:
-    """Each axis of a Slice, with its start, end and step. Those that are unknown are None."""
+    """Return each axis of a Slice with its start, end and step, or None for those unknown."""
     count = x.dims[1][0] if len(x.dims) > 1 else len(x.attribute("starts"))
     if not isinstance(count, int) or (axes := x.axes(3, range(count))) is None:
         return None
@@ -116,7 +116,7 @@ def _is_negative(step: object) -> bool:
 
 
 def as_slice(size: int, start: int, end: int, step: int) -> slice:
-    """Stepping back from before the first element, ONNX takes that element, and Python none."""
+    """Return Python's slice for ONNX's, which steps back from before the start to element 0."""
     return slice(max(start, -size), end, step)
 
 
@@ -268,7 +268,7 @@ def output_dims(x: Operands) -> list[Partial] | None:
 
 
 def data_limits(x: Operands, axis: int) -> tuple[Size, Size | None] | None:
-    """What can be proved of an output dim that depends on the data. None for other dims."""
+    """Return what is proved of an output dim that depends on the data, or None for others."""
     match op(x.node):
         case "NonZero":
             return 0, product(x.dims[0])

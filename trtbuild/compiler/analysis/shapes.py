@@ -103,7 +103,7 @@ class ShapeAnalysis:
         return Operands(node, dims, [self.contents.get(v) if v else None for v in node.inputs])
 
     def inner_symbols(self, sizes: Iterable[Size]) -> set[Expr]:
-        """The symbols that the model's inputs do not give."""
+        """Return the symbols that the model's inputs do not give."""
         return {symbol for symbol in symbols(sizes) if self.origins[symbol].producer()}
 
     def bounds(
@@ -111,7 +111,7 @@ class ShapeAnalysis:
         profile: Mapping[str, Range],
         observed: Callable[[ir.Value], Range | None] = lambda value: None,
     ) -> Bounds:
-        """Over a profile. `observed` is asked about the dims that have no provable bounds."""
+        """Return bounds over a profile. `observed` gives those that cannot be proved."""
 
         def known(symbol: Expr) -> tuple[Size, Size] | None:
             value, index = self.origins[symbol], symbol.args[1]
@@ -188,7 +188,7 @@ class ShapeAnalysis:
         return output_dims(x) or self._by_name(x)
 
     def _by_name(self, x: Operands) -> list[Partial | None] | None:
-        """ONNX's own inference, which carries named dims through."""
+        """Return what ONNX's own inference gives, which carries named dims through."""
         names = {dim: f"d{dim.serial}" for dims in x.dims for dim in dims if isinstance(dim, Expr)}
         sizes: dict[object, Size] = {name: dim for dim, name in names.items()}
         named = [tuple(dim if isinstance(dim, int) else names[dim] for dim in d) for d in x.dims]

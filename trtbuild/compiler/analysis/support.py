@@ -43,7 +43,7 @@ def lacks(parser: Parser, op_type: str) -> bool:
 
 
 def float64_nodes(graph: ir.Graph) -> list[ir.Node]:
-    """Those that compute on data in float64, which TensorRT would round to float32 first."""
+    """Return the nodes that compute on float64 data, which TensorRT would round first."""
 
     def needs_it(node: ir.Node) -> bool:
         is_rounded = op(node) == "Cast" and node.attributes.get_int("to") in _UP_TO_FLOAT32
@@ -58,7 +58,7 @@ def float64_nodes(graph: ir.Graph) -> list[ir.Node]:
 def unsupported_nodes(
     model: ir.Model, parser: Parser, skip: Collection[ir.Node], largest_k: Mapping[ir.Node, int]
 ) -> dict[ir.Node | None, str]:
-    """The reason for each node of the main graph. The key None is a fault of no one node."""
+    """Return why each node of the main graph is refused. The key None blames no one node."""
     kinds = {node.op_type for node in all_nodes(model.graph) if node not in skip}
     unknown = parser.unknown_operators(kinds) | {
         k for k in _PROBES if k in kinds and lacks(parser, k)
@@ -100,7 +100,7 @@ def unsupported_nodes(
 
 
 def _unnamed_fault(node: ir.Node) -> str | None:
-    """Of those at which the parser stops without saying where."""
+    """Return a node's fault, of those at which the parser stops without saying where."""
     for dtype in filter(None, (value.dtype for value in reads(node))):
         if dtype in NOT_IN_TENSORRT - {ir.DataType.DOUBLE}:
             return f"TensorRT has no {dtype.name.lower()}"
@@ -126,7 +126,7 @@ def _state_grows(node: ir.Node) -> bool:
 
 
 def _parsable(graph: ir.Graph, faults: dict[ir.Node | None, str]) -> list[ir.Node]:
-    """The nodes that are not faulty, and read nothing left out whose type or rank is unknown."""
+    """Return the sound nodes that read nothing left out whose type or rank is unknown."""
     nodes, lost = [], set[ir.Value | None]()
     for node in graph:
         if node in faults or any(value in lost for n in all_nodes([node]) for value in n.inputs):

@@ -59,7 +59,7 @@ TYPES = {ir.DataType.FLOAT, ir.DataType.INT64, ir.DataType.INT32, ir.DataType.BO
 
 
 def boxed(given: Any) -> Array:
-    """With Python's own numbers as elements."""
+    """Return an array with Python's own numbers as its elements."""
     array: Array = np.asarray(given)
     return array.astype(np.int64 if array.dtype == bool else array.dtype).astype(object)
 
@@ -77,7 +77,7 @@ def _cast(number: Number, source: ir.DataType | None, target: ir.DataType | None
 
 
 def output_contents(x: Operands, shape: Shape) -> Array | None:
-    """Of a node's only output, which has that shape."""
+    """Return the contents of a node's only output, which has that shape."""
     kind = op(x.node)
     source = input_at(x.node, 1 if kind == "Where" else 0)
     dtype, target = source.dtype if source else None, x.node.outputs[0].dtype

@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 
 class CutRanges:
-    """Bounds are proved where they can be. Otherwise they are what was collected and probed."""
+    """The ranges at cuts, which are proved if they can be, or else collected and probed."""
 
     def __init__(
         self, model: ir.Model, sizes: ShapeAnalysis, profile: Ranges, collected: Ranges

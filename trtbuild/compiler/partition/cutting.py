@@ -88,7 +88,7 @@ def _extract(
 
 
 def _declared(dims: Sequence[Size]) -> ir.Shape:
-    """Equal expressions get one name, which tells TensorRT that they are equal."""
+    """Return a shape in which equal expressions have one name, as TensorRT needs."""
     return ir.Shape(dim if isinstance(dim, int) else f"d{dim.serial}" for dim in dims)
 
 

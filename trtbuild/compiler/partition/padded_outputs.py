@@ -13,7 +13,7 @@ from trtbuild.plugins.nms.trim import Trim
 
 
 def leave_padded(model: ir.Model) -> dict[str, str]:
-    """Returns the name of the count that trims each output. The counts become outputs too."""
+    """Drop each final Trim, and return the name of the count, now an output, that trims each."""
     graph, editor = model.graph, Editor(model.graph)
     counts: dict[str, ir.Value] = {}
     for value in list(graph.outputs):

@@ -25,9 +25,7 @@ class Stage:
 
 
 class Partition:
-    """Shape computations, and those on constants alone, belong to no stage: they are `floating`,
-    and each stage that needs one has a copy.
-    """
+    """The stages of a graph. Each has its own copy of the `floating` shape and constant nodes."""
 
     def __init__(
         self, model: ir.Model, sizes: ShapeAnalysis, faults: Mapping[ir.Node | None, str]
@@ -82,7 +80,7 @@ class Partition:
         return None
 
     def needs(self, node: ir.Node) -> list[ir.Value]:
-        """The tensors that a placed node reads, itself or through floating nodes."""
+        """Return the tensors that a placed node reads, itself or through floating nodes."""
         if self._kinds.get(node) == "kernel" and (operator := operator_of(node)):
             numbers = [
                 n for value in shape_operands(node) for n in self._sizes.contents[value].flat
@@ -100,7 +98,7 @@ class Partition:
         return [] if self.is_worked_out(node) else reads(node)
 
     def is_worked_out(self, node: ir.Node) -> bool:
-        """Whether it reads only a shape that the host can work out from the model's inputs."""
+        """Return whether it reads only a shape that the host can work out from the inputs."""
         is_shape = node in self.floating and not reads_contents(node)
         return is_shape and not self._sizes.inner_symbols(self._sizes.dims[reads(node)[0]])
 
@@ -117,7 +115,7 @@ class Partition:
         return found
 
     def _may_vanish(self, node: ir.Node) -> set[Expr]:
-        """The sizes that depend on the data, and at 0 leave all of the node's results empty."""
+        """Return the sizes that depend on the data, and at 0 leave all of its results empty."""
         sizes = self._sizes
         shapes = [sizes.dims.get(value, ()) for value in node.outputs]
         return {
@@ -128,7 +126,7 @@ class Partition:
         }
 
     def _schedule(self) -> list[Stage]:
-        """Kernels go first, each as a stage of its own."""
+        """Return the stages. Kernels go first, each as a stage of its own."""
         nodes = list(self._kinds)
         numbers: dict[ir.Node | None, int] = {node: n for n, node in enumerate(nodes)}
         before = [[numbers[v.producer()] for v in self.needs(n) if v.producer()] for n in nodes]
@@ -136,7 +134,9 @@ class Partition:
         fragile = {n for n, node in enumerate(nodes) if op(node) in HEAVY and lengths[n]}
 
         def choice(kind: Kind, length: Expr | None = None) -> tuple[Kind, Suits]:
-            """TensorRT fails on some products of empty tensors. So those go only into plans whose
+            """Return a kind of stage, with the test of which nodes suit it.
+
+            TensorRT fails on some products of empty tensors. So those go only into plans whose
             results are all empty along with one `length`, which the runner then skips.
             """
 

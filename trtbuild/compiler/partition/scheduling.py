@@ -28,7 +28,7 @@ def schedule(
     eager: tuple[Label, Suits],
     choices: Sequence[tuple[Label, Suits]],
 ) -> list[tuple[Label, list[int]]]:
-    """`before` has the nodes that each one needs. A stage takes all that suits it and is ready.
+    """Return stages that each take all that suits them and is ready, given what nodes need.
 
     An `eager` stage goes first wherever it can, and the orders of the others are searched.
     """

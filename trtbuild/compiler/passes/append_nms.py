@@ -31,7 +31,7 @@ def with_nms(
     max_detections: int,
     classes: int | None = None,
 ) -> ir.Model:
-    """Takes a normalised model over. Its one float output with three axes gives way to `OUTPUTS`.
+    """Return a normalised model with `OUTPUTS` in the place of its one float head.
 
     Each row of the head is a box, as centre and size, and then scores. `yolov8` has a score a
     class, and `yolov5` has one for the box before those. `auto` tells them apart by their layouts.

@@ -20,7 +20,7 @@ def _is_wanted(unit: Unit) -> bool:
 
 @compiler_pass(when=_is_wanted, rewrite="folding")
 def fold_affine(unit: Unit) -> None:
-    """The convolution's result takes the name of the last tensor that it now stands for."""
+    """Fold them, and name each result after the last tensor that it now stands for."""
     editor, spared = Editor(unit.model.graph), unit.spared
     for node in unit.nodes("Conv"):
         weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))

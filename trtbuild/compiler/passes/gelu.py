@@ -66,7 +66,7 @@ def gelu_as_tanh(unit: Unit) -> None:
 
 
 def _around(erf: ir.Node) -> tuple[ir.Value | None, list[ir.Value]]:
-    """x and the tensors made, the result last, if it is in 0.5 * x * (1 + Erf(x / √2))."""
+    """Return x and the tensors made, the result last, of 0.5 * x * (1 + Erf(x / √2))."""
     argument, nothing = inputs_of(erf)[0], (None, list[ir.Value]())
     scaled, add = scaling(argument.producer()), only_user(erf.outputs[0])
     if (

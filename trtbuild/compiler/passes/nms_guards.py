@@ -49,5 +49,5 @@ def _guarded_branch(node: ir.Node, sizes: ShapeAnalysis) -> ir.Graph | None:
 
 
 def _vanishes(size: Size, count: Size | None) -> bool:
-    """Whether it is 0 when `count` is."""
+    """Return whether it is 0 when `count` is."""
     return count is not None and substitute(size, lambda s: 0 if s == count else s) == 0

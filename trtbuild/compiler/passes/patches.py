@@ -37,7 +37,7 @@ def is_patch_embedding(node: ir.Node) -> bool:
     rewrite="patches",
 )
 def patches_as_matmul(unit: Unit) -> None:
-    """Pixels that no whole patch covers are cut off, as the convolution ignores them."""
+    """Rewrite each, cutting off the pixels that no whole patch covers."""
     editor = Editor(unit.model.graph)
     for node in filter(is_patch_embedding, unit.nodes("Conv")):
         (x, *_), result, weights = inputs_of(node), node.outputs[0], constant(node.inputs[1])

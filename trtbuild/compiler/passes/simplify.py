@@ -79,7 +79,7 @@ def _fold(editor: Editor, sizes: ShapeAnalysis) -> bool:
 
 
 def _shape_before_transpose(node: ir.Node, editor: Editor) -> ir.Value | None:
-    """For a Transpose that is only measured, which hides that its input has one real user."""
+    """Measure a Transpose's input instead, so that this is seen to have one real user."""
     moved = node.inputs[0]
     maker = moved.producer() if moved else None
     if (

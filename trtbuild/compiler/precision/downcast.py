@@ -82,7 +82,7 @@ def downcast_model(
 
 
 def _follows_fp32(node: ir.Node, converted: set[ir.Value]) -> bool:
-    """A node that only moves an FP32 tensor leaves it so."""
+    """Return whether a node only moves an FP32 tensor, and so leaves it in FP32."""
     variables = [v for v in node.inputs if is_float(v) and constant(v) is None]
     if op(node) == "Cast":  # To float, and straight out of the model.
         return node.outputs[0].is_graph_output() or not converted.issuperset(variables)
@@ -99,7 +99,7 @@ def _retype_attributes(node: ir.Node, reduced: ir.DataType) -> None:
 
 
 class _Converter:
-    """Gives each value at most one twin of the other type."""
+    """A maker of casts, which converts each value at most once."""
 
     def __init__(self, graph: ir.Graph) -> None:
         self._editor = Editor(graph)

@@ -29,7 +29,7 @@ def keep_in_fp32(
     named: Mapping[str, Sequence[str]],
     only_named: bool,
 ) -> dict[ir.Node, str]:
-    """The reason for each node that stays. Without `magnitudes`, FP16 is given less.
+    """Return why each node stays in FP32. Without `magnitudes`, FP16 is given less.
 
     `named` has further nodes, by reason, each by its own name or that of a tensor that it makes.
     """
@@ -74,7 +74,7 @@ def _named(graph: ir.Graph, names: set[str]) -> Iterator[ir.Node]:
 
 
 def downcast_operands(node: ir.Node, model: ir.Model, reduced: ir.DataType) -> set[ir.Value] | None:
-    """The FP32 inputs and outputs that change type if the node does; None if it cannot."""
+    """Return the FP32 inputs and outputs that change type with the node; None if it cannot."""
     if operator := operator_of(node):
         return _downcast_operands_of_ours(node, operator, reduced)
     version = model.opset_imports.get(node.domain, 1)
@@ -121,7 +121,7 @@ def _downcast_operands_of_ours(
 
 
 def _magnitude(array: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> float:
-    """Of the finite elements: infinity is the same in every type."""
+    """Return the largest finite magnitude: infinity is the same in every type."""
     largest = float(max(array.max(initial=0), -array.min(initial=0)))
     return largest if np.isfinite(largest) else _magnitude(array[np.isfinite(array)])
 
@@ -139,7 +139,7 @@ def _constant_sizes(node: ir.Node) -> list[float]:
 
 
 def _overflowing_bf16(graph: ir.Graph) -> Iterator[ir.Node]:
-    """FP32's largest numbers round to infinity, though BF16 has the same exponents."""
+    """Yield the nodes reached by FP32's largest numbers, which BF16 rounds to infinity."""
     light = (node for node in graph if op(node) not in HEAVY | {"Clip", "Min"})
     huge = (n for n in light if max(_constant_sizes(n), default=0) > ir.DataType.BFLOAT16.max)
     yield from follow(huge, _carries_on)

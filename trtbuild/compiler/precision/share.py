@@ -46,7 +46,7 @@ def fp32_share(
 
 
 def _multiply_adds(node: ir.Node, shape_of: Callable[[ir.Value | None], Shape]) -> int:
-    """0 where a shape is not known."""
+    """Return a node's multiply-adds, or 0 where a shape is not known."""
     shapes, result = [*map(shape_of, node.inputs)], shape_of(node.outputs[0])
     first, second = shapes[0], shapes[min(len(shapes) - 1, 1)]
     kind, made = op(node), math.prod(result)
@@ -75,7 +75,7 @@ def _multiply_adds(node: ir.Node, shape_of: Callable[[ir.Value | None], Shape]) 
 
 
 def _cause(product: ir.Node, reasons: Mapping[str, str]) -> str:
-    """The earliest node from which the product's reason has spread to it."""
+    """Return the earliest node from which the product's reason has spread to it."""
     reason, first = reasons.get(label(product)), product
     if reason is None:
         return f"{describe(product)} is in FP32"

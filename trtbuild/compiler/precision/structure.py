@@ -45,7 +45,7 @@ def _producers(values: Iterable[ir.Value], through: Callable[[ir.Node], bool]) -
 
 
 def downcasting_users(value: ir.Value) -> list[ir.Node]:
-    """The users that would lose something by being downcast along with the value.
+    """Return the users that would lose something by being downcast along with the value.
 
     Our operators read some inputs in FP32 whatever their own type, and a mask may saturate.
     """
@@ -59,7 +59,7 @@ def downcasting_users(value: ir.Value) -> list[ir.Node]:
 
 
 def follow(start: Iterable[ir.Node], onward: Callable[[ir.Node], bool]) -> set[ir.Node]:
-    """`start`, and the users of their float results, going on past those that `onward` accepts."""
+    """Return `start` and its float results' users, going on past those that `onward` takes."""
     found = set(start)
     pending = list(found)
     while pending:
@@ -71,7 +71,7 @@ def follow(start: Iterable[ir.Node], onward: Callable[[ir.Node], bool]) -> set[i
 
 
 def masks(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The nodes that work an attention mask out, from the floats that it is made of."""
+    """Yield the nodes that work an attention mask out, from the floats that it is made of."""
     pinned = [node for node in graph if is_pinned(node.outputs[0])]
     yield from pinned
     yield from _producers(
@@ -80,7 +80,7 @@ def masks(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def variance_chains(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Square, sum, root and divide: the squares overflow long before the result would."""
+    """Yield each square, sum, root and division, whose squares overflow before the result."""
 
     def inside(node: ir.Node) -> bool:
         if op(node) in ("Mul", "Div"):  # By a constant it scales; otherwise it ends the chain.
@@ -99,7 +99,7 @@ def variance_chains(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def rms_scalings(graph: ir.Graph) -> Iterator[ir.Node]:
-    """The last node of each RMS norm whose epsilon keeps the factor within FP16's range.
+    """Yield the last node of each RMS norm whose epsilon keeps the factor within FP16.
 
     In FP32 it would make TensorRT write an FP32 copy of the whole input.
     """
@@ -124,7 +124,7 @@ def _is_square(node: ir.Node) -> bool:
 
 
 def index_arithmetic(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Floats that count, index or locate. FP16 cannot hold 2,049, and BF16 cannot hold 257."""
+    """Yield the floats that count, index or locate: FP16 lacks 2,049, and BF16 lacks 257."""
     counting: set[ir.Value] = set()  # Made from integers and constants alone.
     sinks: list[ir.Value | None] = []
     for node in graph:
@@ -159,13 +159,13 @@ def _is_light(node: ir.Node) -> bool:
 
 
 def _feeds_only(node: ir.Node, kinds: set[str]) -> bool:
-    """Whether the node's result goes, moved or scaled at most, into one of `kinds`."""
+    """Return whether its result goes, moved or scaled at most, into one of `kinds`."""
     reached = follow([node], lambda user: op(user) in MOVES | {"Mul", "Cast"})
     return any(op(user) in kinds for user in reached)
 
 
 def small_operands(graph: ir.Graph, spared: Collection[ir.Node]) -> Iterator[ir.Node]:
-    """Log and division make much of a small value, which FP16 rounds to 0 or takes from 1.
+    """Yield each Log and division, which make much of a small value that FP16 loses.
 
     So they stay in FP32, with the nodes that make their operand, back to where it gets small.
     """
@@ -192,13 +192,13 @@ def _may_shrink(node: ir.Node, is_for_a_log: bool) -> bool:
 
 
 def _ends_the_walk(node: ir.Node) -> bool:
-    """Whether small values start at it, or it keeps its result from being small."""
+    """Return whether small values start at it, or it keeps its result from being small."""
     floor = constant(input_at(node, 1)) if op(node) in ("Add", "Max", "Clip") else None
     return op(node) in _SQUASHING or (floor is not None and floor.min(initial=1) >= 1e-2)
 
 
 def decoded_boxes(graph: ir.Graph) -> Iterator[ir.Node]:
-    """A grid of positions added after the last heavy node, as in a YOLO head."""
+    """Yield the nodes from a grid of positions after the last heavy node, as in YOLO."""
     tail, counted, learnt = _producers(graph.outputs, _is_light), set[ir.Value](), set[ir.Value]()
     for node in graph:
         # Positions that are looked up in a table, as a decoder's are, give no grid.
@@ -219,7 +219,7 @@ def decoded_boxes(graph: ir.Graph) -> Iterator[ir.Node]:
 
 
 def _is_table(value: ir.Value | None) -> bool:
-    """Whether it is a constant of many different whole or half numbers."""
+    """Return whether it is a constant of many different whole or half numbers."""
     if (array := constant(value)) is None:
         return False
     with np.errstate(all="ignore"):
@@ -227,7 +227,7 @@ def _is_table(value: ir.Value | None) -> bool:
 
 
 def quantised(graph: ir.Graph) -> Iterator[ir.Node]:
-    """Q/DQ nodes and what lies between them, so that TensorRT sees the pattern as exported."""
+    """Yield Q/DQ nodes and what lies between, so that TensorRT sees them as exported."""
     quantisers = [node for node in graph if "QuantizeLinear" in node.op_type]
     dequantisers = [node for node in graph if "DequantizeLinear" in node.op_type]
     yield from quantisers

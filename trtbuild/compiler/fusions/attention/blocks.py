@@ -57,7 +57,7 @@ class Block:
 
 
 def _back(value: ir.Value, reach: int = _REACH) -> list[ir.Value] | None:
-    """The values from this one to a product of two variables."""
+    """Return the values from this one to a product of two variables."""
     node = value.producer()
     if node and op(node) in _PRODUCTS and all(constant(v) is None for v in node.inputs):
         return [value]
@@ -143,7 +143,7 @@ def read_block(node: ir.Node, reader: MaskReader) -> Block:
 
 
 def own_dims(block: Block, sizes: ShapeAnalysis, value: ir.Value | None = None) -> Dims:
-    """The dims of the block's result, or of a view of it, in terms of those of its queries.
+    """Return the dims of the block's result, or of a view of it, in its queries' terms.
 
     The mask's dims are broadcast into the result's, though they cannot make it larger.
     """
@@ -154,7 +154,7 @@ def own_dims(block: Block, sizes: ShapeAnalysis, value: ir.Value | None = None) 
 
 
 def _split_lead(q: ir.Value, lead: Dims, sizes: ShapeAnalysis) -> tuple[Size, Size]:
-    """The batch and the heads. Exports that fold them into one axis had them apart just before."""
+    """Return the batch and the heads, which were apart just before any folding into one."""
     if len(lead) > 1:
         return product(lead[:-1]), lead[-1]
     folded, size, value = product(lead), sizes.dims[q][-1], q
@@ -168,7 +168,7 @@ def _split_lead(q: ir.Value, lead: Dims, sizes: ShapeAnalysis) -> tuple[Size, Si
 
 
 def _scores(logits: Logits, path: list[ir.Value]) -> Term:
-    """`path` leads from the Softmax's input back to the product."""
+    """Return the scores' term. `path` leads from the Softmax's input back to the product."""
     expect(all(map(is_private, path)), "its scores are used elsewhere too")
     for value, _ in logits.operands():
         if value in path[:-1] and (node := value.producer()):
@@ -185,7 +185,7 @@ def _scalar(value: ir.Value | None) -> float | None:
 
 
 def guard_after(probabilities: ir.Value) -> ir.Node | None:
-    """The Where that turns their NaNs into 0, as PyTorch exports for rows that are hidden whole."""
+    """Return the Where that turns their NaNs into 0, as PyTorch exports for hidden rows."""
     for node in users(probabilities):
         if op(node) == "Where" and node.inputs[2] is probabilities and _scalar(node.inputs[1]) == 0:
             test = inputs_of(node)[0].producer()

@@ -53,7 +53,7 @@ Slopes = tuple[Slope, ...]
 
 @dataclass(frozen=True)
 class Ramp:
-    """`start`, plus each index times its slope; or the absolute value of that."""
+    """A tensor that is `start` plus each index times its slope, or the absolute of that."""
 
     slopes: Slopes
     start: Size
@@ -89,7 +89,7 @@ class Span:
 
 @dataclass(frozen=True)
 class Condition:
-    """That a tensor's elements equal a number, or with `holds` false that they do not."""
+    """A test that a tensor's elements equal a number, or with `holds` false, do not."""
 
     value: ir.Value
     equals: float
@@ -104,14 +104,14 @@ class Condition:
 
 @dataclass(frozen=True)
 class Choice:
-    """`inside` where all the conditions hold, and `outside` elsewhere. With none, a constant."""
+    """A tensor that is `inside` where all its conditions hold, and `outside` elsewhere."""
 
     conditions: tuple[Condition, ...]
     inside: Any
     outside: Any
 
     def spellings(self) -> list[Choice]:
-        """Itself, and the same with its condition negated if it has just one."""
+        """Return it, and the same with its condition negated if it has just one."""
         if len(self.conditions) != 1:
             return [self]
         negated = replace(self.conditions[0], holds=not self.conditions[0].holds)
@@ -142,7 +142,7 @@ def _sum(a: Ramp, b: Ramp) -> Ramp | None:
 
 
 def is_aligned(old: Dims, new: Dims) -> bool:
-    """Whether the two differ only in leading 1s, and so broadcast alike."""
+    """Return whether the two differ only in leading 1s, and so broadcast alike."""
     return all(a == b for a, b in itertools.zip_longest(old[::-1], new[::-1], fillvalue=1))
 
 
@@ -163,12 +163,12 @@ class Conditions:
                         self._known[result] = found
 
     def choice(self, value: ir.Value) -> Choice | None:
-        """Every boolean tensor is one."""
+        """Return a tensor as a choice of two values, which every boolean one is."""
         found = self._of(value)
         return found if isinstance(found, Choice) else None
 
     def has_rows(self, value: ir.Value) -> bool:
-        """Whether it may vary along its last axis but one."""
+        """Return whether it may vary along its last axis but one."""
         return self._sizes.dims[value][-2:-1] not in ((), (1,)) and value not in self._repeating
 
     def _repeats_rows(self, node: ir.Node) -> bool:
@@ -239,7 +239,7 @@ class Conditions:
         return sum(end for step, end in ends if step < 0), sum(e for step, e in ends if step > 0)
 
     def _exact(self, value: ir.Value, ramp: Ramp | None) -> Ramp | None:
-        """The ramp, if the value's type holds all of it."""
+        """Return the ramp, if the value's type holds all of it."""
         if ramp is None or value.dtype not in _COUNTS:
             return None
         ends = [end for e in self._extremes(ramp.slopes) for end in self._bounds(e + ramp.start)]
@@ -281,7 +281,7 @@ class Conditions:
         holds: bool = True,
         inside: Any = np.True_,
     ) -> Choice:
-        """For a value that is `inside` just where the ramp is, or is not, from `low` to `high`."""
+        """Return the choice that is `inside` just where the ramp is, or is not, in a range."""
         ends = [None if end is None else end - ramp.start for end in (low, high)]
         if ramp.slopes and ramp.slopes[-1].step < 0:  # So that each span has one spelling.
             ramp, ends = _scaled(ramp, -1), [None if end is None else -end for end in ends[::-1]]
@@ -352,7 +352,7 @@ class Conditions:
         return replace(found, conditions=(Condition(result, float(found.inside), span=span),))
 
     def _slopes_after(self, node: ir.Node, slopes: Slopes) -> tuple[Slopes, Size] | None:
-        """The slopes along the axes of a node's result, and what its first element adds."""
+        """Return the slopes along the axes of a node's result, and what its first element adds."""
         x, new = self._sizes.operands(node), self._sizes.dims[node.outputs[0]]
         assert x is not None
         old, moved, start = x.dims[0], [], list[Size]()
@@ -386,7 +386,7 @@ class Conditions:
 
 
 def _band_in(value: ir.Value, array: Array, same: Array) -> Choice | None:
-    """A table that has its first element along a run of diagonals, and one other value."""
+    """Return a table as a band, if it has its first element on some diagonals, and one other."""
     matrix, (rows, columns) = same.reshape(-1, *same.shape[-2:])[0], same.shape[-2:]
     kept = np.flatnonzero(np.r_[matrix[:0:-1, 0], matrix[0]]) - (rows - 1)
     if not len(kept) or len(kept) != kept[-1] - kept[0] + 1:

@@ -157,7 +157,7 @@ def _as_laid_out(source: Source, emit: Emitter, reshaper: Reshaper) -> ir.Value:
 
 
 def _destination(block: Block, sizes: ShapeAnalysis) -> tuple[list[ir.Value], str]:
-    """The block's result and the views of it that follow, and the order of axes in the last."""
+    """Return the block's result with the views after it, and the last one's order of axes."""
     chain, letters = [block.result.value], "bshd" if block.result.form == "joined" else "bhsd"
     while is_private(chain[-1]) and op(user := users(chain[-1])[0]) in VIEWS:
         if user.inputs[0] is not chain[-1] or user.graph is not chain[0].graph:

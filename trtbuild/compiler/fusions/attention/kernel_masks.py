@@ -1,6 +1,4 @@
-"""A block's mask as our operator takes it: flags for a band, a vector for padding, and a matrix
-only for what is neither.
-"""
+"""A block's mask for our operator: flags for a band, a vector for padding, or else a matrix."""
 
 from __future__ import annotations
 
@@ -31,7 +29,7 @@ class KernelMask:
         self._in_flags: set[Test] = set()
 
     def emit(self) -> tuple[Attributes, list[ir.Value]]:
-        """The operator's attributes, and the inputs that follow q, k and v."""
+        """Return the operator's attributes, and the inputs that follow q, k and v."""
         block, steps = self._block, self._block.logits.steps
         if steps and not block.causal and (flags := self._flags()) is not None:
             attributes, inputs = self._bias()
@@ -53,7 +51,7 @@ class KernelMask:
         return {"mask": "bias"}, [total]
 
     def _ungated(self, term: Term) -> Term:
-        """What replaces the scores replaces the terms that were added to them before."""
+        """Return a term without the tests under which the scores are replaced anyway."""
         gates = self._block.scores.tests
         return replace(term, tests=tuple(test for test in term.tests if test not in gates))
 
@@ -71,7 +69,7 @@ class KernelMask:
         return {"mask": "replace" if is_replaced else "add"}, [total]
 
     def _span(self, test: Test) -> Span | None:
-        """The diagonals on which the test holds, as bounds on the key's index less the query's."""
+        """Return the diagonals on which a test holds, as bounds on key index less query's."""
         span, wanted = test.condition.where, (Slope(-2, self._rows, -1), Slope(-1, self._keys, 1))
         return span if span and span.slopes == wanted else None
 
@@ -79,7 +77,7 @@ class KernelMask:
         return _INSIDE_AND_OUTSIDE if test in self._in_flags else None
 
     def _flags(self) -> Attributes | None:
-        """Those of the band, if the mask is at most one band and what varies only with the key."""
+        """Return the band's flags, if the mask is at most a band and what varies by key."""
         has_rows, gates, bands = self._reader.conditions.has_rows, self._block.scores.tests, set()
         if not all(map(self._span, gates)):
             return None
@@ -119,8 +117,9 @@ class KernelMask:
         return None
 
     def _needs_padding(self, flags: Attributes) -> bool:
-        """Without it, what is outside the band is minus infinity. That is as good as a constant
-        that swallows the scores, if each row has a key inside the band.
+        """Return whether minus infinity will not do for what is outside the band.
+
+        It is as good as a constant that swallows the scores, if each row has a key in the band.
         """
         steps, at_most = self._block.logits.steps, self._reader.bounds.at_most
         if not flags or not all(s.swallows and self._in_flags.issuperset(s.tests) for s in steps):

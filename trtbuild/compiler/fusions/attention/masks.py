@@ -43,7 +43,7 @@ class Test:
 
 @dataclass(frozen=True)
 class Term:
-    """`factor * value`, broadcast against `scores`, where the tests hold."""
+    """A term, `factor * value`, which is broadcast against `scores` where its tests hold."""
 
     value: ir.Value
     scores: Dims
@@ -53,8 +53,9 @@ class Term:
 
 @dataclass(frozen=True)
 class Step:
-    """`add` adds a term. Where not all of the tests hold, `lower` adds `level` and `fill` sets the
-    offset to it. `floor` raises the offset to `level`.
+    """One step of a mask: `add` adds a term, and `floor` raises the offset to `level`.
+
+    Where not all of the tests hold, `lower` adds `level`, and `fill` sets the offset to it.
     """
 
     kind: Literal["add", "lower", "fill", "floor"]
@@ -102,7 +103,7 @@ class Logits:
         return step if is_gated or step.swallows else None
 
     def operands(self, but: Term | None = None) -> Iterator[tuple[ir.Value, Dims]]:
-        """Each tensor that it reads, with the dims of the scores that it is broadcast against."""
+        """Yield each tensor that it reads, with the dims that it is broadcast against."""
         terms = [*self.terms, *(step.term for step in self.steps if step.term)]
         yield from ((term.value, term.scores) for term in terms if term is not but)
         for part in list[Term | Step]([*terms, *self.steps]):
@@ -135,7 +136,7 @@ class MaskReader:
         return value in self._large
 
     def read(self, value: ir.Value, scores: Dims, path: Collection[ir.Value] = ()) -> Logits:
-        """It looks inside the tensors that may hold a mask, and inside those of `path`."""
+        """Return a tensor's logits, looking inside `path` and whatever may hold a mask."""
         found = self._read(value, scores, path, _DEPTH)
         steps = _merged(found.steps)
         # A term need not be taken out where it is swallowed anyway.
@@ -144,7 +145,7 @@ class MaskReader:
         return Logits(tuple(terms), steps)
 
     def hidden_unless(self, value: ir.Value, scores: Dims) -> Logits:
-        """For a boolean mask that stands for 0 and minus infinity."""
+        """Return the logits of a boolean mask that stands for 0 and minus infinity."""
         return self._filled(Logits(), value, True, -np.inf, scores)
 
     def _read(
@@ -162,7 +163,7 @@ class MaskReader:
         return Logits(steps=(Step("add", term=term),)) if is_large else Logits((term,))
 
     def _two_valued(self, value: ir.Value, scores: Dims, sign: int) -> Logits | None:
-        """For a tensor that, times `sign`, is 0 in some places and one lower level in the rest."""
+        """Return the logits of a tensor that, times `sign`, is 0 or else one lower level."""
         choice = self.conditions.choice(value)
         for found in choice.spellings() if choice else ():
             if found.inside == 0 >= sign * found.outside:
@@ -213,7 +214,7 @@ class MaskReader:
     def _filled(
         self, kept: Logits, condition: ir.Value, when: bool, level: float, scores: Dims
     ) -> Logits:
-        """`kept` where the condition is `when`, and `level` elsewhere."""
+        """Return logits that are `kept` where the condition is `when`, and else `level`."""
         choice = self.conditions.choice(condition)
         assert choice is not None
         found = [c.conditions for c in choice.spellings() if c.inside == when]
@@ -229,13 +230,13 @@ def _is_float(value: ir.Value) -> bool:
 
 
 def _level(number: float, value: ir.Value) -> float:
-    """The lowest number of any type swallows a score, and twice that number overflows."""
+    """Return a mask's level. Any type's lowest swallows a score, and twice that overflows."""
     assert value.dtype is not None
     return _LOWEST if number == value.dtype.min else float(number)
 
 
 def hiding_levels(steps: Sequence[Step]) -> dict[tuple[int, ...], float]:
-    """The offset for each set of steps that hide a score. Empty if they are not all known."""
+    """Return the offset for each set of steps that hide a score, if they are all known."""
     hiding = [number for number, step in enumerate(steps) if step.tests]
     levels: dict[tuple[int, ...], float] = {}
     if len(steps) > _MOST_STEPS or any(step.term for step in steps):
@@ -259,7 +260,7 @@ def every_test(steps: Sequence[Step]) -> tuple[Test, ...]:
 
 
 def _merged(steps: tuple[Step, ...]) -> tuple[Step, ...]:
-    """One step, if the scores are swallowed alike wherever any of them hides one."""
+    """Return one step, if the scores are swallowed alike wherever any of them hides one."""
     levels = set(hiding_levels(steps).values())
     if len(steps) > 1 and len(levels) == 1 and min(levels) <= SWALLOWS:
         return (Step("fill", min(levels), every_test(steps)),)

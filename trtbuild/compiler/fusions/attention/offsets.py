@@ -30,7 +30,7 @@ class Shared:
         self.emit: Emitter
 
     def __call__(self, op_type: str, *inputs: Any, **attributes: Any) -> ir.Value:
-        """A float result stays in FP32."""
+        """Emit a node, whose result stays in FP32 if it is a float."""
         parts = (x if isinstance(x, ir.Value) else repr(x) for x in inputs)
         key = op_type, *parts, repr(attributes)
         if key not in self._made:
@@ -67,7 +67,7 @@ class Offsets:
     def __init__(
         self, emit: Shared, place: Place, instead: Callable[[Test], Any] = lambda test: None
     ) -> None:
-        """`instead` may give a constant to use for a test."""
+        """Take the means to emit offsets. `instead` may give a constant for a test."""
         self._emit, self._place, self._instead = emit, place, instead
 
     def holds(self, tests: Sequence[Test]) -> ir.Value:
@@ -89,7 +89,7 @@ class Offsets:
         return value if holds else self._emit("Not", value)
 
     def term(self, term: Term, emit: Callable[..., ir.Value] | None = None) -> ir.Value:
-        """In FP32. With another `emit`, its nodes are left to the precision policy."""
+        """Emit a term in FP32, or with another `emit`, in what the precision rules choose."""
         emit, value = emit or self._emit, self._place(term.value, term.scores)
         if term.value.dtype != ir.DataType.FLOAT:
             value = emit("Cast", value, to=int(ir.DataType.FLOAT))
@@ -98,7 +98,7 @@ class Offsets:
         return emit("Where", self.holds(term.tests), value, np.float32(0)) if term.tests else value
 
     def offset(self, steps: Sequence[Step]) -> ir.Value:
-        """What the steps make of 0, in FP32."""
+        """Return what the steps make of 0, in FP32."""
         emit, zero = self._emit, np.float32(0)
         total: Any = zero
         for step in steps:

@@ -39,7 +39,7 @@ class Source:
 
 
 def find_sources(operands: Sequence[Operand], sizes: ShapeAnalysis) -> list[Source]:
-    """Three, which are one tensor's thirds or else are whole."""
+    """Return the sources of q, k and v, which are one tensor's thirds or else are whole."""
     found = [_earliest(x, sizes, n < 2, may_pick=True) for n, x in enumerate(operands)]
     is_one = len({(x.value, x.layout, x.dims) for x in found}) == 1
     if is_one and [x.third for x in found] == [0, 1, 2]:
@@ -74,7 +74,7 @@ def _through(chain: list[ir.Value], operand: Operand, sizes: ShapeAnalysis) -> S
 
 
 def without_repeats(k: Source, v: Source, sizes: ShapeAnalysis) -> list[Source]:
-    """The keys and the values from before their heads were repeated for a group of queries."""
+    """Return the keys and values from before their heads were repeated for grouped queries."""
     found = [_before_repeat(source, sizes, source is k) for source in (k, v)]
     heads = {source and source.dims[source.layout.index("h")] for source in found}
     return [source for source in found if source] if len(heads) == 1 and all(found) else [k, v]
@@ -109,7 +109,7 @@ def is_biased(source: Source) -> bool:
 def merge_projections(
     sources: Sequence[Source], emit: Emitter, spared: Collection[str]
 ) -> Source | None:
-    """One product for all three, where they share an input and the user has named none of them."""
+    """Emit one product for all three, if they share an input and the user named none."""
     first, found = sources[0], [p for x in sources if (p := projection(x.value))]
     skipped = [value for p in found for value in p.values]
     if (

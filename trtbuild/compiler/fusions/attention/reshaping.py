@@ -26,7 +26,7 @@ class Reshaper:
                 self._holders.setdefault(dim, []).append((value, axis))
 
     def begin(self, before: ir.Node, doomed: Iterable[ir.Value]) -> None:
-        """From now on, read only tensors that come before that node, and none of `doomed`."""
+        """Read from now on only tensors that come before that node, and none of `doomed`."""
         self._end = self._positions[before]
         self._doomed.update(doomed)
 
@@ -42,7 +42,7 @@ class Reshaper:
         return sum(not isinstance(dim, int) and not self._holder(dim) for dim in dims)
 
     def shape(self, emit: Emitter, dims: Sequence[Size], *, unknown: int = 0) -> ir.Value:
-        """Up to `unknown` dims may be -1."""
+        """Emit a shape tensor, in which up to `unknown` dims may be -1."""
         expect(self._lacking(dims) <= unknown, "its shapes cannot be followed")
         if all(isinstance(dim, int) for dim in dims):
             return emit.value(list(dims))
@@ -61,7 +61,7 @@ class Reshaper:
         return emit.standing_for([value])("Reshape", value, self.shape(emit, dims, unknown=1))
 
     def release(self, editor: Editor, values: Iterable[ir.Value]) -> None:
-        """Where it can, read their shapes elsewhere, so that nothing keeps them alive."""
+        """Read those tensors' shapes elsewhere if it can, so that nothing keeps them alive."""
         for value in values:
             for node in value.consumers():
                 if op(node) == "Shape" and node in self._positions and value in self.dims:

@@ -106,9 +106,9 @@ def respell_mask(node: ir.Node, reader: MaskReader, editor: Editor, shared: Shar
 
 
 def _masked(logits: Logits, softmax: ir.Node, place: Place, shared: Shared) -> ir.Value:
-    """A mask with one level becomes one Where, and minus infinity beside it a second. Any other is
-    worked out in FP32, once for all blocks, and each row's largest offset is taken off, which
-    Softmax does not notice.
+    """Emit the masked scores, with one Where for a mask of one level, and one for minus infinity.
+
+    Any other is worked out in FP32, once for all blocks, less each row's largest offset.
     """
     step, offsets = logits.replacement, Offsets(shared, place)
     emit = shared.emit.standing_for(term.value for term in logits.terms)
@@ -136,7 +136,7 @@ def _masked(logits: Logits, softmax: ir.Node, place: Place, shared: Shared) -> i
 
 
 def _spares(offset: ir.Value, shared: Shared) -> ir.Value:
-    """Where anything is left of a score to which the offset is added."""
+    """Emit where anything is left of a score to which the offset is added."""
     return shared("Less", shared("Abs", offset), np.float32(-SWALLOWS))
 
 
@@ -145,7 +145,7 @@ def _may_empty_a_row(logits: Logits) -> bool:
 
 
 def _representable(level: float) -> float:
-    """A power of two that BF16 holds. It also stays exact when a kernel scales it by log2(e)."""
+    """Return a power of two that BF16 holds, and that stays exact when scaled by log2(e)."""
     if not -np.inf < level <= SWALLOWS:
         return level
     return -(2.0 ** min(math.floor(math.log2(-level)), 120))
@@ -158,12 +158,12 @@ def _peak(offset: ir.Value, node: ir.Node, shared: Shared) -> ir.Value:
 
 
 def _below_peak(offset: ir.Value, peak: ir.Value, shared: Shared) -> ir.Value:
-    """Each row now has a 0, unless all of it is minus infinity."""
+    """Emit the offset less its peak, so that each row has a 0 unless all is minus infinity."""
     return hiding(shared("Sub", offset, shared("Max", peak, _LOWEST)))
 
 
 def _fills(logits: Logits, wanted: Dims, reader: MaskReader) -> bool:
-    """Whether the terms hold the scores, and all parts together broadcast to the old shape."""
+    """Return whether the terms hold the scores, and all parts broadcast to the old shape."""
 
     def parts(size: Size) -> set[Size]:
         is_joint = isinstance(size, Expr) and size.op == "broadcast"
@@ -179,7 +179,7 @@ def _fills(logits: Logits, wanted: Dims, reader: MaskReader) -> bool:
 
 
 def _respell_node(node: ir.Node, reader: MaskReader, editor: Editor, shared: Shared) -> None:
-    """A row whose scores the mask swallows gets queries of 0."""
+    """Respell an Attention node's mask. A row whose scores it swallows gets queries of 0."""
     q, mask, dims = inputs_of(node)[0], input_at(node, 3), reader.sizes.dims
     if not mask or mask.dtype != ir.DataType.FLOAT or not reader.is_large(mask):
         return
@@ -206,7 +206,7 @@ def _as_heads(source: Source, order: str, emit: Emitter, reshaper: Reshaper) -> 
 
 
 def _unpacked(source: Source, emit: Emitter, reshaper: Reshaper) -> list[ir.Value]:
-    """q, k and v as [B, H, S, D]."""
+    """Emit q, k and v as [B, H, S, D]."""
     named = dict(zip(source.layout, source.dims, strict=True))
     if "3h" not in source.layout or not isinstance(heads := named["h"], int):
         whole = _as_heads(source, "3bhsd", emit, reshaper)

@@ -22,7 +22,7 @@ class _Factor:
 
 
 class View:
-    """Each axis is a product of factors, and `_order` is how those are nested in the source."""
+    """A view whose axes are products of factors, which `_order` nests as the source does."""
 
     def __init__(self, dims: Sequence[Size]) -> None:
         self._axes = [[_Factor(dim)] if dim != 1 else [] for dim in dims]
@@ -87,7 +87,7 @@ class View:
         self._third, self.third = self._axes.pop(axis), start // length % 3
 
     def layout(self, letters: str) -> str:
-        """The axes, named by `letters`, in the order in which the source has them."""
+        """Return the axes, named by `letters`, in the order in which the source has them."""
         named = dict(zip(letters + "3", [*self._axes, self._third], strict=True))
         order = sorted((a for a in named if named[a]), key=lambda a: self._order.index(named[a][0]))
         nested = [factor for letter in order for factor in named[letter]]

@@ -43,7 +43,7 @@ def _activation(value: ir.Value) -> tuple[str, float, list[ir.Node]] | None:
 
 
 def _residual(value: ir.Value, layouts: Layouts) -> tuple[ir.Value, ir.Node] | None:
-    """One that is ready, and of the same shape."""
+    """Return the residual that is added to it, if that is ready and of the same shape."""
     user = only_user(value)
     if user is None or op(user) != "Add":
         return None
@@ -58,7 +58,7 @@ def _residual(value: ir.Value, layouts: Layouts) -> tuple[ir.Value, ir.Node] | N
 def fuse_convolution(
     x: Operands, emit: Emitter, layouts: Layouts, dtype: ir.DataType, can_run: CanRun
 ) -> list[ir.Node]:
-    """Returns the nodes that it takes the place of."""
+    """Emit our convolution with its epilogue, and return the nodes that it replaces."""
     node, (image, *_) = x.node, inputs_of(x.node)
     weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
     expect(len(x.dims[0]) == 4, "it is not two-dimensional")
@@ -106,7 +106,7 @@ def fuse_convolution(
 
 
 def fuse_long_product(x: Operands, emit: Emitter) -> None:
-    """A Gemm with long sums, where tensor cores round most, as an FP32 convolution of one pixel."""
+    """Replace a Gemm with long sums, where tensor cores round most, by our FP32 convolution."""
     weights, bias = constant(x.node.inputs[1]), constant(input_at(x.node, 2))
     if weights is None or bias is None or weights.dtype != np.float32 or not is_plain_gemm(x.node):
         return

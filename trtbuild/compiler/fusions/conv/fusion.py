@@ -86,7 +86,7 @@ def _read_shapes_from_nhwc(value: ir.Value, layouts: Layouts, editor: Editor) ->
 
 
 def _runs_here(options: BuildOptions) -> CanRun:
-    """Under `--plugins all` without CUTLASS, only the convolutions that need none of it."""
+    """Return a test that, under `--plugins all` without CUTLASS, refuses what needs it."""
     if options.families() != frozenset(FUSIONS) or headers.has_cutlass():
         return lambda conv, filters: True
     gpu = find_gpu(options.device)

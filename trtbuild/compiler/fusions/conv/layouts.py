@@ -1,4 +1,4 @@
-"""The channels-last nhwc of each tensor in a region, and the changes of layout at its borders."""
+"""The NHWC form of each tensor in a region, and the changes of layout at its borders."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Layouts:
         return self.made.get(value) or self.entered[value]
 
     def leave(self, emit: Emitter, value: ir.Value) -> None:
-        """Give whatever still reads `value` the nhwc, turned back."""
+        """Give whatever still reads `value` its NHWC form, transposed back."""
         nhwc, dims = self.made[value], self.dims[value]
         if dims[2:] == (1, 1) and isinstance(dims[1], int):
             back = emit.reshape(nhwc, 0, dims[1], 1, 1)
@@ -45,7 +45,7 @@ class Layouts:
 
 
 def window_of(x: Operands, window: list[int]) -> tuple[Shape, Shape, Shape]:
-    """The strides, pads and dilations of a convolution or a pool."""
+    """Return the strides, pads and dilations of a convolution or a pool."""
     strides, dilations = (tuple(x.attribute(name, (1, 1))) for name in ("strides", "dilations"))
     pads, auto = list(x.attribute("pads", (0,) * 4)), x.attribute("auto_pad", "NOTSET")
     for n in (0, 1) if auto.startswith("SAME") else ():

@@ -29,7 +29,7 @@ _REPEATING = {
 
 
 def carry(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
-    """The layouts of the node's results. Raises NoMatchError where the region has to end."""
+    """Emit the node on NHWC and return its results, or raise NoMatchError to end the region."""
     kind, given = op(x.node), inputs_of(x.node)
     if kind in ELEMENTWISE:
         return _again(x, emit, [v and _broadcast(v, emit, layouts) for v in x.node.inputs])

@@ -135,7 +135,7 @@ def _fuse(model: ir.Model, sizes: ShapeAnalysis, emit: Emitter, chain: Sequence[
 
 
 def _expect_plain(nodes: Sequence[ir.Node], sizes: ShapeAnalysis, largest: int) -> None:
-    """Then the formula is given a polynomial in the boxes, which the trial shows to be the area."""
+    """Require that the formula is given a polynomial, which the trial shows to be the area."""
     for node in nodes:
         if all(value in sizes.contents for value in node.outputs):
             expect(op(node) in _OPERATORS | {"Where"}, f"it holds {describe(node)}")
@@ -150,7 +150,7 @@ def _takes_images(use: tuple[ir.Node, int]) -> bool:
 
 
 def _rois(pooler: ir.Node) -> ir.Value:
-    """The table that a level's boxes are taken from."""
+    """Return the table that a level's boxes are taken from."""
     value = inputs_of(pooler)[1]
     while True:
         node = maker(value, "Gather", "GatherND", "Slice", through={"Cast"})
@@ -160,7 +160,7 @@ def _rois(pooler: ir.Node) -> ir.Value:
 
 
 def _formula(levels: ir.Value) -> list[ir.Node]:
-    """The steps from the area to the level, the last first. Each keeps or reverses order."""
+    """Return the monotonic steps from the area to the level, the last first."""
     steps: list[ir.Node] = []
     while (node := levels.producer()) and op(node) in ELEMENTWISE:
         variables = [value for value in inputs_of(node) if constant(value) is None]
@@ -195,7 +195,7 @@ def _with_levels(
 
 
 def _box_lists(rois: ir.Value) -> list[ir.Value]:
-    """torchvision takes the areas from each image's boxes, before it joins them into `rois`."""
+    """Return each image's boxes, from which torchvision takes the areas before joining them."""
     node = rois.producer()
     if node is None or op(node) != "Concat" or len(node.inputs) != 2:
         return []

@@ -24,7 +24,7 @@ def emit_nms(
     padded: bool,
     mask: ir.Value | None = None,
 ) -> Sequence[ir.Value]:
-    """Our operator for `node`. Boxes that `mask` rules out are never chosen."""
+    """Emit our operator for `node`. Boxes that `mask` rules out are never chosen."""
     boxes, scores = inputs_of(node)[:2]
     defaults = [0], *np.array([[0], [np.nan]], np.float32)
     limit, iou, threshold = (input_at(node, 2 + n) or emit.value(defaults[n]) for n in range(3))
@@ -39,7 +39,7 @@ def emit_nms(
 
 
 def hide(emit: Emitter, scores: ir.Value, mask: ir.Value, *, lowest: bool) -> ir.Value:
-    """Infinite where `mask` is false, and beyond all the others, even those that were infinite."""
+    """Emit scores that are infinite where `mask` is false, and beyond all the others."""
     assert scores.dtype is not None
     dtype, sign = scores.dtype.numpy(), -1 if lowest else 1
     finite = emit("Max" if lowest else "Min", scores, np.array(sign * scores.dtype.max, dtype))
@@ -47,7 +47,7 @@ def hide(emit: Emitter, scores: ir.Value, mask: ir.Value, *, lowest: bool) -> ir
 
 
 def _rows_used(value: ir.Value, sizes: ShapeAnalysis) -> int:
-    """torchvision sets no limit, and slices the result. Knowing that lets NMS stop early."""
+    """Return how many rows are read. torchvision sets no limit, but slices the result."""
     rows = sizes.dims[value][0]
     while len(value.uses()) == 1 and not value.is_graph_output():
         (user,) = value.consumers()

@@ -90,7 +90,7 @@ class _Pass:
                 self._trim(value, count)
 
     def _final(self, value: ir.Value) -> ir.Value | None:
-        """The count that trims an output."""
+        """Return the count that trims an output."""
         rows = self._rows.get(value)
         count = rows.space.count if rows and rows.axis == 0 else None
         if spaces := [
@@ -112,7 +112,7 @@ class _Pass:
         return [self._born[symbol] for symbol in symbols(sizes) if symbol in self._born]
 
     def _spaces_in(self, value: ir.Value) -> list[Space]:
-        """Those whose padding changes the tensor's shape or contents."""
+        """Return the spaces whose padding changes the tensor's shape or contents."""
         spaces = [self._rows[value].space] if value in self._rows else []
         if (positions := self._positions.get(value)) and positions.target:
             spaces.append(positions.target)
@@ -131,7 +131,7 @@ class _Pass:
         return True
 
     def _visit(self, node: ir.Node, emit: Emitter) -> bool:
-        """Returns whether the node gives the right real rows."""
+        """Rewrite a node if need be, and return whether it gives the right real rows."""
         x, kind = self._sizes.operands(node), op(node)
         touched = [value for value in reads(node) if self._spaces_in(value)]
         if x is None:
@@ -204,7 +204,7 @@ class _Pass:
         self._pad(value, self._born[symbol])
 
     def _generate(self, x: Operands) -> bool:
-        """A tensor that is made to a padded size."""
+        """Follow a tensor that is made to a padded size."""
         (result, *others), kind = x.node.outputs, op(x.node)
         spaces = [self._by_size.get(dim) for dim in self._sizes.dims.get(result, ())]
         space = next(filter(None, spaces), None)
@@ -216,7 +216,7 @@ class _Pass:
         return kind in ("ConstantOfShape", "Expand")
 
     def _carry_positions(self, x: Operands, emit: Emitter) -> bool:
-        """Row numbers may be moved about, or made into those of a flattened tensor."""
+        """Follow row numbers that are moved, or made into those of a flattened tensor."""
         node, kind, result = x.node, op(x.node), x.node.outputs[0]
         held = [(i, self._positions[v]) for i, v in enumerate(node.inputs) if v in self._positions]
         if len(held) == 1:
@@ -339,7 +339,7 @@ class _Pass:
         return False
 
     def _cut(self, x: Operands, emit: Emitter, rows: Rows) -> bool:
-        """The first rows, or the parts that were joined."""
+        """Follow a cut that takes the first rows, or the parts that were joined."""
         space, results = rows.space, x.node.outputs
         lengths = [self._sizes.dims[value][rows.axis] for value in results]
         starts: list[Size] = [0, *itertools.accumulate(lengths)]
@@ -376,7 +376,7 @@ class _Pass:
 
 
 def _unless_in_front(space: Space) -> Space | None:
-    """Where the real rows come first, their numbers are what they were."""
+    """Return the space, unless its real rows come first, and so keep their numbers."""
     return None if space.count else space
 
 

@@ -14,7 +14,7 @@ from trtbuild.shapes.symbolic import Size
 
 @dataclass(eq=False)
 class Space:
-    """Real rows keep their order. Tensors with one space have them in the same places."""
+    """A padded axis. Tensors that share one have their real rows in the same places."""
 
     size: Size
     """How many rows are real, as the original graph has it."""
@@ -37,7 +37,7 @@ class Space:
         return self.derived.get(times, self)
 
     def head(self, emit: Emitter, size: Size, limit: int) -> Space:
-        """The first rows, of a space whose real rows come first."""
+        """Return the first rows, of a space whose real rows come first."""
         if ("head", limit) not in self.derived:
             count = (
                 emit("Min", emit.cast(self.count, ir.DataType.INT64), limit) if self.count else None
@@ -72,14 +72,14 @@ class Rows:
     space: Space
 
     def mask(self, emit: Emitter, rank: int) -> ir.Value:
-        """Shaped to broadcast against the tensor."""
+        """Emit the mask, shaped to broadcast against the tensor."""
         after = rank - self.axis - 1
         return emit.reshape(self.space.mask, -1, *[1] * after) if after else self.space.mask
 
 
 @dataclass(frozen=True)
 class Positions:
-    """Integers that are row numbers."""
+    """What is known of integers that are row numbers."""
 
     target: Space | None
     """The space whose padded rows they count, unless they are what the original graph has too."""

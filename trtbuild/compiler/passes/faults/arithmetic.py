@@ -96,7 +96,7 @@ def upper_triangle(site: Site, emit: Emitter) -> Results:
 
 
 def may_hide_a_row(site: Site) -> bool:
-    """Whether the mask may hide every key from some query."""
+    """Return whether the mask may hide every key from some query."""
     mask, known = site.input(3), site.constant(3)
     if mask is None or known is None or site.attribute("is_causal"):
         return mask is not None

@@ -32,7 +32,7 @@ def has_few_units(site: Site) -> bool:
 
 
 def more_units(site: Site, emit: Emitter) -> Results:
-    """The further units have no weights, in or out, so the real ones do not notice them."""
+    """Add units with no weights, in or out, which the real ones therefore do not notice."""
     size, gates = site.attribute("hidden_size"), 3 if site.node.op_type == "GRU" else 4
     inputs, more = list(site.node.inputs), _UNITS - size
     for index, value in enumerate(inputs):
@@ -77,7 +77,7 @@ def may_have_classes(site: Site) -> bool:
 
 
 def one_class_an_image(site: Site, emit: Emitter) -> Results:
-    """Rows come in order of their image, so each class is made an image of its own."""
+    """Make each class an image of its own, as rows come in the order of their images."""
     scores = site.input(1)
     assert scores is not None
     images, classes = (emit.length(scores, axis) for axis in (0, 1))

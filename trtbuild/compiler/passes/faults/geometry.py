@@ -30,7 +30,7 @@ def _counts_padding(site: Site) -> bool:
 
 
 def may_overhang(site: Site) -> bool:
-    """Whether a window may start in the padding, or may count more of it than there is."""
+    """Return whether a window may start in the padding, or count more of it than there is."""
     if not site.attribute("ceil_mode") or "SAME" in site.attribute("auto_pad", ""):
         return False
     reaches, strides, pads = _window(site)
@@ -41,7 +41,7 @@ def may_overhang(site: Site) -> bool:
 
 
 def pool_rounding_down(site: Site, emit: Emitter) -> Results:
-    """Padding that is not counted, up to one short of a window, gives the same windows."""
+    """Round down instead. Uncounted padding, up to one short of a window, gives the same."""
     (reaches, strides, pads), x = _window(site), site.x
     before, after = pads[: len(reaches)], pads[len(reaches) :]
     ends = [min(p + s, r) - 1 for r, s, p in zip(reaches, strides, after, strict=True)]
@@ -55,7 +55,7 @@ def pool_rounding_down(site: Site, emit: Emitter) -> Results:
 
 
 def _cropping(site: Site) -> list[int] | None:
-    """How much smaller than its full size each axis of a ConvTranspose is, if that is fixed."""
+    """Return how far short of its full size each axis of a ConvTranspose is, if fixed."""
     reaches, strides, _ = _window(site)
     extras = site.attribute("output_padding", [0] * len(reaches))
     wanted = site.attribute("output_shape")[-len(reaches) :]
@@ -117,7 +117,7 @@ def default_mode(site: Site, emit: Emitter) -> Results:
 
 
 def may_meet_ties(site: Site) -> bool:
-    """Whether a nearest-neighbour Resize of a fixed size has a coordinate between two pixels."""
+    """Return whether a nearest Resize of a fixed size has a coordinate between two pixels."""
     place = site.attribute("coordinate_transformation_mode", "half_pixel")
     rounding = site.attribute("nearest_mode", "round_prefer_floor")
     if site.attribute("mode", "nearest") != "nearest" or place == "tf_crop_and_resize":
@@ -134,7 +134,7 @@ def may_meet_ties(site: Site) -> bool:
 
 
 def gather_pixels(site: Site, emit: Emitter) -> Results:
-    """ONNX Runtime is asked which pixel it takes for each."""
+    """Gather the pixels that ONNX Runtime takes, which it is asked for."""
     result, before, after = site.x, site.dims(), site.dims(site.node.outputs[0])
     scales = site.constant(2) if site.input(3) is None else None
     expect(site.input(3) or scales is not None, "its scales are not fixed")

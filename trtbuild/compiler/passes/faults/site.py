@@ -48,13 +48,13 @@ class Site:
         return self.sizes().constant(value)
 
     def dims(self, value: ir.Value | None = None) -> Dims:
-        """Of the first input, by default."""
+        """Return a tensor's dims, by default the first input's."""
         if (dims := self.sizes().dims.get(value or self.x)) is None:
             raise NoMatchError("its rank is not known")
         return dims
 
     def again(self, emit: Emitter, *inputs: Any, **changes: Any) -> Sequence[ir.Value]:
-        """The same operator on other inputs. An attribute that is changed to None is left out."""
+        """Emit the same operator on other inputs, less any attribute changed to None."""
         given = {name: attribute.value for name, attribute in self.node.attributes.items()}
         attributes = {name: value for name, value in (given | changes).items() if value is not None}
         results = emit.many(self.node.op_type, len(self.node.outputs), *inputs, **attributes)
@@ -65,7 +65,7 @@ class Site:
         return results
 
     def reduce(self, emit: Emitter, kind: str, value: ir.Value, axes: Any, keep: int) -> ir.Value:
-        """`axes` is a list, a tensor where the opset takes one, or None for all."""
+        """Emit a reduction. `axes` is a list, a tensor if the opset takes one, or None."""
         if axes is None:
             return emit(kind, value, keepdims=keep)
         if self.opset >= (13 if kind == "ReduceSum" else 18):
@@ -73,7 +73,7 @@ class Site:
         return emit(kind, value, axes=axes, keepdims=keep)
 
     def axes(self) -> Any:
-        """A reduction's, in the form that `reduce` takes."""
+        """Return a reduction's axes, in the form that `reduce` takes."""
         if (given := self.input(1)) is not None:
             return None if self.dims(given) == (0,) else given
         return list(self.attribute("axes", ())) or None

@@ -224,7 +224,7 @@ def avoid_faults(unit: Unit) -> None:
 
 
 def faulty_nodes(model: ir.Model, target: Backend) -> dict[ir.Node, str]:
-    """Why each of the main graph's nodes must be kept from the back end."""
+    """Return why each of the main graph's nodes must be kept from the back end."""
     sizes = _lazy_sizes(model)
     found = {s.node: f.what for f in _faults(model, target) for s in _found(model, f, sizes)}
     return {
