@@ -3,7 +3,7 @@ VENV ?= .venv
 TRITON := build/triton/installed
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-.PHONY: demo test test-full lint proto
+.PHONY: demo test test-full lint generate
 
 demo: $(VENV)/examples.installed
 	examples/text_embedding/run.sh build/demo
@@ -21,7 +21,8 @@ lint: $(VENV)/dev.installed
 	mypy
 	lint-imports
 
-proto: $(VENV)/dev.installed
+generate: $(VENV)/dev.installed
+	python docs/reference.py > docs/api.md
 	python -m grpc_tools.protoc -I. --descriptor_set_out=trtbuild/shapes/shape_range.desc shape_range.proto
 
 # A real server for tests/project/test_triton_server.py. Its Python back end corrupts arrays under NumPy 2.

@@ -49,11 +49,14 @@ def test_the_docs_name_only_what_exists():
     commands = [*main.commands.values()]
     commands += [inner for group in commands for inner in getattr(group, "commands", {}).values()]
     flags = {flag for c in commands for p in c.params for flag in (*p.opts, *p.secondary_opts)}
-    for page in (ROOT / "README.md", *(ROOT / "docs").glob("*.md")):
+    for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         text = page.read_text()
-        for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
-            assert (page.parent / link).exists(), (page.name, link)
-        if page.stem not in ("migrating", "benchmarks", "deploying", "architecture"):
+        for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
+            assert (target := page.parent / link if link else page).exists(), (page.name, link)
+            headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
+            slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+            assert anchor in slugs, (page.name, link, anchor)
+        if page.stem not in ("migrating", "benchmarks", "deploying", "CONTRIBUTING"):
             assert set(re.findall(r"(?<![\w-])--[a-z][a-z0-9-]+", text)) <= flags | {"--help"}, (
                 page.name
             )
@@ -97,24 +100,31 @@ def test_the_github_workflow_is_valid():
     assert shell("actionlint", EXAMPLES / "ci/github.yml") == ""
 
 
-def test_the_operator_that_the_docs_add():
-    blocks = dict(
-        re.findall(r"```(\w+)\n(.*?)```", (ROOT / "docs/operators.md").read_text(), re.DOTALL)
+def test_the_examples_of_contributing():
+    for folder in ("trtbuild", "plugins", "tests", "benchmarks"):
+        shutil.copytree(ROOT / folder, folder, symlinks=True)
+    shutil.copy(ROOT / "pyproject.toml", ".")
+    blocks = re.findall(
+        r"(?s)```(\w+)\n(?:#|//) (\S+)\n(.*?)```", (ROOT / "CONTRIBUTING.md").read_text()
     )
-    shutil.copytree(ROOT / "trtbuild", "trtbuild")
-    Path("trtbuild/plugins/scale").mkdir()
-    Path("trtbuild/plugins/scale/__init__.py").write_text(blocks["python"])
-    Path("trtbuild/plugins/scale/scale.cu").write_text(blocks["cuda"])
-    script = """
-import numpy as np, trtbuild
+    for kind, name, text in blocks:
+        (path := Path(name)).parent.mkdir(exist_ok=True)
+        if kind == "diff":
+            before, added = (line[1:] for line in text.splitlines(keepends=True))
+            text = path.read_text().replace(before, before + added)
+        path.write_text(text)
+    tests = [name for _, name, _ in blocks if name.startswith("tests/")]
+    compiles = """
 from tests.operators import EXAMPLES, tensors
-from tests.plugins.test_operators import single_node
 from trtbuild.plugins.compiler import cubin
-
 operator, arrays = EXAMPLES["Scale-0"]
 assert cubin(operator.program(*tensors(operator, arrays)), 89)
-feed = single_node(operator, arrays)
-assert np.array_equal(*trtbuild.load("model.onnx").run(feed).values(), arrays[0] / 2)
-print(trtbuild.build("model.onnx", "m.trtb", data=[feed]).segments[0].operator)
 """
-    assert shell(sys.executable, "-c", script) == "TrtbuildScale\n"
+    here = {"PYTHONPATH": str(Path.cwd())}
+    assert "2 passed" in shell(sys.executable, "-m", "pytest", "-q", *tests, **here)
+    shell(sys.executable, "-c", compiles, **here)
+
+
+def test_the_api_reference_is_what_the_docstrings_say():
+    pytest.importorskip("griffe")
+    assert shell(sys.executable, ROOT / "docs/reference.py") == (ROOT / "docs/api.md").read_text()

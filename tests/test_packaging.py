@@ -22,7 +22,7 @@ def checkout():
     for name in ("trtbuild", "plugins"):
         ignore = shutil.ignore_patterns("__pycache__")
         shutil.copytree(ROOT / name, f"checkout/{name}", symlinks=True, ignore=ignore)
-    for name in ("pyproject.toml", "README.md", "shape_range.proto"):
+    for name in ("pyproject.toml", "README.md", "LICENSE", "shape_range.proto"):
         shutil.copy(ROOT / name, "checkout")
     return Path("checkout").resolve()
 
@@ -66,6 +66,7 @@ def test_it_installs_from_a_git_url(checkout):
         ("--help", set()),
         ("build --help", set()),
         ("inspect r.pbtxt", set()),
+        ("sync --check", set()),
         ("collect model.onnx data", {"onnx", "onnx_ir", "onnxruntime"}),
     ],
 )
@@ -73,5 +74,10 @@ def test_commands_import_only_what_they_need(arguments, allowed):
     models.dense()
     models.samples([{"x": models.noise(1, 32)}])
     Path("r.pbtxt").write_text('shape_range_info { name: "x" }')
+    Path("trtbuild.toml").write_text(
+        '[engines.m]\nmodel="model.onnx"\ndata="data"\noutput="m.engine"'
+    )
+    if "sync" in arguments:
+        run(sys.executable, "-m", "trtbuild", "sync")
     trace = run(sys.executable, "-X", "importtime", "-m", "trtbuild", *arguments.split()).stderr
     assert {line.split("|")[-1].strip() for line in trace.splitlines()} & HEAVY == allowed

@@ -20,11 +20,7 @@ _COMMANDS = "collect build inspect run verify bench ranges sync cache export trt
 
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return _COMMANDS.split()
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
-        is_known = cmd_name in self.list_commands(ctx)
-        return importlib.import_module(f"trtbuild.cli.{cmd_name}").command if is_known else None
+        return list(self.commands)
 
     def invoke(self, ctx: click.Context) -> Any:
         error: TrtbuildError
@@ -59,3 +55,7 @@ def main() -> None:
 
     Exit status: 0 done, 1 a check failed, 2 wrong input, 3 this machine cannot do it.
     """
+
+
+for _name in _COMMANDS.split():
+    main.add_command(importlib.import_module(f"trtbuild.cli.{_name}").command)

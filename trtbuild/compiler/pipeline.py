@@ -3,30 +3,13 @@
 from __future__ import annotations
 
 import logging
+import pkgutil
 import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 
 from trtbuild.compiler.analysis.shapes import revision
-from trtbuild.compiler.fusions import stand_ins, topk
-from trtbuild.compiler.fusions.attention import fusion as attention
-from trtbuild.compiler.fusions.conv import fusion as conv
-from trtbuild.compiler.fusions.fpn import paste, pooling, resize
-from trtbuild.compiler.fusions.nms import fusion as nms
 from trtbuild.compiler.normalise import prune, raise_opset
-from trtbuild.compiler.passes import (
-    append_nms,
-    fold_affine,
-    gelu,
-    learn_types,
-    nms_guards,
-    patches,
-    stack_topk,
-)
-from trtbuild.compiler.passes.faults import table as faults
-from trtbuild.compiler.passes.simplify import may_select, simplify
-from trtbuild.compiler.precision import downcast, named
 from trtbuild.compiler.unit import Pass, Unit
 from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import op
@@ -34,42 +17,40 @@ from trtbuild.progress import Progress, silent
 
 log = logging.getLogger(__name__)
 
-_simplify_selection = replace(simplify, when=may_select, opset=12)  # Its Min and Max take integers.
-
-PASSES = (
-    named.resolve_names,
-    downcast.convert_opset,
-    append_nms.append_nms,
-    _simplify_selection,
-    nms_guards.drop_nms_guards,
-    stand_ins.fuse_stand_ins,
-    _simplify_selection,
-    pooling.fuse_pooling,
-    pooling.fuse_roi_align,
-    paste.fuse_mask_pasting,
-    _simplify_selection,
-    nms.fuse_nms,
-    _simplify_selection,
-    stack_topk.stack_topk,
-    _simplify_selection,
-    topk.fuse_topk,
-    _simplify_selection,
-    resize.fuse_resize,
-    _simplify_selection,
-    nms.warn_of_nms_cap,
-    replace(simplify, when=attention.is_rewritten, opset=11),  # Its Slice takes inputs.
-    attention.fuse_attention,
-    attention.respell_attention,
-    learn_types.learn_types,
-    patches.patches_as_matmul,
-    gelu.gelu_as_tanh,
-    replace(simplify, when=conv.is_fused, opset=11),
-    fold_affine.fold_affine,
-    downcast.downcast,
-    conv.fuse_convolutions,
-    faults.avoid_faults,
+_ORDER = (
+    "precision.named:resolve_names",
+    "precision.downcast:convert_opset",
+    "passes.append_nms:append_nms",
+    "passes.simplify:simplify_selection",
+    "passes.nms_guards:drop_nms_guards",
+    "fusions.stand_ins:fuse_stand_ins",
+    "passes.simplify:simplify_selection",
+    "fusions.fpn.pooling:fuse_pooling",
+    "fusions.fpn.pooling:fuse_roi_align",
+    "fusions.fpn.paste:fuse_mask_pasting",
+    "passes.simplify:simplify_selection",
+    "fusions.nms.fusion:fuse_nms",
+    "passes.simplify:simplify_selection",
+    "passes.stack_topk:stack_topk",
+    "passes.simplify:simplify_selection",
+    "fusions.topk:fuse_topk",
+    "fusions.fpn.resize:fuse_resize",
+    "passes.simplify:simplify_selection",
+    "fusions.nms.fusion:warn_of_nms_cap",
+    "fusions.attention.fusion:simplify_attention",
+    "fusions.attention.fusion:fuse_attention",
+    "fusions.attention.fusion:respell_attention",
+    "passes.learn_types:learn_types",
+    "passes.patches:patches_as_matmul",
+    "passes.gelu:gelu_as_tanh",
+    "fusions.conv.fusion:simplify_convolutions",
+    "passes.fold_affine:fold_affine",
+    "precision.downcast:downcast",
+    "fusions.conv.fusion:fuse_convolutions",
+    "passes.faults.table:avoid_faults",
 )
-ROUNDING = PASSES.index(downcast.downcast)
+PASSES: list[Pass] = [pkgutil.resolve_name(f"trtbuild.compiler.{name}") for name in _ORDER]
+ROUNDING = _ORDER.index("precision.downcast:downcast")
 """Where the check starts again, when it tries other nodes in FP32."""
 
 Observer = Callable[[Pass, Unit], None]

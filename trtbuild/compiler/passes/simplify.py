@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Mapping
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -21,7 +22,7 @@ from trtbuild.shapes.ranges import Range
 _SIMPLIFIED = "trtbuild.simplified"
 
 
-def may_select(unit: Unit) -> bool:
+def _may_select(unit: Unit) -> bool:
     """Return whether it selects or branches, as a detector does, and has changed since this ran."""
     kinds = "NonMaxSuppression", "NonZero", "TopK", "RoiAlign", "If", "Loop"
     selects = unit.has(*kinds) or any(map(operator_of, unit.model.graph))
@@ -39,6 +40,9 @@ def simplify(unit: Unit) -> None:
         prune(model)
         infer_types(model)
     model.meta[_SIMPLIFIED] = revision(model)
+
+
+simplify_selection = replace(simplify, when=_may_select, opset=12)  # Min and Max take integers.
 
 
 def _settle_branches(editor: Editor, sizes: ShapeAnalysis, profile: Mapping[str, Range]) -> bool:

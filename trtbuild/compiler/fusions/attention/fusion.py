@@ -7,6 +7,7 @@ import functools
 import logging
 import math
 from collections.abc import Collection, Iterator
+from dataclasses import replace
 
 import onnx_ir as ir
 
@@ -32,6 +33,7 @@ from trtbuild.compiler.fusions.attention.reshaping import Reshaper
 from trtbuild.compiler.fusions.attention.stock import respell_block, respell_mask
 from trtbuild.compiler.fusions.attention.views import View
 from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.passes.simplify import simplify
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, compiler_pass, fusion
 from trtbuild.model.edit import Editor
@@ -47,10 +49,13 @@ def _blocks(unit: Unit) -> list[ir.Node]:
     return [node for node in all_nodes(unit.model.graph) if is_attention(node)]
 
 
-def is_rewritten(unit: Unit) -> bool:
+def _is_rewritten(unit: Unit) -> bool:
     """Return whether either of these passes may change the graph."""
     is_wanted = unit.precision.is_reduced or unit.policy.prefers("attention")
     return is_wanted and "attention" not in unit.decisions.dropped and bool(_blocks(unit))
+
+
+simplify_attention = replace(simplify, when=_is_rewritten, opset=11)  # Its Slice takes inputs.
 
 
 def _tools(unit: Unit) -> tuple[MaskReader, Editor, Shared]:

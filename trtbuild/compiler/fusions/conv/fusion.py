@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -15,6 +16,7 @@ from trtbuild.compiler.fusions.conv.convolutions import CanRun, fuse_convolution
 from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, Layouts
 from trtbuild.compiler.fusions.conv.propagation import carry
 from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.passes.simplify import simplify
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.gpu.devices import find_gpu
@@ -26,20 +28,20 @@ from trtbuild.plugins import FUSIONS, headers
 from trtbuild.plugins.conv import tiling
 
 
-def _suits(unit: Unit) -> bool:
-    return unit.precision.has_convolution or unit.options.is_exact
-
-
-def is_fused(unit: Unit) -> bool:
+def _is_fused(unit: Unit) -> bool:
     """Return whether some convolution may become ours."""
-    return _suits(unit) and unit.policy.prefers("conv") and unit.has("Conv")
+    is_suited = unit.precision.has_convolution or unit.options.is_exact
+    return is_suited and unit.policy.prefers("conv") and unit.has("Conv")
+
+
+simplify_convolutions = replace(simplify, when=_is_fused, opset=11)
 
 
 @fusion("conv", when=lambda unit: unit.has("Conv"))
 def fuse_convolutions(unit: Unit) -> Iterator[Region]:
     """Yield each convolution of a downcast graph, and carry NHWC through what lies between."""
     graph, dtype = unit.model.graph, ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
-    if not is_fused(unit):
+    if not _is_fused(unit):
         refuse = functools.partial(expect, False, "ours runs in FP16, or in FP32 with --no-tf32")
         yield from (Region(n, refuse, faster=False) for n in all_nodes(graph) if op(n) == "Conv")
         return
