@@ -40,25 +40,34 @@ def paragraphs(thing: griffe.Object) -> Iterator[str]:
 
 
 def members(kind: griffe.Class) -> Iterator[str]:
+    """A table of those that have a docstring, and a list of the others."""
     options = flags.of(trtbuild.BuildOptions) if kind.name.endswith("Options") else {}
-    for name, member in kind.all_members.items():
+    rows, others = [], []
+    for name, member in (kind.all_members if options else kind.members).items():
         if not name.startswith("_") or (name == "__call__" and member.docstring):
-            label = signature(member, name) if member.is_function else name
+            label = f"`{signature(member, name) if member.is_function else name}`"
             about = options[name].help if name in options else " ".join(paragraphs(member))
-            yield f"| `{label}` | {' '.join(about.split())} |"
+            rows += [f"| {label} | {' '.join(about.split())} |"] if about else []
+            others += [] if about else [label]
+    yield from [f"Members: {', '.join(others)}{', and:' if rows else '.'}"] if others else []
+    yield from ["\n".join(["| Member | |", "|---|---|", *rows])] if rows else []
 
 
 def entry(path: str) -> Iterator[str]:
     thing = PACKAGE[path]
     yield f"### {path if path == 'plugins.register' else thing.name}"
+    if thing.is_class and (
+        bases := [b.name for b in thing.resolved_bases if b.name in trtbuild.__all__]
+    ):
+        yield f"Extends [{bases[0]}](#{bases[0].lower()})."
     if thing.is_function:
         text = f"{signature(thing, f'trtbuild.{path}')} -> {thing.returns}"
         yield "```python\n" + textwrap.fill(text, 100, subsequent_indent="    ") + "\n```"
     yield from paragraphs(thing)
     if thing.is_class and (start := thing.members.get("__init__")) and start.docstring:
         yield from paragraphs(start)
-    if thing.is_class and (rows := list(members(thing))):
-        yield "\n".join(["| Member | |", "|---|---|", *rows])
+    if thing.is_class:
+        yield from members(thing)
 
 
 if __name__ == "__main__":

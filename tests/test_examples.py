@@ -52,7 +52,8 @@ def test_the_docs_name_only_what_exists():
     for page in (*ROOT.glob("*.md"), *(ROOT / "docs").glob("*.md")):
         text = page.read_text()
         for link, anchor in re.findall(r"\]\(([^)#:]*)(?:#([^)]+))?\)", text):
-            assert (target := page.parent / link if link else page).exists(), (page.name, link)
+            target = page.parent / link if link else page
+            assert target.exists(), (page.name, link)
             headings = re.findall(r"(?m)^#+ (.*)", target.read_text()) if anchor else [""]
             slugs = [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
             assert anchor in slugs, (page.name, link, anchor)

@@ -269,3 +269,19 @@ def test_four_processes_build_once(project, sync):
     assert results.count("built") == 1
     assert "failed" not in results
     sync("--check")
+
+
+def test_a_range_file_is_parsed_only_if_its_bytes_changed(cli, monkeypatch):
+    trtbuild.collect(models.dense(), [models.noise(n, 32) for n in (1, 4)], "r.pbtxt")
+    Path("trtbuild.toml").write_text(
+        '[engines.m]\nmodel="model.onnx"\nranges="r.pbtxt"\noutput="m.engine"'
+    )
+    cli("sync")
+    with monkeypatch.context() as patched:
+        patched.delattr(trtbuild.Collection, "read")
+        cli("sync --check")
+    text = Path("r.pbtxt").read_text()
+    Path("r.pbtxt").write_text(f"# A comment\n{text}")
+    cli("sync --check")
+    Path("r.pbtxt").write_text(text.replace("max_shape: 4", "max_shape: 5"))
+    assert "the ranges changed" in cli("sync --check", status=1).stdout

@@ -32,6 +32,8 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Verification:
+    """The result of `verify`, which is true if it passed."""
+
     passed: bool
     tolerance: float
     cases: list[Case]
@@ -78,7 +80,7 @@ def verify(
         model: The original model, to run with ONNX Runtime.
         expected: Instead of `model`, a folder with one .npz for each sample, as `run` writes.
         tolerance: The relative error allowed. By default it follows the engine's precision.
-        bisect: Find the first tensor that departs from `model`'s, by building the engine again.
+        bisect: Find the first tensor that differs from `model`'s, by building the engine again.
         loads: How often to load the engine. Each further load checks the corners and three more
             shapes, in the opposite order. By default 2 if kernels are specialised, and else 1.
     """

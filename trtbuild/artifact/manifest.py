@@ -96,6 +96,8 @@ class Checked:
 
 @dataclass(frozen=True)
 class Manifest:
+    """What is known about an engine; docs/formats.md describes each field."""
+
     format: int
     backend: Backend
     precision: str
