@@ -20,6 +20,7 @@ log = logging.getLogger(__name__)
 _ORDER = (
     "precision.named:resolve_names",
     "precision.downcast:convert_opset",
+    "passes.dropout:drop_dropout",
     "passes.append_nms:append_nms",
     "passes.simplify:simplify_selection",
     "passes.nms_guards:drop_nms_guards",
