@@ -40,7 +40,7 @@ def paragraphs(thing: griffe.Object) -> Iterator[str]:
 
 
 def members(kind: griffe.Class) -> Iterator[str]:
-    """A table of those that have a docstring, and a list of the others."""
+    """Yield a table of those that have a docstring, and a list of the others."""
     options = flags.of(trtbuild.BuildOptions) if kind.name.endswith("Options") else {}
     rows, others = [], []
     for name, member in (kind.all_members if options else kind.members).items():

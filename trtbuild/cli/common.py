@@ -87,7 +87,8 @@ def option(options: type, name: str, section: str | None = None) -> Callable[[F]
 
     def read(context: click.Context, param: click.Parameter, value: Any) -> Any:
         try:
-            return default if value in (None, ()) else flag.read(value)
+            is_default = context.get_parameter_source(name) is click.core.ParameterSource.DEFAULT
+            return default if is_default else flag.read(value)
         except ValueError as error:
             raise click.BadParameter(str(error)) from error
 

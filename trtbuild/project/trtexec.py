@@ -5,7 +5,8 @@ from __future__ import annotations
 import logging
 import re
 import tempfile
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,19 @@ class Request:
     """The shapes that differ from the first profile's opt. None with --skipInference."""
 
 
+@contextmanager
+def _in_its_words() -> Iterator[None]:
+    """Let errors name trtexec's flags, and not ours."""
+    try:
+        yield
+    except TrtbuildError as error:
+        for ours, theirs in _SPELLINGS.items():
+            error.message = error.message.replace(ours, theirs)
+            error.hint = error.hint and error.hint.replace(ours, theirs)
+        raise
+
+
+@_in_its_words()
 def parse(arguments: Sequence[str]) -> Request:
     pairs = [*map(_pair, arguments)]
     given = dict(pairs)
@@ -109,19 +123,14 @@ def parse(arguments: Sequence[str]) -> Request:
     return Request(model, output, options, None if "--skipInference" in given else timed)
 
 
+@_in_its_words()
 def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark | None]:
     """Build and time the engine. It may have any name, so it is built under another."""
     options, output = request.options, request.output
     check_files(request.model, output, options)
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
         engine = Path(folder, "model.trtb" if output and is_bundle(output) else "model.engine")
-        try:
-            manifest = build(request.model, engine, options, progress=progress)
-        except TrtbuildError as error:
-            for ours, theirs in _SPELLINGS.items():
-                error.message = error.message.replace(ours, theirs)
-                error.hint = error.hint and error.hint.replace(ours, theirs)
-            raise
+        manifest = build(request.model, engine, options, progress=progress)
         opt, timed = Point.at(manifest.profiles[0], "opt"), request.timed_at or {}
         shapes = {name: shape for name, shape in timed.items() if name not in opt.values}
         point = Point(opt.shapes | shapes, {n: timed.get(n, v) for n, v in opt.values.items()})

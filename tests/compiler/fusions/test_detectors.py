@@ -127,7 +127,7 @@ def test_the_segments_run_one_after_another_within_their_profiles():
         for piece in pieces:
             own = {value.name: ranges.of(value) for value in piece.inputs}
             assert not excesses(own, Point({name: known[name].shape for name in own}))
-            for name, dim in piece.carriers.items():
+            for name, dim in piece.shape_only.items():
                 known[name] = np.zeros(
                     substitute(dim, lambda s, at=(3, *shape): at[s.args[1]]), np.int32
                 )
@@ -181,7 +181,7 @@ def test_a_block_that_only_looks_like_pooling_is_left_alone(pooling_block, cli):
     ir.save(model, "model.onnx")
     manifest = trtbuild.build("model.onnx", "m.trtb", data=pooling_block, save_onnx="m.onnx")
     assert "host" in [segment.kind for segment in manifest.segments]
-    assert "its pooling block is not fused, as it gives other" in cli("inspect m.trtb").stdout
+    assert "it is not fused, as it gives other" in cli("inspect m.trtb").stdout
     assert trtbuild.verify("m.onnx", pooling_block, model="model.onnx", tolerance=1e-5)
 
 
