@@ -3,6 +3,7 @@
 python -m benchmarks.commands
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -13,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
+import trtbuild
 from benchmarks import zoo
 
 BIN = Path(sys.executable).parent
@@ -52,6 +54,8 @@ def write_samples(folder: Path, count: int) -> Path:
 
 
 def main(folder: Path) -> None:
+    for package in (trtbuild, trtbuild.plugins):  # As pip does when it installs them.
+        compileall.compile_dir(package.__path__[0], quiet=1)
     model, ours = zoo.minilm(), BIN / "trtbuild"
     few, many = write_samples(folder / "few", 1500), write_samples(folder / "many", 15000)
     ranges = folder / "ranges.pbtxt"
@@ -66,12 +70,21 @@ def main(folder: Path) -> None:
     for corner, shape in (("min", "[1,8]"), ("opt", "[4,32]"), ("max", "[8,128]")):
         peer += [f"--trt-{corner}-shapes", *(f"{name}:{shape}" for name in zoo.tokens(1, 1))]
     peer += ["-o", folder / "peer.engine"]
-    theirs = measure("polygraphy convert, FP32", peer, POLYGRAPHY_USE_TENSORRT_RTX="1")
-    build = measure(
-        "build, FP32", [ours, "build", model, "--ranges", ranges, "-o", folder / "a.engine"]
-    )
-    print(f"  build: {build[0] / theirs[0]:.2f}x the time")
-    narrow = [
+    given = [ours, "build", model, "-o", folder / "a.engine"]
+    for corner, shape in (("min", "1x8"), ("opt", "4x32"), ("max", "8x128")):
+        given += [f"--{corner}-shapes", ",".join(f"{name}:{shape}" for name in zoo.tokens(1, 1))]
+    ratios = [
+        measure("build, FP32", given)[0]
+        / measure("polygraphy convert, FP32", peer, POLYGRAPHY_USE_TENSORRT_RTX="1")[0]
+        for _ in range(3)
+    ]
+    print(f"  build: {statistics.median(ratios):.2f}x the time")
+    config = folder / "trtbuild.toml"
+    keys = {"model": model, "ranges": ranges, "output": "synced.engine"}
+    config.write_text("[engines.m]\n" + "".join(f'{k} = "{v}"\n' for k, v in keys.items()))
+    measure("sync", [ours, "sync", "-c", config, "--no-cache"], repeats=1)
+    measure("sync --check", [ours, "sync", "-c", config, "--check"], repeats=11)
+    fp16 = [
         ours,
         "build",
         model,
@@ -79,8 +92,8 @@ def main(folder: Path) -> None:
         write_samples(folder / "some", 25),
         "--precision=fp16",
     ]
-    bare = measure("build, FP16, --no-check", [*narrow, "-o", folder / "b.engine", "--no-check"])
-    checked = measure("build, FP16", [*narrow, "-o", folder / "c.engine"])
+    bare = measure("build, FP16, --no-check", [*fp16, "-o", folder / "b.engine", "--no-check"])
+    checked = measure("build, FP16", [*fp16, "-o", folder / "c.engine"])
     print(f"  the check: {checked[0] / bare[0]:.2f}x the time")
     measure("trtbuild --help", [ours, "--help"], repeats=11)
 

@@ -6,12 +6,12 @@ the value of `workspace`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from trtbuild.plugins.arguments import Address
 from trtbuild.plugins.launch import Launch, Launcher, Memset
-from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
+from trtbuild.plugins.spec import Operator, Tensor, Tensors, scratch_offsets
 from trtbuild.plugins.traced import Guards, Traced
 from trtbuild.shapes.symbolic import Expr, Size, substitution
 
@@ -34,14 +34,12 @@ def mapped(data: Any, function: Callable[[Any], Any]) -> Any:
     return tuple.__new__(type(data), [mapped(part, function) for part in data])
 
 
-def _named(inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> dict[str, Tensor]:
+def _named(inputs: Tensors, outputs: Tensors) -> dict[str, Tensor]:
     sides = ("input", inputs), ("output", outputs)
     return {f"{side}{n}": tensor for side, tensors in sides for n, tensor in enumerate(tensors)}
 
 
-def numbers_at(
-    inputs: Sequence[Tensor], outputs: Sequence[Tensor], workspace: int = 0
-) -> Callable[[Any], Any]:
+def numbers_at(inputs: Tensors, outputs: Tensors, workspace: int = 0) -> Callable[[Any], Any]:
     """Return a function that works out a description's expressions for those tensors."""
     known = {name: (x.shape, [x.pointer]) for name, x in _named(inputs, outputs).items()}
     known["workspace"] = (), [workspace]
@@ -49,11 +47,7 @@ def numbers_at(
 
 
 def record(
-    operator: Operator,
-    gpu: Launcher,
-    inputs: Sequence[Tensor],
-    outputs: Sequence[Tensor],
-    workspace: int,
+    operator: Operator, gpu: Launcher, inputs: Tensors, outputs: Tensors, workspace: int
 ) -> Description:
     """Run the launcher on those tensors, traced or not, and return what it did."""
     *offsets, size = scratch_offsets(operator.workspace(inputs, outputs))
@@ -61,9 +55,7 @@ def record(
     return Description((), size, tuple(gpu.steps))
 
 
-def trace(
-    operator: Operator, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor]
-) -> Description:
+def trace(operator: Operator, gpu: Launcher, inputs: Tensors, outputs: Tensors) -> Description:
     """Return the description for all shapes that take the same branches as these.
 
     A launcher that uses its sizes or addresses in a way that cannot be traced raises TypeError.

@@ -14,7 +14,7 @@ from trtbuild.plugins.compiler import Device, Program, cubin
 from trtbuild.plugins.description import Description, mapped, numbers_at, record, trace
 from trtbuild.plugins.launch import Launch, Launcher, Memset
 from trtbuild.plugins.parameters import packed
-from trtbuild.plugins.spec import Operator, Tensor, scratch_offsets
+from trtbuild.plugins.spec import Operator, Tensor, Tensors, scratch_offsets
 
 log = logging.getLogger(__name__)
 
@@ -61,11 +61,7 @@ class Kernel:
     """An operator ready for one set of shapes. Making it may compile; calling it never does."""
 
     def __init__(
-        self,
-        operator: Operator,
-        inputs: Sequence[Tensor],
-        outputs: Sequence[Tensor],
-        program: Program | None = None,
+        self, operator: Operator, inputs: Tensors, outputs: Tensors, program: Program | None = None
     ) -> None:
         self._operator, self._tensors = operator, (inputs, outputs)
         context = check(cu.cuCtxGetId(check(cu.cuCtxGetCurrent())))

@@ -24,6 +24,7 @@ from trtbuild.shapes.symbolic import Size
 _hints = functools.cache(typing.get_type_hints)
 DOMAIN = "trtbuild"
 Dims = Sequence[Size]
+Tensors = Sequence[Tensor]
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
 FLOATS = ("float32", "float16")
@@ -92,26 +93,22 @@ class Operator(abc.ABC):
     def reference(self, *inputs: Array) -> list[Array]: ...
 
     @abc.abstractmethod
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program: ...
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program: ...
 
-    def variants(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
-    ) -> list[Program]:
+    def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         """Return the programs that can do it on `device`, the likeliest to be fastest first."""
         return [self.program(inputs, outputs)]
 
-    def tuning_key(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
+    def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
         """Return a key, to have the variants timed once for all problems that share it."""
         return None
 
-    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         """Return the bytes of each scratch buffer. None may shrink as a tensor grows."""
         return []
 
     @abc.abstractmethod
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         """Put the work on the launcher's stream. It must not allocate or wait."""
 
     @classmethod
@@ -175,7 +172,7 @@ def may_equal(a: Size, b: Size) -> bool:
 
 
 def plan_outputs(
-    operator: Operator, inputs: Sequence[Tensor], values: Sequence[Sequence[int]]
+    operator: Operator, inputs: Tensors, values: Sequence[Sequence[int]]
 ) -> list[Tensor]:
     dtypes = operator.output_types([tensor.dtype for tensor in inputs])
     shapes = operator.output_shapes([tensor.shape for tensor in inputs], values)

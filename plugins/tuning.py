@@ -13,10 +13,10 @@ from trtbuild.files import cache_folder, read_sealed, write_sealed
 from trtbuild.gpu.driver import Buffer, Graph, Stream, Timer, check, cu
 from trtbuild.plugins.compiler import Program, cubin, sources_digest
 from trtbuild.plugins.kernel import Kernel, current_device
-from trtbuild.plugins.spec import Operator, Tensor
+from trtbuild.plugins.spec import Operator, Tensors
 from trtbuild.progress import Progress, silent
 
-Problem = tuple[Operator, Sequence[Tensor], Sequence[Tensor]]
+Problem = tuple[Operator, Tensors, Tensors]
 _CALLS = 8
 
 

@@ -24,45 +24,20 @@ if TYPE_CHECKING:
     from trtbuild.runtime.session import Session
     from trtbuild.shapes.statistics import Collection
 
-__all__ = [
-    "BuildOptions",
-    "CheckError",
-    "Collection",
-    "GpuSession",
-    "ImageOptions",
-    "Images",
-    "InputError",
-    "MachineError",
-    "Manifest",
-    "OutOfRangeError",
-    "Session",
-    "TrtbuildError",
-    "Verification",
-    "bench",
-    "build",
-    "collect",
-    "covers",
-    "load",
-    "verify",
-]
-
 # Imported on first use, so that nobody waits for ONNX, TensorRT or CUDA who does not need them.
 _HOMES = {
-    "artifact.manifest": ("Manifest",),
-    "errors": ("CheckError", "InputError", "MachineError", "TrtbuildError"),
-    "api.bench": ("bench",),
-    "api.build": ("build",),
-    "api.collect": ("collect",),
-    "options.build": ("BuildOptions",),
-    "api.verify": ("Verification", "verify"),
-    "runtime.admission": ("OutOfRangeError",),
-    "runtime.gpu_session": ("GpuSession",),
-    "runtime.session": ("Session",),
-    "api.load": ("load",),
-    "api.covers": ("covers",),
-    "calibration.image_options": ("ImageOptions", "Images"),
-    "shapes.statistics": ("Collection",),
-}
+    "api.bench": "bench", "api.build": "build", "api.collect": "collect", "api.covers": "covers",
+    "api.load": "load", "api.verify": "Verification verify", "artifact.manifest": "Manifest",
+    "calibration.image_options": "ImageOptions Images", "options.build": "BuildOptions",
+    "errors": "CheckError InputError MachineError TrtbuildError", "runtime.session": "Session",
+    "runtime.admission": "OutOfRangeError", "runtime.gpu_session": "GpuSession",
+    "shapes.statistics": "Collection",
+}  # fmt: skip
+__all__ = [
+    "BuildOptions", "CheckError", "Collection", "GpuSession", "ImageOptions", "Images",
+    "InputError", "MachineError", "Manifest", "OutOfRangeError", "Session", "TrtbuildError",
+    "Verification", "bench", "build", "collect", "covers", "load", "verify",
+]  # fmt: skip
 
 moved.install()
 
@@ -72,6 +47,6 @@ if not TYPE_CHECKING:
         if name == "plugins":
             return importlib.import_module("trtbuild.plugins")
         for module, names in _HOMES.items():
-            if name in names:
+            if name in names.split():
                 return getattr(importlib.import_module(f"trtbuild.{module}"), name)
         raise AttributeError(f"module 'trtbuild' has no attribute '{name}'")

@@ -11,7 +11,7 @@ from trtbuild.plugins.arguments import Address, struct
 from trtbuild.plugins.attention import tiling
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 TYPES = ("float16", "bfloat16", "float32")
@@ -162,12 +162,10 @@ class Attention(Operator):
             out[:, :, head] = weights @ v[:, shared] / total
         return [out.reshape(batch, rows, heads * size)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 1))[0]
 
-    def variants(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
-    ) -> list[Program]:
+    def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         q, k, _ = self._strided(inputs)
         has_mask = self.mask != "none"
         return tiling.programs(
@@ -184,12 +182,10 @@ class Attention(Operator):
             ZERO_EMPTY_ROWS=self.zero_empty_rows,
         )
 
-    def _strided(self, inputs: Sequence[Tensor]) -> list[_Strided]:
+    def _strided(self, inputs: Tensors) -> list[_Strided]:
         return [_Strided.of(inputs[n], order, r) for r, (n, order) in enumerate(self._operands())]
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (q, k, v), (out,) = self._strided(inputs), outputs
         (batch, heads, rows, size), keys = q.sizes, k.sizes[2]
         if not keys or not out.size:

@@ -13,7 +13,7 @@ from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.conv import tiling
 from trtbuild.plugins.conv.window import HALF, Windowed
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import FLOATS, Dims, DType, Tensor, may_equal
+from trtbuild.plugins.spec import FLOATS, Dims, DType, Tensor, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 ACTIVATIONS: dict[str, Callable[[Array, float], Array]] = {
@@ -83,12 +83,10 @@ class Conv(Windowed):
     def reference(self, *inputs: Array) -> list[Array]:
         return [self.exact(*inputs, dtype=np.float32).astype(inputs[1].dtype)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 40))[0]
 
-    def variants(
-        self, inputs: Sequence[Tensor], outputs: Sequence[Tensor], device: Device
-    ) -> list[Program]:
+    def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         x, filters = inputs[:2]
         if filters.dtype != HALF:
             return [Program.of("conv/plain.cu").launched(PIXELS=64, FILTERS=64)]
@@ -104,14 +102,12 @@ class Conv(Windowed):
             return found
         return found + tiling.cutlass(device, pixels, filters.shape)
 
-    def tuning_key(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> object:
+    def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
         """Return a key that sizes within a fifth of each other share."""
         pixels = max(math.prod(outputs[0].shape[:3]), 1)
         return round(4 * math.log2(pixels)), inputs[1].shape, self.strides, self.residual != "none"
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x, filters, bias, *rest), (out,), given = inputs, outputs, gpu.program.constants
         (batch, *image, channels), (count, *window, _) = self._image(x.shape), filters.shape
         if not out.size:

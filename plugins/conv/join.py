@@ -10,7 +10,7 @@ from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.conv.window import HALF
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 MOST_PARTS = 64
@@ -42,12 +42,10 @@ class JoinChannels(Operator):
         pairs = zip(inputs, self.factors, strict=True)
         return [np.concatenate([x.repeat(f, 1).repeat(f, 2) for x, f in pairs], 3)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("conv/join.cu", COUNT=len(inputs))
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (out,), pairs = outputs, zip(inputs, self.factors, strict=True)
         parts = struct(*(struct(x, x.shape[3] // 8, factor) for x, factor in pairs))
         sizes = out.shape[0] * out.shape[1], out.shape[2], out.shape[3] // 8

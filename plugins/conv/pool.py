@@ -10,7 +10,7 @@ import numpy as np
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.conv.window import HALF, Windowed
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Tensor
+from trtbuild.plugins.spec import Dims, DType, Tensors
 from trtbuild.shapes.feeds import Array
 
 MODES = ("max", "mean", "mean_with_padding")
@@ -42,13 +42,11 @@ class Pool(Windowed):
         ones = self.taps(np.ones_like(x[..., :1]), self.window, self.mode == "mean_with_padding")
         return [np.divide(sum(self.taps(x, self.window, 0)), sum(ones)).astype(HALF)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         width, (r, s) = 1 if inputs[0].shape[3] % 8 else 8, self.window
         return Program.of("conv/pool.cu", WIDTH=width, R=r, S=s, IS_MAX=self.mode == "max")
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x,), (out,), width = inputs, outputs, gpu.program.constants["WIDTH"]
         sizes = (
             x.shape[0],

@@ -8,7 +8,7 @@ import numpy as np
 
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 
@@ -45,12 +45,10 @@ class Bilinear(Operator):
             x = (left * (1 - part) + right * part).swapaxes(2, 3)
         return [np.ascontiguousarray(x)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("fpn/bilinear.cu")
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x,), (y,) = inputs, outputs
         gpu("resize", -(-y.size // 256), 256, x, y, y.size, *x.shape[2:], *y.shape[2:])
 

@@ -9,7 +9,7 @@ import numpy as np
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn.levels import varied_boxes
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import FLOATS, INT64, Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import FLOATS, INT64, Dims, DType, Operator, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 
@@ -61,12 +61,10 @@ class PasteMasks(Operator):
         )
         return result
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("fpn/paste.cu", T=inputs[0].dtype)
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (masks, _), (images,) = inputs, outputs
         gpu.zero(images.pointer, images.nbytes)
         sizes = *masks.shape[2:], *images.shape[2:], self.single_takes_first

@@ -17,7 +17,7 @@ from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.levels import MOST_LEVELS, Levels
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.symbolic import product
 
@@ -79,12 +79,10 @@ class DistributeFpnProposals(Operator):
         restore[np.argsort(chosen, kind="stable"), 0] = np.arange(len(images))
         return [by_level, level_counts, restore]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("fpn/proposals.cu", T=inputs[0].dtype)
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         for output in outputs[:2]:
             gpu.zero(output.pointer, output.nbytes)
         sizes = inputs[0].shape[0], inputs[1].size
@@ -134,15 +132,13 @@ class CollectFpnProposals(Operator):
         result[: len(best)] = rois[best[np.argsort(image, kind="stable")]]
         return [result, np.bincount(image, minlength=counts.shape[1]).astype(INT32)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("fpn/proposals.cu", T=inputs[0].dtype)
 
-    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         return [4 * sum(x.shape[0] for x in inputs[: len(inputs) // 2]), 4 * self.post_nms_top_n]
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         count = len(inputs) // 2
         starts = (0, *itertools.accumulate(x.shape[0] for x in inputs[:count]))
         tables = (array(part, MOST_LEVELS) for part in (inputs[:count], inputs[count:-1]))

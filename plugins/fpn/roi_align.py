@@ -13,7 +13,7 @@ from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.levels import FORMULAS, MOST_LEVELS, NO_LEVEL, Levels
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import FLOATS, Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import FLOATS, Dims, DType, Operator, Tensor, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 _GROUPS = 8
@@ -154,7 +154,7 @@ class MultiLevelRoiAlign(Operator):
         staged = min(self.output_height * self.output_width, _MOST_STAGED)
         return staged, _GROUPS * math.ceil(staged / math.ceil(staged / 32))
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         staged, threads = self._staged_and_threads()
         return Program.of(
             "fpn/roi_align.cu",
@@ -169,12 +169,10 @@ class MultiLevelRoiAlign(Operator):
             STAGED=staged,
         )
 
-    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         return [] if self.channels_last else [x.nbytes for x in inputs[1:]]
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (rois, *maps), (output,) = inputs, outputs
         if not output.size:
             return

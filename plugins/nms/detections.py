@@ -11,7 +11,7 @@ from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.nms import greedy
-from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import FLOATS, INT32, Dims, DType, Operator, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
 
 
@@ -92,16 +92,14 @@ class Detections(Operator):
                 result[image, : len(kept)] = column[kept]
         return results
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return greedy.program("nms/detections.cu", inputs[1].shape[0], T=inputs[0].dtype)
 
-    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         batch, length, classes = inputs[1].shape[:3]
         return greedy.workspace(batch, length * classes, self.max_output_boxes)
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         boxes, scores, anchors = (*inputs, None)[:3]
         assert boxes and scores
         (batch, length, classes), (threshold, iou) = scores.shape[:3], self._thresholds()

@@ -10,7 +10,16 @@ from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.nms import greedy
-from trtbuild.plugins.spec import FLOATS, INT32, INT64, Dims, DType, Operator, Tensor, may_equal
+from trtbuild.plugins.spec import (
+    FLOATS,
+    INT32,
+    INT64,
+    Dims,
+    DType,
+    Operator,
+    Tensors,
+    may_equal,
+)
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import LARGEST_DIM, minimum
 
@@ -64,18 +73,16 @@ class Nms(Operator):
             rows += [(0, 0, 0)] * (capacity - len(rows))
         return [np.array(rows, INT64).reshape(-1, 3), count]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         boxes, scores = inputs[:2]
         lists = scores.shape[0] * scores.shape[1]
         return greedy.program("nms/indices.cu", lists, BOX=boxes.dtype, SCORE=scores.dtype)
 
-    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         batch, classes, length = inputs[1].shape
         return greedy.workspace(batch * classes, length, min(length, self.room))
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         batch, classes, length = inputs[1].shape
         lists, room = batch * classes, min(length, self.room)
         if not lists * room:

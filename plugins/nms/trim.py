@@ -8,7 +8,7 @@ import numpy as np
 
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import INT32, Dims, DType, Operator, Tensor
+from trtbuild.plugins.spec import INT32, Dims, DType, Operator, Tensors
 from trtbuild.shapes.feeds import Array
 
 
@@ -35,12 +35,10 @@ class Trim(Operator):
         rows = inputs[0][: max(inputs[1].item(), 0)]
         return [rows, np.array(len(rows), INT32)]
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("nms/trim.cu")
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         rows, size = inputs[0].shape[0], inputs[0].nbytes
         blocks = min(size // 4096 + 1, 8 * gpu.processors)
         gpu("trim", blocks, 256, *inputs, *outputs, rows, size // max(rows, 1))

@@ -9,7 +9,7 @@ import numpy as np
 
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import INT64, Dims, DType, Operator, Tensor
+from trtbuild.plugins.spec import INT64, Dims, DType, Operator, Tensor, Tensors
 from trtbuild.plugins.traced import isqrt
 from trtbuild.shapes.feeds import Array
 
@@ -54,15 +54,13 @@ class TopK(Operator):
     def _threads(self, x: Tensor) -> int:
         return 1024 if x.shape[self.axis] > 2048 else 256
 
-    def program(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> Program:
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return Program.of("topk/topk.cu", T=inputs[0].dtype, THREADS=self._threads(inputs[0]))
 
-    def workspace(self, inputs: Sequence[Tensor], outputs: Sequence[Tensor]) -> list[int]:
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         return [8 * isqrt(inputs[0].size * outputs[0].size)]
 
-    def launch(
-        self, gpu: Launcher, inputs: Sequence[Tensor], outputs: Sequence[Tensor], scratch: list[int]
-    ) -> None:
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x,), threads = inputs, self._threads(inputs[0])
         if not outputs[0].size:
             return

@@ -47,7 +47,7 @@ def collect(
     loaded = load_model(model)
     store = _Store(path, loaded, append) if path else None
     settings = magnitude_samples, jobs, (shard[0] % shard[1], shard[1])
-    finish = observe(loaded, data, *settings, store.keep if store else None, progress)
+    finish = observe(loaded, data, progress, *settings, store.keep if store else None)
     return store.write(finish) if store else finish(None)
 
 

@@ -141,9 +141,9 @@ def _collection(
     model: Model, options: BuildOptions, progress: Progress, picks: Picks | None
 ) -> Collection | None:
     if (data := options.samples()) is not None:
-        from trtbuild.calibration.run import calibrate
+        from trtbuild.calibration.run import observe
 
-        return calibrate(model, data, progress=progress, picks=picks)
+        return observe(model, data, progress, picks=picks)(None)
     return None
 
 

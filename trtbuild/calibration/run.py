@@ -22,7 +22,7 @@ from trtbuild.calibration.tally import Tally
 from trtbuild.cpu.ort import RunError
 from trtbuild.model.dependence import analyse, sized_by_data
 from trtbuild.model.load import Model
-from trtbuild.progress import Progress, silent
+from trtbuild.progress import Progress
 from trtbuild.shapes.feeds import synthesise
 from trtbuild.shapes.ranges import Point
 from trtbuild.shapes.statistics import Collection
@@ -36,36 +36,14 @@ Finish = Callable[[Collection | None], Collection]
 """Gives what was seen, joined to an earlier collection if there is one."""
 
 
-def calibrate(
-    model: Model,
-    data: Data,
-    *,
-    earlier: Collection | None = None,
-    magnitude_samples: int | None = MAGNITUDE_SAMPLES,
-    jobs: int = 1,
-    shard: tuple[int, int] = (0, 1),
-    keep: Callable[[Collection, bool], None] | None = None,
-    progress: Progress = silent,
-    picks: Picks | None = None,
-) -> Collection:
-    """Return `earlier` with what `observe` finds."""
-
-    def keep_joined(finish: Finish, is_last: bool) -> None:
-        if keep:
-            keep(finish(earlier), is_last)
-
-    settings = magnitude_samples, jobs, shard, keep_joined if keep else None
-    return observe(model, data, *settings, progress, picks)(earlier)
-
-
 def observe(
     model: Model,
     data: Data,
-    magnitude_samples: int | None,
-    jobs: int,
-    shard: tuple[int, int],
-    keep: Callable[[Finish, bool], None] | None,
     progress: Progress,
+    magnitude_samples: int | None = MAGNITUDE_SAMPLES,
+    jobs: int = 1,
+    shard: tuple[int, int] = (0, 1),
+    keep: Callable[[Finish, bool], None] | None = None,
     picks: Picks | None = None,
 ) -> Finish:
     """Run each new combination of input shapes, and up to `magnitude_samples` of the repeats.

@@ -163,8 +163,7 @@ def _batch(manifest: Manifest, python: bool) -> int:
             not any(nearest_excesses([own], end) for end in ends) for own in manifest.profiles
         ):
             log.warning(
-                "max_batch_size is 0, as no profile holds %s, which Triton could join",
-                ends[0],
+                "max_batch_size is 0, as no profile holds %s, which Triton could join", ends[0]
             )
             return 0
     return batch

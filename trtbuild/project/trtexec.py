@@ -153,8 +153,7 @@ def _pair(argument: str) -> tuple[str, str]:
         nearest = did_you_mean(flag, (*SWITCHES, *VALUED))
         listed = "`trtbuild trtexec --help` lists those that it takes"
         raise InputError(
-            f"trtbuild trtexec has no {flag}",
-            hint=f"{nearest} {listed}" if nearest else listed,
+            f"trtbuild trtexec has no {flag}", hint=f"{nearest} {listed}" if nearest else listed
         )
     if bool(value) != (flag in VALUED):
         raise InputError(

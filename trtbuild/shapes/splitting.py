@@ -122,10 +122,7 @@ def split(whole: Ranges, histogram: Mapping[Point, int], count: int | None) -> l
     points = [point for point in histogram if len(space.row(point)) == len(space.low)]
     rows = np.array([space.row(point) for point in points], np.int64).reshape(-1, len(space.low))
     inside = ((space.low <= rows) & (rows <= space.high)).all(1)
-    points, rows = (
-        [points[n] for n in np.flatnonzero(inside)],
-        rows[inside],
-    )
+    points, rows = ([points[n] for n in np.flatnonzero(inside)], rows[inside])
     tops = [space.high]
     if len(points) > 1:
         search = _Search(space, rows, np.array([histogram[point] for point in points], np.float64))

@@ -113,11 +113,7 @@ def _check(block: Block, bounds: Bounds) -> None:
 
 
 def _replace(
-    block: Block,
-    reader: MaskReader,
-    editor: Editor,
-    shared: Shared,
-    spared: Collection[str],
+    block: Block, reader: MaskReader, editor: Editor, shared: Shared, spared: Collection[str]
 ) -> None:
     anchor, sizes, reshaper = block.result.value.producer(), reader.sizes, shared.reshaper
     assert anchor is not None

@@ -12,12 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import (
-    agrees,
-    expect,
-    expect_only,
-    region,
-)
+from trtbuild.compiler.analysis.matching import agrees, expect, expect_only, region
 from trtbuild.compiler.analysis.shape_rules import RESHAPES
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.policy import Region
