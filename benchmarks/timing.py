@@ -47,6 +47,6 @@ def torch_in_one_graph(call, stream: Stream, calls: int = 20) -> float:
 def bare(session, feed):
     """A static engine's own work on `feed`, less the copy of its inputs, for `in_one_graph`."""
     session.run(feed)
-    (stretch,) = session._stages
-    (slot,) = stretch._cache.held.values()
-    return lambda stream: stretch._enqueue(slot, stream)
+    (stage,) = session._stages
+    (entry,) = stage._cache.held.values()
+    return lambda stream: stage._enqueue(entry, stream)

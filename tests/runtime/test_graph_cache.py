@@ -46,7 +46,7 @@ def test_a_run_of_new_shapes_does_not_unseat_the_common_ones():
     assert not serve(cache, common)
 
 
-def test_the_slots_follow_the_traffic_even_into_another_profile():
+def test_the_entries_follow_the_traffic_even_into_another_profile():
     cache, later = GraphCache(4), [(1, n % 3) for n in range(600)]
     serve(cache, [*drawn(range(8), 5_000), *later])
     assert not serve(cache, later)

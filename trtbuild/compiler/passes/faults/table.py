@@ -57,7 +57,7 @@ FAULTS = (
           geometry.crops_unevenly, geometry.explicit_pads),
     Fault("Pad", "it wraps before it crops", geometry.wraps_and_may_crop, geometry.crop_then_wrap),
     Fault("Slice",
-          "stepping back to the largest integer gives nothing, where ONNX Runtime goes to the start",
+          "stepping back to the largest integer gives nothing, not the elements to the start",
           geometry.steps_back_to_no_end, geometry.end_before_the_start),
     Fault("Resize", "it rounds a coordinate between two pixels otherwise than ONNX Runtime",
           geometry.may_meet_ties, geometry.gather_pixels),
