@@ -162,3 +162,16 @@ def test_a_version_compatible_engine_of_tensorrt_10_may_load_in_11(
     else:
         with pytest.raises(trtbuild.MachineError, match="was built with"):
             backends.loader_for(Backend("tensorrt", "10.8.0"), portable)
+
+
+@pytest.mark.parametrize("inputs", ["", ", float[512] m, float[512] v"])
+def test_a_training_batch_norm_overwrites_no_input_and_no_weight(inputs):
+    stats = {"m": noise(512), "v": np.abs(noise(512, seed=1)) + 1}
+    text = f"""(float[2,512,4] x{inputs}) => (float[512] z) {{
+        y, a, b = BatchNormalization<training_mode=1>(x, g, g, m, v)  z = Add(a, b) }}"""
+    model = models.save(text, g=noise(512), **({} if inputs else stats))
+    feed = {"x": noise(2, 512, 4)} | (stats if inputs else {})
+    trtbuild.collect(model, [feed])
+    with trtbuild.load(model) as session:
+        np.testing.assert_array_equal(session.run(feed)["z"].copy(), session.run(feed)["z"])
+    np.testing.assert_array_equal(stats["m"], noise(512))

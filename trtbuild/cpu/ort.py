@@ -13,9 +13,9 @@ import onnx_ir as ir
 import onnxruntime as ort
 
 from trtbuild.errors import InputError, MachineError, TrtbuildError
-from trtbuild.model.edit import Editor, clone
+from trtbuild.model.edit import Editor, clone, expose
 from trtbuild.model.save import skeleton
-from trtbuild.model.structure import name_of
+from trtbuild.model.structure import name_of, op
 from trtbuild.shapes.feeds import Array, Feed
 
 _NOISE = re.compile(
@@ -42,7 +42,12 @@ class OrtSession:
         """
         ends = (*model.graph.inputs, *model.graph.outputs)
         self._bfloats = {name_of(value) for value in ends if value.dtype == ir.DataType.BFLOAT16}
-        model = _with_wide_ends(model) if self._bfloats else model
+        model = _with_fp32_ends(model) if self._bfloats else model
+        self._outputs = [name_of(value) for value in model.graph.outputs]
+        # Unless they are outputs, running statistics are written over the inputs or the weights.
+        norms = (node for node in model.graph if op(node) == "BatchNormalization")
+        if updated := [value.name for node in norms for value in node.outputs[1:] if value.name]:
+            expose((model := clone(model)).graph, updated)
         options = ort.SessionOptions()
         options.log_severity_level = 4
         if jobs > 1:
@@ -58,7 +63,6 @@ class OrtSession:
         proto.ir_version = min(proto.ir_version, _OLDEST_NEWEST_IR)
         if self._weights:
             options.add_external_initializers(list(self._weights), list(self._weights.values()))
-        self._outputs = [name_of(value) for value in model.graph.outputs]
         try:
             self._session = ort.InferenceSession(
                 proto.SerializeToString(), options, providers=["CPUExecutionProvider"]
@@ -100,7 +104,7 @@ class OrtSession:
         return {n: a.astype(dtype) if n in self._bfloats else a for n, a in arrays.items()}
 
 
-def _with_wide_ends(original: ir.Model) -> ir.Model:
+def _with_fp32_ends(original: ir.Model) -> ir.Model:
     """Return a model with FP32 ends, as ONNX Runtime exchanges no BF16 arrays."""
     model = clone(original)
     graph, editor = model.graph, Editor(model.graph)
