@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,10 +11,12 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from trtbuild.errors import InputError
 from trtbuild.plugins.traced import Traced
 from trtbuild.shapes.ranges import Shape
 
 DType = np.dtype[Any]
+_UNITS = {1: ctypes.c_uint8, 2: ctypes.c_uint16, 4: ctypes.c_uint32}
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,11 +74,37 @@ def argument(value: Any) -> Argument:
     return Argument("bytes", (bytes(value), ctypes.alignment(value)))
 
 
-def struct(*members: Any) -> Argument:
-    """Return a C struct with those members, in that order."""
-    return Argument("struct", tuple(map(argument, members)))
+def struct(*members: Any) -> Any:
+    """Return a C struct with those members: a ctypes one, unless some of them are traced."""
+    made = Argument("struct", tuple(map(argument, members)))
+    is_traced = any(kind == "struct" or isinstance(value, Traced) for kind, value in made.value)
+    return made if is_traced else packed(made)
 
 
-def array(members: Iterable[Any], length: int, blank: Any = None) -> Argument:
+def array(members: Iterable[Any], length: int, blank: Any = None) -> Any:
     """Return a C array, filled up to `length` with `blank`."""
     return struct(*[*members, *[blank] * length][:length])
+
+
+def packed(given: Argument) -> Any:
+    """Return a ctypes object for an argument with no expressions, other than a tensor map."""
+    match given:
+        case "int32", number if not -(2**31) <= number < 2**31:
+            raise InputError(f"a size of {number:,} is too large for a kernel", hint="use less")
+        case "int32", number:
+            return ctypes.c_int(number)
+        case "float32", number:
+            return ctypes.c_float(number)
+        case "pointer", address:
+            return ctypes.c_void_p(address)
+        case "bytes", (data, alignment):
+            unit = _UNITS.get(alignment, ctypes.c_uint64)
+            return (unit * (len(data) // ctypes.sizeof(unit))).from_buffer_copy(data)
+    values = [*map(packed, given.value)]
+    return _struct_type(*map(type, values))(*values)
+
+
+@functools.cache
+def _struct_type(*kinds: Any) -> Any:
+    fields = [(f"member{number}", kind) for number, kind in enumerate(kinds)]
+    return type("Struct", (ctypes.Structure,), {"_fields_": fields})

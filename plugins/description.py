@@ -7,9 +7,10 @@ the value of `workspace`.
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from trtbuild.plugins.arguments import Address
+from trtbuild.plugins.arguments import Address, Argument, packed
 from trtbuild.plugins.launch import Launch, Launcher, Memset
 from trtbuild.plugins.spec import Operator, Tensor, Tensors, scratch_offsets
 from trtbuild.plugins.traced import Guards, Traced
@@ -58,7 +59,7 @@ def record(
 def trace(operator: Operator, gpu: Launcher, inputs: Tensors, outputs: Tensors) -> Description:
     """Return the description for all shapes that take the same branches as these.
 
-    A launcher that uses its sizes or addresses in a way that cannot be traced raises TypeError.
+    It raises for a launcher that cannot be traced, or that then acts otherwise than on numbers.
     """
     guards: Guards = {}
 
@@ -75,8 +76,27 @@ def trace(operator: Operator, gpu: Launcher, inputs: Tensors, outputs: Tensors) 
     ]
     split, workspace = len(inputs), symbol("value", "workspace")
     found = record(operator, gpu, tensors[:split], tensors[split:], workspace)
-    steps = mapped(found.steps, _expression)
-    return Description(tuple(guards.items()), _expression(found.workspace), steps)
+    traced: Description = mapped(found._replace(guards=tuple(guards.items())), _expression)
+    placed = [replace(x, pointer=n << 40) for n, x in enumerate((*inputs, *outputs), 2)]
+    given = placed[:split], placed[split:], 1 << 40
+    direct = record(operator, replace(gpu, steps=[]), *given)
+    if as_bytes(mapped(traced, numbers_at(*given))) != as_bytes(direct):
+        raise TypeError("it tells traced sizes from numbers")
+    return traced
+
+
+def as_bytes(found: Description) -> list[object]:
+    """Return a description with no expressions in a form that can be compared."""
+
+    def plain(given: Argument) -> object:
+        return given if given.kind == "tensor map" else bytes(packed(given))
+
+    def flat(step: Launch | Memset) -> object:
+        if isinstance(step, Launch):
+            return step._replace(arguments=()), *map(plain, step.arguments)
+        return step
+
+    return [found.workspace, *map(flat, found.steps)]
 
 
 def _expression(number: Any) -> Any:

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild.gpu.driver import check, cu
+from trtbuild.plugins.arguments import packed
 from trtbuild.plugins.compiler import Device, Program, cubin
 from trtbuild.plugins.description import Description, mapped, numbers_at, record, trace
 from trtbuild.plugins.launch import Launch, Launcher, Memset
-from trtbuild.plugins.parameters import packed
 from trtbuild.plugins.spec import Operator, Tensor, Tensors, scratch_offsets
+from trtbuild.plugins.tensor_maps import encoded
 
 log = logging.getLogger(__name__)
 
@@ -76,7 +77,7 @@ class Kernel:
             try:
                 self._description = trace(operator, self._launcher(), inputs, outputs)
                 known.appendleft(self._description)
-            except (TypeError, AttributeError, ctypes.ArgumentError) as why:
+            except Exception as why:  # If the fault is the launcher's own, its call will raise it.
                 log.debug("%s's launcher runs for each call, as %s", operator.name(), why)
         self.workspace: int = (
             numbers(self._description.workspace)
@@ -116,7 +117,8 @@ class Kernel:
             )
         if 0 in step.grid:
             return None
-        values, function = [*map(packed, step.arguments)], self._module.functions[step.kernel]
+        values = [encoded(x.value) if x.kind == "tensor map" else packed(x) for x in step.arguments]
+        function = self._module.functions[step.kernel]
         table: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         table.values = values  # It holds only their addresses.
         config, extras = cu.CUlaunchConfig(), []

@@ -84,7 +84,7 @@ class Traced:
     __rfloordiv__ = _arithmetic(operator.floordiv, True)
     __mod__ = _arithmetic(lambda a, b: a - a // b * b)
 
-    def __str__(self) -> str:
+    def __repr__(self) -> str:
         return str(int(self))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import io
+import json
 import os
 import random
 import resource
@@ -149,3 +150,14 @@ def test_fuzzing_the_stored_files(cli):
     assert refusals("t.toml", read_project)
     assert refusals("model.onnx", load_model)
     assert refusals("flags", lambda path: trtexec.parse(path.read_text("latin-1").split()))
+
+
+@pytest.mark.parametrize("key", ["kind", "digest", "size", "operator", "reasons", "distributions"])
+def test_a_manifest_that_lacks_something(key):
+    bundle = zipfile.ZipFile(Path(__file__).parent / "release/v0_1_0/cut.trtb")
+    data = json.loads(bundle.read("manifest.json"))
+    for segment in data["segments"]:
+        segment.pop(key, None)
+    data |= {key: {"x[0]": []}} if key == "distributions" else {}
+    with pytest.raises(trtbuild.InputError, match="damaged"):
+        trtbuild.Manifest.from_json(json.dumps(data), "it")

@@ -7,6 +7,7 @@ import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, Literal
 
 from trtbuild.errors import InputError, suggest
@@ -94,7 +95,11 @@ def check(options: object) -> None:
         if flag.choices and value not in flag.choices:
             hint = suggest(str(value), flag.choices)
             raise InputError(f"there is no {flag.name} '{value}'", hint=hint)
-        if flag.limits and not flag.limits[0] <= value <= flag.limits[1]:
-            low, high = flag.limits
-            hint = f"give {low:,} or more" if high == math.inf else f"give {low:,} to {high:,}"
+        low, high = flag.limits or (0, 0)
+        if (
+            flag.limits
+            and value is not None
+            and not (isinstance(value, Real) and low <= float(value) <= high)
+        ):
+            hint = f"give a number from {low:,}" + f" to {high:,}" * (high < math.inf)
             raise InputError(f"--{flag.name} is out of range", hint=hint)

@@ -21,6 +21,7 @@ from trtbuild.files import MAX_TEXT_BYTES, PathLike, check_writable, is_sealed, 
 MODEL, RANGES, ENGINE, REPORT = "a model", "a range file", "an engine", "a report"
 TIMING_CACHE = "a timing cache"
 DUMP_MARK, DUMP_WEIGHTS = "written by trtbuild build --dump-passes", "weights.data"
+DUMP_GRAPHS = "[0-9][0-9]-*.onnx"
 _KINDS = {
     ".onnx": MODEL,
     ".pbtxt": RANGES,
@@ -147,7 +148,7 @@ def earlier_dump(folder: Path) -> list[Path]:
         return False
 
     check_writable(folder / DUMP_WEIGHTS)
-    paths = [*folder.glob("[0-9][0-9]-*.onnx"), *folder.glob(DUMP_WEIGHTS)]
+    paths = [*folder.glob(DUMP_GRAPHS), *folder.glob(DUMP_WEIGHTS)]
     for path in paths:
         require_ours(path, is_marked)
     return paths

@@ -50,13 +50,15 @@ def test_a_dump_replaces_only_an_earlier_dump(cli):
     cli(BUILD)
     assert len(dumped()) < len(longer)
     assert Path("passes/notes.txt").exists()
+    cli(f"{BUILD} --save-onnx passes/00-normalise.onnx", status=2)
+    cli(BUILD.replace("passes --no", "m.trtb --no"), status=2)
     again = BUILD.replace("model.onnx", "passes/00-normalise.onnx")
     assert "also an input" in cli(again, status=2).stderr
     Path("model.onnx").rename("passes/07-mine.onnx")
     models.convnet()
     assert "did not write it" in cli(BUILD, status=2).stderr
     assert "07-mine.onnx" in dumped()
-    cli(BUILD.replace("passes -", "passes/notes.txt -"), status=2)
+    cli(BUILD.replace("passes --no", "passes/notes.txt --no"), status=2)
 
 
 TWO = """(float[N,4000] a, float[N,16] b) => (float[N,3] y, float[N,3] z) {

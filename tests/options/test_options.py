@@ -93,7 +93,13 @@ def test_a_flag_and_its_key_mean_the_same(key):
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"device": -1}, {"iou_threshold": float("nan")}, {"backend": "cpu"}, {"precision": None}],
+    [
+        {"device": -1},
+        {"iou_threshold": float("nan")},
+        {"backend": "cpu"},
+        {"workspace": "2GiB"},
+        {"precision": None},
+    ],
 )
 def test_limits_and_choices_hold_in_python_too(wrong):
     with pytest.raises(trtbuild.InputError, match=next(iter(wrong)).replace("_", "-")):

@@ -1,5 +1,6 @@
 """A traced launch must be what the launcher itself does, at every shape that its guards admit."""
 
+import contextlib
 import ctypes
 import json
 import random
@@ -12,10 +13,9 @@ from tests.operators import EXAMPLES, tensors
 from trtbuild.errors import InputError
 from trtbuild.plugins.arguments import array, struct
 from trtbuild.plugins.compiler import Device, Program
-from trtbuild.plugins.description import mapped, numbers_at, record, trace
+from trtbuild.plugins.description import as_bytes, mapped, numbers_at, record, trace
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.nms.trim import Trim
-from trtbuild.plugins.parameters import packed
 from trtbuild.plugins.spec import Tensor
 from trtbuild.shapes import symbolic
 
@@ -35,7 +35,7 @@ def agrees(description, operator, program, inputs, outputs):
     if not description.holds(numbers):
         return False
     direct = record(operator, Launcher(program, 132), inputs, outputs, 4096)
-    assert mapped(description, numbers)[1:] == direct[1:]
+    assert as_bytes(mapped(description, numbers)) == as_bytes(direct)
     return True
 
 
@@ -51,7 +51,8 @@ def test_a_description_serves_every_shape_that_it_admits(name):
         for _ in range(40):
             size = choose.choice(sizes)
             other = choose.choice([0, 1, size + 1, size + 8, 3 * size, 500 * size])
-            admitted += agrees(description, operator, program, *placed(*given, {size: other}))
+            with contextlib.suppress(InputError):  # It is too large for a kernel.
+                admitted += agrees(description, operator, program, *placed(*given, {size: other}))
         assert admitted
         stored = json.dumps(
             mapped(description, lambda x: x.hex() if isinstance(x, bytes) else symbolic.encode(x))
@@ -70,6 +71,8 @@ class Odd(Trim):
             "wide": lambda: ctypes.c_longlong(x.size),
             "remainder": lambda: x.size % 4,
             "address": lambda: ctypes.c_void_p(x.pointer),
+            "type test": lambda: x.size if isinstance(x.size, int) else 1,
+            "ctypes struct": lambda: ctypes.sizeof(struct(x, 3)),
             "alignment": lambda: x.pointer % 32 == 0,
         }[self.how]()
         gpu("odd", x.size, 32, given, early=True)
@@ -86,10 +89,12 @@ def test_a_size_that_leaves_the_arithmetic_is_guarded(how, is_general):
     assert agrees(description, Odd(how), program, [replace(x, shape=(7,))], []) == is_general
 
 
-@pytest.mark.parametrize("how", ["address", "alignment"])
-def test_an_address_is_never_guessed(how):
+@pytest.mark.parametrize("how", ["address", "alignment", "type test", "ctypes struct"])
+def test_what_cannot_be_traced_still_runs_on_numbers(how):
+    x, program = Tensor((6,), np.dtype("f"), 4096), Program("odd.cu")
     with pytest.raises(TypeError):
-        trace(Odd(how), Launcher(Program("odd.cu"), 132), [Tensor((6,), np.dtype("f"))], [])
+        trace(Odd(how), Launcher(program, 132), [x], [])
+    assert record(Odd(how), Launcher(program, 132), [x], [], 0).steps[0].grid == (6, 1, 1)
 
 
 def test_arguments_are_laid_out_as_c_does():
@@ -103,6 +108,6 @@ def test_arguments_are_laid_out_as_c_does():
 
     x = Tensor((), np.dtype("f"), 1 << 40)
     given = struct(7, array([x], 3), 0.5, ctypes.c_longlong(-2))
-    assert bytes(packed(given)) == bytes(Expected(7, (1 << 40, None, None), 0.5, -2))
+    assert bytes(given) == bytes(Expected(7, (1 << 40, None, None), 0.5, -2))
     with pytest.raises(InputError, match="too large"):
-        packed(struct(2**31))
+        struct(2**31)

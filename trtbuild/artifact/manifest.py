@@ -151,6 +151,9 @@ class Manifest:
             raise ValueError(f"there is no precision '{self.precision}'")
         if not self.segments or not self.profiles:
             raise ValueError("it has no segments or no profiles")
+        pairs = (self.distributions or {}).values()
+        if not all(len(p) == 2 and len(p[0]) == len(p[1]) > 0 < min(p[1]) for p in pairs):
+            raise ValueError("a distribution is not sizes and their counts")
         for profile in self.profiles:
             if set(profile) != names or not all(bounds.is_regular() for bounds in profile.values()):
                 raise ValueError("a profile does not match the inputs")

@@ -30,7 +30,8 @@ class Segment:
 
         def __getattr__(self, name: str) -> None:
             """Give None for another kind's field, as release 0.1.0 did."""
-            if not any(name in kind.__dataclass_fields__ for kind in KINDS.values()):
+            owners = [kind for kind in KINDS.values() if name in kind.__dataclass_fields__]
+            if not owners or name in self.__dataclass_fields__:
                 raise AttributeError(name)
 
 

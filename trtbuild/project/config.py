@@ -115,14 +115,14 @@ def read_project(path: Path) -> Project:
         entries += _expand(name, shared | own, matrix, path.parent, where)
     if not entries:
         raise InputError(f"{path} lists no engines", hint="add a table such as [engines.minilm]")
-    for field, key in (("name", str), ("output", os.path.abspath)):
-        seen: dict[str, Entry] = {}
-        for entry in entries:
-            if (other := seen.setdefault(key(getattr(entry, field)), entry)) is not entry:
-                raise InputError(
-                    f"{path}: {other.name} and {entry.name} have one {field}",
-                    hint="give each its own",
-                )
+    seen: dict[tuple[str, str], Entry] = {}
+    for entry in entries:
+        paths = {"output": entry.output, "dump-passes": entry.options.dump_passes}
+        unique = {"name": entry.name} | {key: os.path.abspath(p) for key, p in paths.items() if p}
+        for key, value in unique.items():
+            if (other := seen.setdefault((key, value), entry)) is not entry:
+                message = f"{path}: {other.name} and {entry.name} have one {key}"
+                raise InputError(message, hint="give each its own")
     return Project(entries, path.parent / top["cache"] if "cache" in top else None)
 
 

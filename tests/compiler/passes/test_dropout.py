@@ -12,10 +12,10 @@ from tests.models import noise
     [
         (10, "d = Dropout<ratio=0.5>(x)  y = Relu(d)", False),
         (17, "d, unused = Dropout(x, half, no)  y = Relu(d)", False),
-        (17, "y = Dropout(x)", False),
+        (17, "y = Dropout(x)", True),
         (17, "d, mask = Dropout(x, half, no)  y = Where(mask, d, half)", True),
-        (17, "y = Dropout(x, zero, yes)", True),
-        (17, "y = Dropout(x, half, training)", True),
+        (17, "d = Dropout(x, zero, yes)  y = Relu(d)", True),
+        (17, "d = Dropout(x, half, training)  y = Relu(d)", True),
     ],
 )
 def test_only_an_idle_dropout_goes(opset, body, is_kept):

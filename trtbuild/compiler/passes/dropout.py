@@ -11,6 +11,6 @@ def drop_dropout(unit: Unit) -> None:
     for node in unit.nodes("Dropout"):
         x, training = node.inputs[0], input_at(node, 2)
         is_idle = training is None or ((flag := constant(training)) is not None and not flag.any())
-        has_mask = any(mask.uses() or mask.is_graph_output() for mask in node.outputs[1:])
-        if x and is_idle and not has_mask and node.outputs[0].name not in unit.spared:
+        is_needed = any(v.is_graph_output() or v.name in unit.spared for v in node.outputs)
+        if x and is_idle and not (is_needed or any(mask.uses() for mask in node.outputs[1:])):
             editor.replace(node.outputs[0], x)
