@@ -64,12 +64,13 @@ def run_passes(
     observe: Observer = lambda done, unit: None,
 ) -> Unit:
     """Run those that apply, in place, and show `observe` the unit after each."""
+    is_verbose = log.isEnabledFor(logging.DEBUG)
     for each in passes:
         if each.rewrite in unit.decisions.dropped or not each.when(unit):
             continue
         progress(f"Running the pass {each.name}", 0, None)
         start, regions = time.perf_counter(), len(unit.report.regions)
-        operators = Counter(map(op, unit.model.graph))
+        operators = Counter(map(op, unit.model.graph) if is_verbose else ())
         unit.model = raise_opset(unit.model, each.opset)
         before = revision(unit.model)
         each.run(unit)
@@ -77,8 +78,9 @@ def run_passes(
             prune(unit.model)
             infer_types(unit.model)
             unit.report.rewrites |= {each.rewrite: None} if each.rewrite else {}
-        effect = _effect(operators, unit, regions) or ("edited" if is_changed else "no change")
-        log.debug("pass %s: %.3f s: %s", each.name, time.perf_counter() - start, effect)
+        if is_verbose:
+            effect = _effect(operators, unit, regions) or ("edited" if is_changed else "no change")
+            log.debug("pass %s: %.3f s: %s", each.name, time.perf_counter() - start, effect)
         observe(each, unit)
     return unit
 
