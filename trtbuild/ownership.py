@@ -55,10 +55,13 @@ def check_outputs(
 ) -> None:
     """Take each named output with its kind. `inputs` is gone through only if an output exists."""
     named = [(Path(path), kind) for path, kind in outputs if path is not None]
+    for path, _ in named:
+        check_writable(path)
     beside = [sidecar(path) for path, kind in named if _has_sidecar(path, kind)]
+    for path in beside:
+        check_writable(path)
     written: dict[object, Path] = {}
     for path in (*(path for path, _ in named), *beside):
-        check_writable(path)
         if written.setdefault(_identity(path), path) is not path:
             raise InputError(f"two outputs would overwrite {path}", hint="name another file")
     refuse_inputs(written.values(), inputs)
@@ -78,7 +81,6 @@ def check_outputs(
 
 
 def _has_sidecar(path: Path, kind: str) -> bool:
-    check_writable(path)
     return kind == RANGES or (kind == ENGINE and path.suffix.lower() != ".trtb")
 
 
@@ -137,6 +139,17 @@ def is_result(path: Path, outputs: Iterable[str] = ()) -> bool:
         holds_outputs = bool(members) and members == set(archive.namelist())
         return archive.comment == result_mark(path) or holds_outputs
     return False
+
+
+def check_dump(
+    folder: Path, outputs: Iterable[PathLike | None], inputs: Iterable[PathLike | None]
+) -> None:
+    """Refuse a `--dump-passes` folder whose files would take the place of an input or an output."""
+    folder = folder.resolve()
+    refuse_inputs(earlier_dump(folder), inputs)
+    for path in (Path(path).resolve() for path in outputs if path):
+        if path == folder or (path.parent == folder and path.match(DUMP_GRAPHS)):
+            raise InputError(f"two outputs would overwrite {path}", hint="name another folder")
 
 
 def earlier_dump(folder: Path) -> list[Path]:

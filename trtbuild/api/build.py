@@ -152,11 +152,8 @@ def check_files(model: Path, output: Path | None, options: BuildOptions) -> None
     inputs = functools.partial(files_read, *given, data=[options.data, options.verify_data])
     others = (options.save_onnx, ownership.MODEL), (options.timing_cache, ownership.TIMING_CACHE)
     ownership.check_outputs([(output, ownership.ENGINE), *others], inputs())
-    if folder := options.dump_passes and Path(options.dump_passes).resolve():
-        ownership.refuse_inputs(ownership.earlier_dump(Path(folder)), inputs())
-        for path in (Path(path).resolve() for path in (output, options.save_onnx) if path):
-            if path == folder or (path.parent == folder and path.match(ownership.DUMP_GRAPHS)):
-                raise InputError(f"two outputs would overwrite {path}", hint="name another folder")
+    if options.dump_passes:
+        ownership.check_dump(Path(options.dump_passes), (output, options.save_onnx), inputs())
 
 
 def _keep_graph(graph: Path, target: Path) -> None:
