@@ -121,7 +121,6 @@ class GraphCheck:
             if float64_nodes(unit.model.graph) and self._passing(unit, exact=True):
                 tried.append("TensorRT computes float64 in float32, and the model needs more")
                 hint = "build a bundle (.trtb), which runs such nodes on the host"
-                used, is_whole = [], True
             drops = [[], *([name] for name in used), *([used] if used[1:] else [])]
             for dropped in drops if not tried else ():
                 varied = replace(decided, dropped=[*decided.dropped, *dropped])
