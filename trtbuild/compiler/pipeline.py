@@ -19,6 +19,9 @@ log = logging.getLogger(__name__)
 
 _ORDER = (
     "precision.named:resolve_names",
+    "passes.legalise.contrib.table:legalise_contrib",
+    "passes.legalise.quantised.table:legalise_quantised",
+    "passes.legalise.standard.table:legalise_standard",
     "precision.downcast:convert_opset",
     "passes.dropout:drop_dropout",
     "passes.append_nms:append_nms",
@@ -38,10 +41,12 @@ _ORDER = (
     "fusions.fpn.resize:fuse_resize",
     "passes.simplify:simplify_selection",
     "fusions.nms.fusion:warn_of_nms_cap",
+    "fusions.lacking.fusion:fuse_lacking",
     "fusions.attention.fusion:simplify_attention",
     "fusions.attention.fusion:fuse_attention",
     "fusions.attention.fusion:respell_attention",
     "passes.learn_types:learn_types",
+    "passes.legalise.types.table:legalise_types",
     "passes.patches:patches_as_matmul",
     "passes.gelu:gelu_as_tanh",
     "fusions.conv.fusion:simplify_convolutions",

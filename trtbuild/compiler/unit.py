@@ -35,6 +35,10 @@ class Report:
     fp32_cause: str | None = None
     layout_changes: int | None = None
     avoided: dict[str, int] = field(default_factory=dict)
+    legalised: dict[str, int] = field(default_factory=dict)
+    """How many nodes of each operator were rewritten into others that the back end has."""
+    inexact: dict[str, None] = field(default_factory=dict)
+    """How each rewrite that changes the arithmetic does so, and by how much."""
 
 
 @dataclass

@@ -1,0 +1,1 @@
+"""Rewrites of what the back end lacks into what it has."""

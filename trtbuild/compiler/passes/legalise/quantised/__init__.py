@@ -1,0 +1,1 @@
+"""Quantised models, in their three forms."""

@@ -1,0 +1,1 @@
+"""ONNX's operators, in the forms that the back end lacks."""
