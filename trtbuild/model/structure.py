@@ -10,6 +10,9 @@ import onnx_ir as ir
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.signature import TensorSpec
 
+HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
+"""Where reduced types pay, and so where the spread of FP32 stops."""
+
 _COLLECTED_AS = "trtbuild.collected_as"
 
 

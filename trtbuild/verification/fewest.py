@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterator, Sequence
 
 import onnx_ir as ir
 
-from trtbuild.compiler.precision.structure import HEAVY, is_float
-from trtbuild.model.structure import label, op
+from trtbuild.compiler.precision.structure import is_float
+from trtbuild.model.structure import HEAVY, label, op
 
 Groups = list[list[str]]
 

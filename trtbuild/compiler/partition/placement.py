@@ -11,10 +11,9 @@ from trtbuild.artifact.segments import Kind
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.analysis.support import NOT_IN_TENSORRT
 from trtbuild.compiler.partition.scheduling import Suits, schedule
-from trtbuild.compiler.precision.structure import HEAVY
 from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import op, reads, subgraphs
+from trtbuild.model.structure import HEAVY, op, reads, subgraphs
 from trtbuild.shapes.symbolic import Expr, exact_quotient, product
 
 

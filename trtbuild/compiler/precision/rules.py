@@ -10,10 +10,10 @@ import onnx_ir as ir
 
 from trtbuild.compiler.precision import structure
 from trtbuild.compiler.precision.marks import is_hiding
-from trtbuild.compiler.precision.structure import HEAVY, MOVES, downcasting_users, follow, is_float
+from trtbuild.compiler.precision.structure import MOVES, downcasting_users, follow, is_float
 from trtbuild.errors import InputError
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import collected_as, constant, name_of, op, subgraphs
+from trtbuild.model.structure import HEAVY, collected_as, constant, name_of, op, subgraphs
 from trtbuild.plugins.spec import Operator
 from trtbuild.shapes.statistics import LARGEST, fits_fp16
 

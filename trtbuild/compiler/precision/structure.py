@@ -10,10 +10,7 @@ import onnx_ir as ir
 from trtbuild.compiler.precision.marks import is_hiding, is_pinned
 from trtbuild.model.dependence import made_from_data, reads_contents, shape_operands
 from trtbuild.model.operators import is_ours, operator_of
-from trtbuild.model.structure import ancestors, constant, input_at, op
-
-HEAVY = {"Conv", "ConvTranspose", "MatMul", "Gemm", "Einsum", "Attention", "LSTM", "GRU", "RNN"}
-"""Where reduced types pay, and so where the spread of FP32 stops."""
+from trtbuild.model.structure import HEAVY, ancestors, constant, input_at, op
 
 MOVES = {
     "Reshape", "Transpose", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Slice", "Split",

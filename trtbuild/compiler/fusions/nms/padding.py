@@ -21,12 +21,11 @@ from trtbuild.compiler.analysis.shape_rules import Operands, slices
 from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.fusions.nms.operator import emit_nms, hide
 from trtbuild.compiler.fusions.nms.spaces import Positions, Rows, Space, joined
-from trtbuild.compiler.precision.structure import HEAVY
 from trtbuild.model.dependence import reads_contents, shape_operands
 from trtbuild.model.edit import Editor, clone
 from trtbuild.model.emit import Emitter
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import describe, name_of, op, reads
+from trtbuild.model.structure import HEAVY, describe, name_of, op, reads
 from trtbuild.plugins.nms.trim import Trim
 from trtbuild.shapes.intervals import minimum
 from trtbuild.shapes.ranges import Ranges
