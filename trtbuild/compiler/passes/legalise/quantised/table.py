@@ -2,12 +2,64 @@
 
 from __future__ import annotations
 
-from trtbuild.compiler.passes.legalise.rewrite import Rewrite, apply_rewrites
-from trtbuild.compiler.unit import Unit, compiler_pass
+import onnx_ir as ir
 
-REWRITES: tuple[Rewrite, ...] = ()
+from trtbuild.artifact.backends import TENSORRT, Backend
+from trtbuild.compiler.normalise import normalise
+from trtbuild.compiler.passes.legalise.contrib.table import REWRITES as CONTRIB
+from trtbuild.compiler.passes.legalise.contrib.table import spell_out
+from trtbuild.compiler.passes.legalise.quantised import (
+    blocks,
+    casts,
+    conv,
+    dynamic,
+    lstm,
+    matmul,
+    qdq,
+    qlinear,
+    transformer,
+)
+from trtbuild.compiler.passes.legalise.quantised.native import is_native
+from trtbuild.compiler.passes.legalise.rewrite import Rewrite
+from trtbuild.compiler.unit import Unit, compiler_pass
+from trtbuild.model.edit import clone
+from trtbuild.options.build import BuildOptions
+
+REWRITES: tuple[Rewrite, ...] = (
+    blocks.gather_block_quantized,
+    blocks.matmul_n_bits,
+    casts.cast,
+    conv.conv_integer,
+    conv.qlinear_conv,
+    dynamic.dynamic_quantize,
+    lstm.lstm,
+    matmul.dynamic_quantize_matmul,
+    matmul.matmul_integer,
+    matmul.matmul_integer_to_float,
+    matmul.qgemm,
+    matmul.qlinear_matmul,
+    qlinear.activation,
+    qlinear.binary,
+    qlinear.concat,
+    qlinear.max_pool,
+    qlinear.pool,
+    qlinear.softmax,
+    qlinear.where,
+    transformer.attention,
+    transformer.embed_layer_norm,
+)
 
 
 @compiler_pass()
 def legalise_quantised(unit: Unit) -> None:
-    apply_rewrites(unit, REWRITES)
+    """Rewrite them, and those of ONNX Runtime's operators whose shapes they hid."""
+    pairs = [qdq.bias] if is_native(unit) else [qdq.quantise, qdq.dequantise]
+    spell_out(unit, [*REWRITES, *pairs, *CONTRIB])
+
+
+def in_plain_onnx(model: ir.Model) -> ir.Model:
+    """Return a copy with both tables applied, which go by no profile and no back end."""
+    normalise(model := clone(model))
+    unit = Unit(model, {}, BuildOptions(), Backend(TENSORRT, ""), False, lambda kind: False)
+    spell_out(unit, [*REWRITES, qdq.quantise, qdq.dequantise, *CONTRIB])
+    return unit.model

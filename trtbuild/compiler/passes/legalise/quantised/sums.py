@@ -1,0 +1,38 @@
+"""Products of integers, as products of floats."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+import onnx_ir as ir
+
+from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic, Operand
+from trtbuild.shapes.statistics import LARGEST
+
+_WIDEST = 255
+"""The farthest that a byte is from its zero point."""
+
+
+def centred(do: Arithmetic, index: int, zero: int, trailing: int = 0) -> Operand:
+    """Return an input less its zero point, which if a vector gets that many more axes."""
+    return do.fold("Sub", do.levels(do.place.input(index)), do.read(zero, trailing))
+
+
+def sums(do: Arithmetic, kind: str, x: Operand, w: Operand, **attributes: Any) -> Operand:
+    """Emit a MatMul or a Conv of centred bytes, which TF32, FP16 and BF16 all hold exactly."""
+    precision, most = do.place.unit.precision, math.inf
+    if not isinstance(w, ir.Value):
+        axes = tuple(range(1, w.ndim)) if kind == "Conv" else max(w.ndim - 2, 0)
+        most = _WIDEST * float(np.abs(w).sum(axes).max(initial=0))
+    if most > 2**24:
+        do.note("a sum above 2^24 is rounded, by 6e-8 of itself at each step")
+    # Smaller weights keep every sum that there can be inside FP16, and lose nothing.
+    shrink = np.array(2 ** math.ceil(math.log2(min(max(most / LARGEST, 1), 2**30))), np.float32)
+    if not precision.is_reduced or shrink > 2**14:
+        return do(kind, x, w, **attributes)
+    error = float(ml_dtypes.finfo(precision.dtype).eps) / 2
+    do.note(f"each sum is rounded to {precision.name}, by up to {error:.0e} of itself")
+    return do.fold("Mul", do.emit(kind, x, do.fold("Div", w, shrink), **attributes), shrink)
