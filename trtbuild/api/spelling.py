@@ -12,10 +12,8 @@ def spelt_out(model: ir.Model) -> ir.Model:
 
     They hide their shapes, and the magnitudes inside them. Some do not run on a CPU.
     """
-    nodes = all_nodes(model.graph)
-    if not any(
-        n.domain == "com.microsoft" or op(n) == "SimplifiedLayerNormalization" for n in nodes
-    ):
+    own = ("com.microsoft.", "SimplifiedLayerNormalization")
+    if not any(op(node).startswith(own) for node in all_nodes(model.graph)):
         return model
     from trtbuild.compiler.passes.legalise.quantised.table import in_plain_onnx  # Slow to import.
 

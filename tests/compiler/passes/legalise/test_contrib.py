@@ -11,7 +11,7 @@ from trtbuild.shapes.statistics import Collection
 
 X = (32,)
 W = weights(w=(32, 32), w3=(32, 96), b3=96, g=32, b=32, c=32)
-ANGLES = np.outer(np.arange(40), 0.7 ** np.arange(4)).astype(np.float32)
+ANGLES = np.outer(np.arange(40), 0.7 ** np.arange(8)).astype(np.float32)
 TABLES = {"cos": np.cos(ANGLES), "sin": np.sin(ANGLES)}
 
 
@@ -47,9 +47,9 @@ def group_query(settings="", inputs="", packed=False, room=None, bias=False):
     """A padded prompt, a further chunk, and a step of texts whose lengths differ."""
     made = []
     for b, s, past, ends in ((1, 1, 0, [1]), (2, 5, 0, [5, 3]), (1, 3, 4, [7]), (2, 1, 6, [7, 4]), (2, 5, 7, None)):  # fmt: skip
-        feed = {"q": noise(b, s, 64 if packed else 32, seed=1)}
-        feed |= {} if packed else {"k": noise(b, s, 16, seed=2), "v": noise(b, s, 16, seed=3)}
-        feed |= {n: noise(b, 2, room or past, 8, seed=seed) for seed, n in enumerate(("pk", "pv"))}
+        feed = {"q": noise(b, s, 128 if packed else 64, seed=1)}
+        feed |= {} if packed else {"k": noise(b, s, 32, seed=2), "v": noise(b, s, 32, seed=3)}
+        feed |= {n: noise(b, 2, room or past, 16, seed=seed) for seed, n in enumerate(("pk", "pv"))}
         total = past + s if ends else s
         feed |= {"ends": np.int32(ends or [s] * b) - 1, "mask": np.ones((b, total), np.float32)}
         made.append(feed | ({"bias": noise(b, 1, s, total)} if bias else {}))
@@ -115,12 +115,12 @@ CASES = {
     ),
     "grouped": group_query(),
     "grouped, packed": group_query(", scale=0.5, softcap=1.5", packed=True),
-    "grouped, fixed cache": group_query(", local_window_size=3", room=9),
+    "grouped, fixed cache": group_query(", local_window_size=2", room=9),
     "grouped, smooth": group_query(", smooth_softmax=1"),
     "grouped, sinks": group_query("", ", , , , bias, sinks", bias=True),
     "rotary": rotary("", X, scattered),
-    "rotary, pairs": rotary("<interleaved=1, num_heads=2, rotary_embedding_dim=8>", X, scattered),
-    "rotary, heads": rotary("", lambda b, s: noise(b, 3, s, 8), lambda b, s: [s]),
+    "rotary, pairs": rotary("<interleaved=1, num_heads=2, rotary_embedding_dim=16>", (64,), scattered),
+    "rotary, heads": rotary("", lambda b, s: noise(b, 3, s, 16), lambda b, s: [s]),
     "skip norm": Case(
         "n, , , s = ms.SkipLayerNormalization<epsilon=0.1>(x, z, g, b, c)  y = ms.SkipLayerNormalization(n, x, g)",
         feeds(x=X, z=lambda b, s: noise(s, 32)), W, "float y, float s", opset=11,

@@ -46,7 +46,8 @@ def attend(
             cached("Concat", cached("Gather", past, n), x, axis=2) for n, x in enumerate((k, v))
         )
     scores = heads.padded(heads.biased(heads.scores(q, k, size), bias), mask, k)
-    scores = heads.causal(scores, q, k) if place.attribute("unidirectional") else scores
+    if place.attribute("unidirectional"):
+        scores = heads.causal(scores, q, k, emit.length(q, 2))
     y = heads.mixed(emit("Softmax", scores, axis=3), v, widths[2])
     return [y, emit("Concat", *(emit("Unsqueeze", x, [0]) for x in (k, v)), axis=0)]
 

@@ -60,8 +60,12 @@ def group_query_attention(place: Place, emit: Emitter) -> Results:
     last = emit("Min", rows, emit("Sub", ends, 1))
     is_seen = emit("LessOrEqual", keys, last)
     if (window := place.attribute("local_window_size", -1)) >= 0:
-        is_seen = emit("And", is_seen, emit("Greater", keys, emit("Sub", last, window)))
-    return [heads.mixed(_weights(heads, heads.hidden(scores, is_seen)), v, count * size), *present]
+        is_seen = emit("And", is_seen, emit("Greater", keys, emit("Sub", rows, window)))
+    y = heads.mixed(_weights(heads, heads.hidden(scores, is_seen)), v, count * size)
+    if window >= 0:  # Padding that is a whole window past its text sees nothing.
+        sees = emit("Squeeze", emit("Greater", last, emit("Sub", rows, window)), [1])
+        y = emit("Where", sees, y, number(0, heads.dtype))
+    return [y, *present]
 
 
 def _operands(heads: Heads, count: int, groups: int) -> tuple[ir.Value, ir.Value, ir.Value, int]:

@@ -51,7 +51,7 @@ class Heads:
         return emit("Add", scores, offset)
 
     def _between_ends(self, ends: ir.Value, k: ir.Value) -> ir.Value:
-        """Emit where the tokens are. A list of twice the batch has their starts after their ends."""
+        """Emit where the tokens are. A list of twice the batch has ends, and then starts."""
         emit = self.emit
         batch, keys = emit.length(k, 0), emit.positions(k, 2)
         rows = emit("Unsqueeze", emit.positions(k, 0), [1])
@@ -61,10 +61,10 @@ class Heads:
         is_early = emit("Less", keys, emit("Mul", later, twice))
         return emit("And", emit("Less", keys, emit("Gather", ends, rows)), emit("Not", is_early))
 
-    def causal(self, scores: ir.Value, q: ir.Value, k: ir.Value) -> ir.Value:
-        """Hide the keys after each query. The last query is at the last key."""
+    def causal(self, scores: ir.Value, q: ir.Value, k: ir.Value, new: ir.Value) -> ir.Value:
+        """Hide the keys after each query. The first query is `new` keys from the end."""
         emit = self.emit
-        past = emit("Sub", emit.length(k, 2), emit.length(q, 2))
+        past = emit("Sub", emit.length(k, 2), new)
         rows = emit("Unsqueeze", emit("Add", emit.positions(q, 2), past), [1])
         return self.hidden(scores, emit("LessOrEqual", emit.positions(k, 2), rows))
 
