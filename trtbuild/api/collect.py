@@ -8,6 +8,7 @@ from pathlib import Path
 
 from trtbuild import interrupts, ownership
 from trtbuild.api.inputs import files_read
+from trtbuild.api.spelling import spelt_out
 from trtbuild.calibration.data import Data
 from trtbuild.calibration.run import MAGNITUDE_SAMPLES, Finish, observe
 from trtbuild.errors import InputError
@@ -47,7 +48,8 @@ def collect(
     loaded = load_model(model)
     store = _Store(path, loaded, append) if path else None
     settings = magnitude_samples, jobs, (shard[0] % shard[1], shard[1])
-    finish = observe(loaded, data, progress, *settings, store.keep if store else None)
+    keep = store.keep if store else None
+    finish = observe(loaded, data, progress, *settings, keep, instead=spelt_out(loaded.ir))
     return store.write(finish) if store else finish(None)
 
 

@@ -11,6 +11,7 @@ from dataclasses import replace
 import onnx_ir as ir
 
 from trtbuild.api.recipe import Recipe
+from trtbuild.api.spelling import spelt_out
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.sources import Samples
 from trtbuild.compiler.analysis.headroom import Widener
@@ -59,7 +60,7 @@ def settle_shapes(
     progress("Checking the profile", 0, None)
     normalise(model.ir)
     original = clone(model.ir)
-    runnable = functools.cache(lambda: Runnable(original))
+    runnable = functools.cache(lambda: Runnable(spelt_out(original)))
 
     def check() -> None:
         for profile in profiles:
@@ -143,7 +144,7 @@ def _collection(
     if (data := options.samples()) is not None:
         from trtbuild.calibration.run import observe
 
-        return observe(model, data, progress, picks=picks)(None)
+        return observe(model, data, progress, picks=picks, instead=spelt_out(model.ir))(None)
     return None
 
 

@@ -12,6 +12,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import onnx_ir as ir
+
 from trtbuild.calibration.data import Data
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.probe import Observation, Probe
@@ -45,16 +47,18 @@ def observe(
     shard: tuple[int, int] = (0, 1),
     keep: Callable[[Finish, bool], None] | None = None,
     picks: Picks | None = None,
+    instead: ir.Model | None = None,
 ) -> Finish:
     """Run each new combination of input shapes, and up to `magnitude_samples` of the repeats.
 
     Every real sample runs if that is None, or if any shape depends on the data. `keep` is given
-    what has been seen so far: now and then, and with True if the run is interrupted.
+    what has been seen so far: now and then, and with True if the run is interrupted. `instead` is
+    a model with the same answers, which is run in its place.
     """
     dependence = analyse(model.ir.graph)
     samples = Samples(data, model.inputs, dependence.shape_inputs, shard=shard)
     progress("Loading the model", 0, None)
-    runs, saved = _Runs(model, jobs), time.monotonic()
+    runs, saved = _Runs(model, instead or model.ir, jobs), time.monotonic()
     try:
         with runs.pool, tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
             repeats, started = Spread(Path(folder), magnitude_samples or 1), dict[Point, bool]()
@@ -87,9 +91,9 @@ def observe(
 class _Runs:
     """Threads that run samples on several cores, as ONNX Runtime releases the GIL."""
 
-    def __init__(self, model: Model, jobs: int) -> None:
+    def __init__(self, model: Model, probed: ir.Model, jobs: int) -> None:
         self._model, self._jobs = model, jobs
-        self._probe, self._on_data = Probe(model.ir, jobs), sized_by_data(model.ir.graph)
+        self._probe, self._on_data = Probe(probed, jobs), sized_by_data(probed.graph)
         self._running: deque[tuple[Point, Future[tuple[Observation, int]]]] = deque()
         self.tally, self.pool = Tally(), ThreadPoolExecutor(jobs)
 

@@ -33,6 +33,7 @@ _SHAPE_OPERANDS: dict[str, tuple[int, ...]] = {
     "MelWeightMatrix": (0, 1),
     "MaxUnpool": (2,),
     "STFT": (1, 3),
+    "com.microsoft.GroupQueryAttention": (6,),
 }
 _SIZED_BY_DATA = {
     "NonZero", "NonMaxSuppression", "Unique", "Compress", "Loop", "Scan", "SplitToSequence",

@@ -38,9 +38,14 @@ class Verdict:
 
 def default_tolerance(model: ir.Model, precision: Precision) -> float:
     """Return the tolerance of the coarsest type in the build, or in the model itself."""
-    if any("QuantizeLinear" in node.op_type for node in all_nodes(model.graph)):
+    if any(map(_quantises, all_nodes(model.graph))):
         return BF16.tolerance
     return max(precision.tolerance, own_precision(model.graph).tolerance, TF32_TOLERANCE)
+
+
+def _quantises(node: ir.Node) -> bool:
+    kind, is_on_bytes = node.op_type, node.attributes.get_int("accuracy_level") == 4
+    return is_on_bytes or "QuantizeLinear" in kind or kind.startswith(("QLinear", "DynamicQuant"))
 
 
 def _selects(node: ir.Node) -> bool:

@@ -7,7 +7,6 @@ import trtbuild
 from tests.compiler.passes.legalise.ort_models import Case, feeds, levels, weights
 from tests.models import heavy_types, noise
 from trtbuild.compiler.analysis.matching import explanation
-from trtbuild.shapes.statistics import Collection
 
 X = (32,)
 W = weights(w=(32, 32), w3=(32, 96), b3=96, g=32, b=32, c=32)
@@ -43,7 +42,7 @@ def multi_head(settings="", inputs="", outputs="float y", **makers):
     return Case(body, feeds(**{"q": X, "k": X, "v": X} | makers), W, outputs)
 
 
-def group_query(settings="", inputs="", packed=False, room=None, bias=False):
+def group_query(settings="", inputs="", packed=False, room=None):
     """A padded prompt, a further chunk, and a step of texts whose lengths differ."""
     made = []
     for b, s, past, ends in ((1, 1, 0, [1]), (2, 5, 0, [5, 3]), (1, 3, 4, [7]), (2, 1, 6, [7, 4]), (2, 5, 7, None)):  # fmt: skip
@@ -52,7 +51,8 @@ def group_query(settings="", inputs="", packed=False, room=None, bias=False):
         feed |= {n: noise(b, 2, room or past, 16, seed=seed) for seed, n in enumerate(("pk", "pv"))}
         total = past + s if ends else s
         feed |= {"ends": np.int32(ends or [s] * b) - 1, "mask": np.ones((b, total), np.float32)}
-        made.append(feed | ({"bias": noise(b, 1, s, total)} if bias else {}))
+        optional = {"bias": noise(b, 1, s, total), "at": scattered(b, s)}
+        made.append(feed | {name: x for name, x in optional.items() if name in inputs})
     body = f"""shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to=6>(length)
         y, nk, nv = ms.GroupQueryAttention<num_heads=4, kv_num_heads=2{settings}>(
             q, {", " if packed else "k, v"}, pk, pv, ends, total{inputs})"""
@@ -117,7 +117,9 @@ CASES = {
     "grouped, packed": group_query(", scale=0.5, softcap=1.5", packed=True),
     "grouped, fixed cache": group_query(", local_window_size=2", room=9),
     "grouped, smooth": group_query(", smooth_softmax=1"),
-    "grouped, sinks": group_query("", ", , , , bias, sinks", bias=True),
+    "grouped, sinks": group_query("", ", , , , bias, sinks"),
+    "grouped, rotary": group_query(", do_rotary=1", ", cos, sin"),
+    "grouped, positions": group_query(", do_rotary=1, rotary_interleaved=1", ", cos, sin, at"),
     "rotary": rotary("", X, scattered),
     "rotary, pairs": rotary("<interleaved=1, num_heads=2, rotary_embedding_dim=16>", (64,), scattered),
     "rotary, heads": rotary("", lambda b, s: noise(b, 3, s, 16), lambda b, s: [s]),
@@ -180,8 +182,6 @@ CASES = {
     ),
     "alias": Case("y = ms.Trilu<upper=0>(x)", feeds(x=X), opset=13),
 }  # fmt: skip
-for _name, _settings in {"halves": "", "pairs": ", rotary_interleaved=1"}.items():
-    CASES[f"grouped, rotary {_name}"] = group_query(f", do_rotary=1{_settings}", ", cos, sin")
 
 ENCODER = Case(
     """a = ms.Attention<num_heads=2>(x, w3, b3, m)  n = ms.SkipLayerNormalization(a, x, g, b)
@@ -223,8 +223,8 @@ def loud_scores():
 
 
 def test_scores_that_would_overflow_stay_in_fp32():
-    trtbuild.collect(path := loud_scores().save(), loud_scores().feeds, "r.pbtxt")
-    assert Collection.read("r.pbtxt").statistics.magnitudes["y/inside/scores"] > 65504
+    collected = trtbuild.collect(path := loud_scores().save(), loud_scores().feeds, "r.pbtxt")
+    assert collected.statistics.magnitudes["y/inside/scores"] > 65504
     trtbuild.build(path, "m.engine", ranges="r.pbtxt", precision="fp16", save_onnx="saved.onnx")
     with trtbuild.load("saved.onnx") as session:
         loud_scores().assert_answers(session.run, 2e-3)

@@ -159,8 +159,7 @@ def test_a_stock_plan_gives_the_answers(name, precision, tolerance):
 @pytest.mark.parametrize("name", ["moves", "a table of bytes", "dynamic", "elementwise"])
 def test_no_integers_are_left_between_the_nodes(name):
     graph = CASES[name].legalised().model.graph
-    made = (value.dtype for node in graph for value in node.outputs)
-    assert {dtype.name for dtype in made} == {"FLOAT"}
+    assert not [v.name for node in graph for v in node.outputs if v.dtype.is_integer()]
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])

@@ -47,7 +47,7 @@ def attend(
         )
     scores = heads.padded(heads.biased(heads.scores(q, k, size), bias), mask, k)
     if place.attribute("unidirectional"):
-        scores = heads.causal(scores, q, k, emit.length(q, 2))
+        scores = heads.causal(scores, q, k)
     y = heads.mixed(emit("Softmax", scores, axis=3), v, widths[2])
     return [y, emit("Concat", *(emit("Unsqueeze", x, [0]) for x in (k, v)), axis=0)]
 

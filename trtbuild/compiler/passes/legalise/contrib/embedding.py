@@ -31,7 +31,7 @@ def embed(
     if mask := place.input(7):
         is_token = emit.cast(emit("Equal", mask, np.int32(1)), ir.DataType.INT32)
         return [y, emit("ReduceSum", is_token, [1], keepdims=0), total]
-    return [y, emit("Expand", np.int32([0]), emit.slice(shape, 0, 0, 1)), total]
+    return [y, emit("Expand", np.zeros(1, np.int32), emit.slice(shape, 0, 0, 1)), total]
 
 
 @microsoft("EmbedLayerNormalization")

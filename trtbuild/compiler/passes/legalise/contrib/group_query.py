@@ -43,7 +43,7 @@ def group_query_attention(place: Place, emit: Emitter) -> Results:
     keys = emit("Range", 0, room, 1)
 
     if place.attribute("do_rotary"):
-        q, k = _rotated(heads, q, k, rows, ends, size)
+        q, k = _rotated(heads, q, k, rows, size)
     slots = emit("Unsqueeze", keys, [1])
     present = [
         _appended(heads, place.input(index), x, slots, starts, [1, groups, 1, size])
@@ -79,14 +79,10 @@ def _operands(heads: Heads, count: int, groups: int) -> tuple[ir.Value, ir.Value
     return q, k, v, size
 
 
-def _rotated(
-    heads: Heads, q: ir.Value, k: ir.Value, rows: ir.Value, ends: ir.Value, size: int
-) -> list[ir.Value]:
+def _rotated(heads: Heads, q: ir.Value, k: ir.Value, rows: ir.Value, size: int) -> list[ir.Value]:
     place, emit = heads.place, heads.emit
-    if given := place.input(9):
-        positions = emit("Unsqueeze", given, [1])
-    else:  # ONNX Runtime puts padding at 1.
-        positions = emit("Squeeze", emit("Where", emit("Less", rows, ends), rows, 1), [3])
+    given = place.input(9)
+    positions = emit("Unsqueeze", given, [1]) if given else emit("Squeeze", rows, [3])
     angles = [emit("Gather", place.input(index), positions) for index in (7, 8)]
     width, paired = 2 * size_of(place, 7), bool(place.attribute("rotary_interleaved"))
     return [rotate(emit, x, angles, width, size, paired) for x in (q, k)]

@@ -61,12 +61,20 @@ class Heads:
         is_early = emit("Less", keys, emit("Mul", later, twice))
         return emit("And", emit("Less", keys, emit("Gather", ends, rows)), emit("Not", is_early))
 
-    def causal(self, scores: ir.Value, q: ir.Value, k: ir.Value, new: ir.Value) -> ir.Value:
-        """Hide the keys after each query. The first query is `new` keys from the end."""
+    def causal(
+        self, scores: ir.Value, q: ir.Value, k: ir.Value, new: ir.Value | None = None
+    ) -> ir.Value:
+        """Hide the keys after each query.
+
+        `new` is the keys after the past, if they may outnumber the queries. The first query is then
+        at the first of them, and the last sees them all, as in ONNX Runtime.
+        """
         emit = self.emit
-        past = emit("Sub", emit.length(k, 2), new)
-        rows = emit("Unsqueeze", emit("Add", emit.positions(q, 2), past), [1])
-        return self.hidden(scores, emit("LessOrEqual", emit.positions(k, 2), rows))
+        rows, total = emit("Unsqueeze", emit.positions(q, 2), [1]), emit.length(k, 2)
+        last = emit("Add", rows, emit("Sub", total, emit.length(new or q, 2)))
+        if new:
+            last = emit("Where", emit("Less", emit("Add", rows, 1), emit.length(q, 2)), last, total)
+        return self.hidden(scores, emit("LessOrEqual", emit.positions(k, 2), last))
 
     def hidden(self, scores: ir.Value, is_seen: ir.Value) -> ir.Value:
         return self.emit("Where", is_seen, scores, number(self.dtype.min, self.dtype))

@@ -51,9 +51,6 @@ def multi_head_attention(place: Place, emit: Emitter) -> Results:
     )
     scores = heads.padded(heads.biased(heads.scores(q, k, size), place.input(5)), place.input(4), k)
     if place.attribute("unidirectional"):
-        back = emit.length(q, 2)
-        if (keys := place.input(1)) and place.dims(keys)[1:-1] != place.dims()[1:-1]:
-            # With more keys than queries, a lone query sees them all.
-            back = emit("Where", emit("Greater", back, 1), emit.length(new, 2), 1)
-        scores = heads.causal(scores, q, k, back)
+        is_cross = place.dims(place.input(1))[1:-1] != place.dims()[1:-1]
+        scores = heads.causal(scores, q, k, new if is_cross else None)
     return [heads.mixed(emit("Softmax", scores, axis=3), v, count * value_size), k, v, scores]

@@ -21,7 +21,7 @@ def _weight(place: Place, index: int) -> Array:
 def _unpacked(array: Array, bits: int) -> Array:
     """Return the numbers in each row of bytes, of which the first is in the lowest bits."""
     expect(8 % bits == 0, f"its weights have {bits} bits")
-    parts = array[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
+    parts: Array = array[..., None] >> np.arange(0, 8, bits, dtype=np.uint8) & (2**bits - 1)
     return parts.reshape(*array.shape[:-1], -1)
 
 

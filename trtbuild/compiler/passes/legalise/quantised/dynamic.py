@@ -10,7 +10,7 @@ from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic
 from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
 from trtbuild.model.emit import Emitter
 
-_ZERO, _ONE, _TOP = np.float32([0, 1, 255])
+_ZERO, _ONE, _TOP = np.float32(0), np.float32(1), np.float32(255)
 
 
 def _quantised(do: Arithmetic) -> tuple[ir.Value, ir.Value, ir.Value]:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -40,13 +39,11 @@ def _spread(do: Arithmetic, index: int) -> Operand | None:
     blocks, length = do.levels(given), dims[axis]
     if isinstance(blocks, ir.Value) or not isinstance(length, int):
         return do("Gather", blocks, emit("Div", emit.positions(place.x, axis), block), axis=axis)
-    return blocks.take(np.arange(length) // block, axis)
+    return np.asarray(blocks.take(np.arange(length) // block, axis))
 
 
 def _quantise(place: Place, emit: Emitter) -> Results:
-    do, dtype = Arithmetic(place, emit), level_type(place.node)
-    expect(dtype, "its type is not known")
-    assert dtype is not None
+    do, dtype = Arithmetic(place, emit), type_of(None, level_type(place.node))
     steps = do.fold("Div", do.levels(place.x), _spread(do, 1))
     if dtype.is_integer():
         return [do.rounded(steps, _spread(do, 2), dtype)]
@@ -59,12 +56,13 @@ def _nearest_float(do: Arithmetic, x: Operand, dtype: ir.DataType) -> ir.Value:
 
     The logarithm may err only beside a power of two, to which both of its spacings round.
     """
-    info = ml_dtypes.finfo(dtype.numpy())
-    low, high = np.float32(info.smallest_normal), np.float32(info.max)
-    spacings = np.exp2(np.arange(info.minexp, info.maxexp + 1) - info.nmant).astype(np.float32)
+    low, high = np.float32(dtype.tiny), np.float32(dtype.max)
+    spacings = np.exp2(np.arange(np.log2(low), np.log2(high)) - dtype.mantissa_bitwidth, dtype="f")
     x = do("Clip", x, -high, high)
     normal = do("Div", do("Max", do("Abs", x), low), low)
-    binade = do("Cast", do("Mul", do("Log", normal), np.float32(1 / np.log(2))), to=7)
+    binade = do(
+        "Cast", do("Mul", do("Log", normal), np.float32(1 / np.log(2))), to=int(ir.DataType.INT64)
+    )
     spacing = do("Gather", spacings, do("Min", do("Max", binade, 0), len(spacings) - 1))
     return do("Mul", do("Round", do("Div", x, spacing)), spacing)
 

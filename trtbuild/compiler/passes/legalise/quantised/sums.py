@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from typing import Any
 
-import ml_dtypes
 import numpy as np
 import onnx_ir as ir
 
@@ -33,6 +32,6 @@ def sums(do: Arithmetic, kind: str, x: Operand, w: Operand, **attributes: Any) -
     shrink = np.array(2 ** math.ceil(math.log2(min(max(most / LARGEST, 1), 2**30))), np.float32)
     if not precision.is_reduced or shrink > 2**14:
         return do(kind, x, w, **attributes)
-    error = float(ml_dtypes.finfo(precision.dtype).eps) / 2
+    error = 2.0 ** -(ir.DataType.from_numpy(np.dtype(precision.dtype)).mantissa_bitwidth + 1)
     do.note(f"each sum is rounded to {precision.name}, by up to {error:.0e} of itself")
     return do.fold("Mul", do.emit(kind, x, do.fold("Div", w, shrink), **attributes), shrink)

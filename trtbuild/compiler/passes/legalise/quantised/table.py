@@ -19,6 +19,7 @@ from trtbuild.compiler.passes.legalise.quantised import (
     qlinear,
     transformer,
 )
+from trtbuild.compiler.passes.legalise.quantised.arithmetic import EXACT
 from trtbuild.compiler.passes.legalise.quantised.native import is_native
 from trtbuild.compiler.passes.legalise.rewrite import Rewrite
 from trtbuild.compiler.unit import Unit, compiler_pass
@@ -55,6 +56,7 @@ def legalise_quantised(unit: Unit) -> None:
     """Rewrite them, and those of ONNX Runtime's operators whose shapes they hid."""
     pairs = [qdq.bias] if is_native(unit) else [qdq.quantise, qdq.dequantise]
     spell_out(unit, [*REWRITES, *pairs, *CONTRIB])
+    unit.spared = {*unit.spared, *unit.named.get(EXACT, ())}  # A scale in the weights rounds them.
 
 
 def in_plain_onnx(model: ir.Model) -> ir.Model:
