@@ -37,13 +37,14 @@ def group_query_attention(place: Place, emit: Emitter) -> Results:
     # All of these broadcast against [B, H, S, T]. A first prompt starts at 0, padded or not.
     new, total = emit.length(q, 2), emit.cast(emit.reshape(place.input(6)), _INT64)
     ends = emit("Add", emit.cast(emit.reshape(place.input(5), -1, 1, 1, 1), _INT64), 1)
-    starts = emit("Mul", emit("Sub", ends, new), emit.cast(emit("Less", new, total), _INT64))
+    is_later = emit("Less", new, total)
+    starts = emit("Where", is_later, emit("Sub", ends, new), 0)
     rows = emit("Add", starts, emit("Unsqueeze", emit.positions(q, 2), [1]))
     room = emit("Max", total, emit.length(past, 2)) if (past := place.input(3)) else total
     keys = emit("Range", 0, room, 1)
 
     if place.attribute("do_rotary"):
-        q, k = _rotated(heads, q, k, rows, size)
+        q, k = _rotated(heads, q, k, rows, is_later, size)
     slots = emit("Unsqueeze", keys, [1])
     present = [
         _appended(heads, place.input(index), x, slots, starts, [1, groups, 1, size])
@@ -79,10 +80,14 @@ def _operands(heads: Heads, count: int, groups: int) -> tuple[ir.Value, ir.Value
     return q, k, v, size
 
 
-def _rotated(heads: Heads, q: ir.Value, k: ir.Value, rows: ir.Value, size: int) -> list[ir.Value]:
+def _rotated(
+    heads: Heads, q: ir.Value, k: ir.Value, rows: ir.Value, is_later: ir.Value, size: int
+) -> list[ir.Value]:
     place, emit = heads.place, heads.emit
-    given = place.input(9)
-    positions = emit("Unsqueeze", given, [1]) if given else emit("Squeeze", rows, [3])
+    positions = emit("Squeeze", rows, [3])
+    if given := place.input(9):  # A first prompt counts on from the first of them.
+        counted = emit("Add", positions, emit("Gather", emit.reshape(given, -1), 0))
+        positions = emit("Where", is_later, emit("Unsqueeze", given, [1]), counted)
     angles = [emit("Gather", place.input(index), positions) for index in (7, 8)]
     width, paired = 2 * size_of(place, 7), bool(place.attribute("rotary_interleaved"))
     return [rotate(emit, x, angles, width, size, paired) for x in (q, k)]
