@@ -36,5 +36,5 @@ def _linear(place: Place, emit: Emitter) -> Results:
     return [do.rounded(steps, do.read(7), type_of(place.input(7)))]
 
 
-conv_integer = Rewrite("ConvInteger", _integer, opset=13)
-qlinear_conv = Rewrite("QLinearConv com.microsoft.QLinearConv", _linear, opset=13)
+conv_integer = Rewrite("ConvInteger", _integer, opset=11)
+qlinear_conv = Rewrite("QLinearConv com.microsoft.QLinearConv", _linear, opset=11)

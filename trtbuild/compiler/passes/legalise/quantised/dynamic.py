@@ -35,4 +35,4 @@ def _make(place: Place, emit: Emitter) -> Results:
     return [do.stored(levels, ir.DataType.UINT8), scale, do.stored(zero, ir.DataType.UINT8)]
 
 
-dynamic_quantize = Rewrite("DynamicQuantizeLinear", _make, opset=13)
+dynamic_quantize = Rewrite("DynamicQuantizeLinear", _make, opset=11)

@@ -28,8 +28,8 @@ def _linear(place: Place, emit: Emitter) -> Results:
     return [do.rounded(do.fold("Mul", total, factor), do.read(7), type_of(place.input(7)))]
 
 
-matmul_integer = Rewrite("MatMulInteger", _integer, opset=13)
-qlinear_matmul = Rewrite("QLinearMatMul", _linear, opset=13)
+matmul_integer = Rewrite("MatMulInteger", _integer, opset=11)
+qlinear_matmul = Rewrite("QLinearMatMul", _linear, opset=11)
 
 
 @microsoft("MatMulIntegerToFloat")

@@ -80,6 +80,6 @@ def _is_bias(place: Place) -> bool:
     return place.x.dtype == ir.DataType.INT32 and constant(place.x) is not None
 
 
-quantise = Rewrite("QuantizeLinear com.microsoft.QuantizeLinear", _quantise, opset=13)
-dequantise = Rewrite("DequantizeLinear com.microsoft.DequantizeLinear", _dequantise, opset=13)
+quantise = Rewrite("QuantizeLinear com.microsoft.QuantizeLinear", _quantise, opset=11)
+dequantise = Rewrite("DequantizeLinear com.microsoft.DequantizeLinear", _dequantise, opset=11)
 bias = Rewrite("DequantizeLinear", _dequantise, _is_bias)
