@@ -42,6 +42,7 @@ class GraphCheck:
             with_nms(model, *appended) if appended else model,
             picks.samples(),
             default_tolerance(model, unit.precision) if tolerance is None else tolerance,
+            adapts=tolerance is None,
         )
         self._order = list(range(len(self.reference.samples)))
         self._deadline, self._notes = 0.0, list[str]()
@@ -67,6 +68,7 @@ class GraphCheck:
             verdict.error,
             self._notes,
             list(unit.decisions.dropped),
+            spread=self.reference.spread,
         )
         return unit, checked
 

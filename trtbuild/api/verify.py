@@ -161,6 +161,9 @@ def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:
 
 
 def _tolerance(session: Session) -> float:
+    checked = session.manifest and session.manifest.checked
+    if checked and checked.spread is not None:
+        return checked.tolerance  # That of a quantised model.
     has_tf32 = session.manifest and session.manifest.options.get("tf32")
     return max(PRECISIONS[session.precision].tolerance, TF32_TOLERANCE if has_tf32 else 0)
 

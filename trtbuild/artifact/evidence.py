@@ -18,6 +18,8 @@ def checks(manifest: Manifest) -> Iterator[str]:
             f"Checked the graph on the CPU, on {checked.samples} of {checked.of:,} samples: "
             f"worst error {checked.cpu_error:.2e}, of {checked.tolerance:g} allowed"
         )
+        if checked.spread:
+            yield f"  rounding noise alone moves this quantised model by {checked.spread:.2e}"
     elif manifest.options.get("no_check"):
         yield "Not checked: --no-check was given"
     elif manifest.batched is None and not verified:

@@ -92,6 +92,8 @@ class Checked:
     """None if the engine has not been run."""
     gpu_error: float | None = None
     remedies: list[str] | None = None
+    spread: float | None = None
+    """How far rounding noise moves a quantised model's own answers, which sets the tolerance."""
 
 
 @dataclass(frozen=True)

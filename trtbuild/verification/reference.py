@@ -19,10 +19,11 @@ from trtbuild.model.dependence import RANDOM, detection_outputs, made_from_data
 from trtbuild.model.edit import expose
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, input_at, name_of, op, reads
-from trtbuild.precisions import BF16, TF32_TOLERANCE, Precision
+from trtbuild.precisions import TF32_TOLERANCE, Precision
 from trtbuild.shapes.feeds import Array, Feed, is_float
 from trtbuild.verification.compare import Difference, compare
 from trtbuild.verification.detections import compare_detections
+from trtbuild.verification.sensitivity import is_quantised, quantised_tolerance, shaken
 
 _SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
 _MOST_RESELECTED, _MOST_UNMATCHED, _FEW_DETECTIONS = 0.25, 0.5, 8
@@ -38,14 +39,9 @@ class Verdict:
 
 def default_tolerance(model: ir.Model, precision: Precision) -> float:
     """Return the tolerance of the coarsest type in the build, or in the model itself."""
-    if any(map(_quantises, all_nodes(model.graph))):
-        return BF16.tolerance
+    if is_quantised(model.graph):
+        return quantised_tolerance(0)
     return max(precision.tolerance, own_precision(model.graph).tolerance, TF32_TOLERANCE)
-
-
-def _quantises(node: ir.Node) -> bool:
-    kind, is_on_bytes = node.op_type, node.attributes.get_int("accuracy_level") == 4
-    return is_on_bytes or "QuantizeLinear" in kind or kind.startswith(("QLinear", "DynamicQuant"))
 
 
 def _selects(node: ir.Node) -> bool:
@@ -58,8 +54,12 @@ def _is_random(node: ir.Node) -> bool:
 
 
 class Reference:
-    def __init__(self, model: ir.Model, samples: Sequence[Sample], tolerance: float) -> None:
-        """Take a normalised model over."""
+    def __init__(
+        self, model: ir.Model, samples: Sequence[Sample], tolerance: float, *, adapts: bool = False
+    ) -> None:
+        """Take a normalised model over. With `adapts`, a quantised one may raise the tolerance."""
+        self.spread = 0.0 if adapts and is_quantised(model.graph) else None
+        """How far noise of the size of rounding has moved its answers."""
         self.samples, self.tolerance, self.answers = samples, tolerance, list[Feed]()
         self._outputs = [*map(name_of, model.graph.outputs)]
         self._detections = detection_outputs(model.graph)
@@ -83,6 +83,7 @@ class Reference:
         self.watched += self._choices
         self._model = model
         self._executor: Executor | None = None
+        self._shaken: Executor | None = None
         expose(model.graph, self.watched)
 
     @property
@@ -94,8 +95,14 @@ class Reference:
         if number == len(self.answers):
             self._executor = self._executor or Executor(self._model, literal=True)
             self.answers.append(self._executor.run(self.samples[number].feed, deadline))
+            if self.spread is not None:
+                self._shaken = self._shaken or Executor(shaken(self._model), literal=True)
+                moved = self._shaken.run(self.samples[number].feed, deadline)
+                if (error := self.judge(number, moved, rounds=True).error) < np.inf:
+                    self.spread = max(self.spread, error)
+                    self.tolerance = quantised_tolerance(self.spread)
             if len(self.answers) == len(self.samples):
-                self._executor = None  # Its copy of the weights is freed.
+                self._executor = self._shaken = None  # Their copies of the weights are freed.
         return self.answers[number]
 
     def judge(self, number: int, results: Feed, *, rounds: bool, share: float = 1.0) -> Verdict:

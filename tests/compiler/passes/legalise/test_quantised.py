@@ -183,3 +183,15 @@ def test_the_largest_sums_fit_fp16():
     assert heavy_types("saved.onnx") == {"float16"}
     notes = " ".join(case.legalised(precision="fp16").report.inexact)
     assert "above 2^24" in notes and "rounded to fp16" in notes
+
+
+def test_the_tolerance_follows_how_far_rounding_noise_moves_the_model():
+    layer = "q{0} = QuantizeLinear(h{0}, s, z)  d{0} = DequantizeLinear(q{0}, s, z)  h{1} = MatMul(d{0}, w)"
+    deep = " ".join(layer.format(n, n + 1) for n in range(8))
+    constants = {"s": 0.6, "z": U8(128), "w": np.linalg.qr(noise(256, 256))[0]}
+    case = Case(deep, feeds(h0=(256,)), constants, "float h8")
+    checked = case.build().checked
+    assert checked.cpu_error < 1e-6 and 0.05 < checked.spread < 0.5
+    assert checked.tolerance == min(round(2 * checked.spread, 2), 0.5)
+    told = case.build(tolerance=0.01).checked
+    assert (told.tolerance, told.spread) == (0.01, None)
