@@ -44,9 +44,9 @@ class Address(int):
 
 
 class Argument(NamedTuple):
-    kind: Literal["pointer", "int32", "float32", "bytes", "struct", "tensor map"]
+    kind: Literal["pointer", "int32", "float32", "bytes", "struct", "tensor map", "alarm"]
     value: Any
-    """A number, bytes with their alignment, a struct's members, or a `TensorMap`."""
+    """A number, bytes with their alignment, a struct's members, a `TensorMap`, or a message."""
 
 
 class TensorMap(NamedTuple):

@@ -10,20 +10,25 @@ from typing import Any
 
 from trtbuild.errors import InputError
 from trtbuild.plugins.compiler import FOLDER
-from trtbuild.plugins.spec import Operator
+from trtbuild.plugins.spec import Foreign, Operator
+
+
+@functools.cache
+def _listed() -> list[type[Operator]]:
+    folders = (found.name for found in pkgutil.iter_modules([str(FOLDER)]) if found.ispkg)
+    modules = (importlib.import_module(f"trtbuild.plugins.{name}") for name in folders)
+    return [kind for module in modules for kind in module.OPERATORS]
 
 
 @functools.cache
 def operators() -> dict[str, type[Operator]]:
-    folders = (found.name for found in pkgutil.iter_modules([str(FOLDER)]) if found.ispkg)
-    modules = (importlib.import_module(f"trtbuild.plugins.{name}") for name in folders)
-    return {kind.name(): kind for module in modules for kind in module.OPERATORS}
+    return {kind.name(): kind for kind in _listed() if not issubclass(kind, Foreign)}
 
 
 @functools.cache
 def stand_ins() -> dict[str, type[Operator]]:
     """Return the operators that stand in for other tools', by those tools' names."""
-    return {kind.stands_in_for: kind for kind in operators().values() if kind.stands_in_for}
+    return {kind.stands_in_for: kind for kind in _listed() if kind.stands_in_for}
 
 
 def create(name: str, attributes: Mapping[str, Any]) -> Operator:

@@ -20,7 +20,10 @@ log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 HOPPER_SHARED_BYTES = 227 << 10
-_C_TYPES = {"float32": "float", "float16": "Half", "bfloat16": "BFloat", "int32": "int"}
+C_TYPES = {
+    "float32": "float", "float16": "Half", "bfloat16": "BFloat", "int64": "long long",
+    "int32": "int", "int8": "signed char", "uint8": "unsigned char", "bool": "bool",
+}  # fmt: skip
 
 
 @dataclass(frozen=True)
@@ -49,7 +52,7 @@ class Program:
     ) -> Program:
         """Return a program whose source sees numbers as constants, and dtypes as types."""
         lines = [
-            f"using {name} = {_C_TYPES[value.name]};"
+            f"using {name} = {C_TYPES[value.name]};"
             if isinstance(value, np.dtype)
             else f"constexpr int {name} = {int(value)};"
             for name, value in names.items()

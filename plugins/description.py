@@ -89,7 +89,7 @@ def as_bytes(found: Description) -> list[object]:
     """Return a description with no expressions in a form that can be compared."""
 
     def plain(given: Argument) -> object:
-        return given if given.kind == "tensor map" else bytes(packed(given))
+        return given if given.kind in ("tensor map", "alarm") else bytes(packed(given))
 
     def flat(step: Launch | Memset) -> object:
         if isinstance(step, Launch):

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild.gpu.driver import check, cu
-from trtbuild.plugins.arguments import packed
+from trtbuild.plugins.alarms import LISTENING
+from trtbuild.plugins.arguments import Argument, packed
 from trtbuild.plugins.compiler import Device, Program, cubin
 from trtbuild.plugins.description import Description, mapped, numbers_at, record, trace
 from trtbuild.plugins.launch import Launch, Launcher, Memset
@@ -58,6 +59,13 @@ def _descriptions(*key: object) -> deque[Description]:
     return deque(maxlen=16)
 
 
+def _value(given: Argument) -> Any:
+    if given.kind == "alarm":
+        alarms = LISTENING.get()
+        return ctypes.c_void_p(alarms.address(given.value) if alarms else None)
+    return encoded(given.value) if given.kind == "tensor map" else packed(given)
+
+
 class Kernel:
     """An operator ready for one set of shapes. Making it may compile; calling it never does."""
 
@@ -91,10 +99,9 @@ class Kernel:
     ) -> None:
         """Enqueue it on raw pointers, with at least `self.workspace` bytes at `workspace`."""
         key, calls = self._ready
-        if key != (now := (*inputs, *outputs, workspace, stream)):
-            self._operator.require(
-                not any(at % 16 for at in now[:-1]), "its tensors aligned to 16 bytes"
-            )
+        if key != (now := (*inputs, *outputs, workspace, stream, LISTENING.get())):
+            is_aligned = not any(at % 16 for at in (*inputs, *outputs, workspace))
+            self._operator.require(is_aligned, "its tensors aligned to 16 bytes")
             given, made = (
                 [Tensor(x.shape, x.dtype, at) for x, at in zip(*side, strict=True)]
                 for side in zip(self._tensors, (inputs, outputs), strict=True)
@@ -117,7 +124,7 @@ class Kernel:
             )
         if 0 in step.grid:
             return None
-        values = [encoded(x.value) if x.kind == "tensor map" else packed(x) for x in step.arguments]
+        values = [*map(_value, step.arguments)]
         function = self._module.functions[step.kernel]
         table: Any = (ctypes.c_void_p * len(values))(*map(ctypes.addressof, values))
         table.values = values  # It holds only their addresses.

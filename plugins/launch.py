@@ -62,6 +62,11 @@ class Launcher:
         self.steps.append(Memset(pointer, size))
 
     @staticmethod
+    def alarm(message: str) -> Argument:
+        """Return an `Alarm` of alarm.cuh, by which a kernel makes the call fail with `message`."""
+        return Argument("alarm", message)
+
+    @staticmethod
     def tensor_map(
         pointer: int, sizes: Sequence[int], strides: Sequence[int], tile: Sequence[int]
     ) -> Argument:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import dataclasses
 import functools
+import math
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -27,7 +28,10 @@ Dims = Sequence[Size]
 Tensors = Sequence[Tensor]
 
 INT32, INT64 = np.dtype(np.int32), np.dtype(np.int64)
+FLOAT32 = np.dtype(np.float32)
 FLOATS = ("float32", "float16")
+ALL_FLOATS = (*FLOATS, "bfloat16")
+MAX_RANK = 8
 
 
 @dataclass(frozen=True)
@@ -164,6 +168,38 @@ class Operator(abc.ABC):
     def for_inputs(self, count: int) -> Self:
         """Return it as the operator that it stands in for behaves with that many inputs."""
         return self
+
+
+@dataclass(frozen=True)
+class Foreign(Operator):
+    """Another tool's operator with no one kernel. It runs on the CPU until a fusion respells it."""
+
+    def program(self, inputs: Tensors, outputs: Tensors) -> Program:
+        raise TypeError(f"{self.stands_in_for} has no kernel")
+
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
+        raise TypeError(f"{self.stands_in_for} has no kernel")
+
+    @classmethod
+    def name(cls) -> str:
+        return cls.stands_in_for or cls.__name__
+
+    @classmethod
+    def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
+        return iter(())
+
+
+def blocks(threads: int) -> int:
+    """Return how many blocks of 256 hold that many threads."""
+    return -(-threads // 256)
+
+
+def strides_of(shape: Shape) -> list[int]:
+    return [math.prod(shape[axis + 1 :]) for axis in range(len(shape))]
+
+
+def may_match(a: Dims, b: Dims) -> bool:
+    return len(a) == len(b) and all(map(may_equal, a, b))
 
 
 def may_equal(a: Size, b: Size) -> bool:

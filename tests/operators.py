@@ -90,7 +90,7 @@ def topk_case(seed):
 def assert_same(actual, expected):
     for got, want in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        if want.dtype.kind == "i":
+        if want.dtype.kind in "iub":
             np.testing.assert_array_equal(got, want)
         else:
             tolerance = {"float16": 2e-3, "bfloat16": 1.6e-2}.get(want.dtype.name, 5e-5)

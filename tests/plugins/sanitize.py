@@ -1,4 +1,4 @@
-"""Run every kernel: `compute-sanitizer python -m tests.gpu.sanitize [FAMILY...]`."""
+"""Run every kernel: `compute-sanitizer python -m tests.plugins.sanitize [FAMILY...]`."""
 
 import sys
 

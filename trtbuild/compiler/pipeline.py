@@ -42,6 +42,7 @@ _ORDER = (
     "passes.simplify:simplify_selection",
     "fusions.nms.fusion:warn_of_nms_cap",
     "fusions.lacking.fusion:fuse_lacking",
+    "passes.simplify:simplify_selection",
     "fusions.attention.fusion:simplify_attention",
     "fusions.attention.fusion:fuse_attention",
     "fusions.attention.fusion:respell_attention",

@@ -85,12 +85,12 @@ def _reference(node: ir.Node, operator: Operator) -> Part:
         arrays = [known[name] if array is None else array for name, array in inputs]
         try:
             _check(operator, arrays)
+            with np.errstate(all="ignore"):
+                results = operator.reference(*arrays)
         except InputError as error:
-            raise RunError(
-                "the model does not run", f"{describe(node)}: {error.message}", hint=error.hint
-            ) from error
-        with np.errstate(all="ignore"):
-            return dict(zip(map(name_of, node.outputs), operator.reference(*arrays), strict=True))
+            why = f"{describe(node)}: {next(iter(error.details), error.message)}"
+            raise RunError("the model does not run", why, hint=error.hint) from error
+        return dict(zip(map(name_of, node.outputs), results, strict=True))
 
     return run
 

@@ -23,6 +23,7 @@ from trtbuild.files import PathLike
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.devices import require_gpu
 from trtbuild.gpu.driver import Context, Stream
+from trtbuild.plugins.alarms import Alarms
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
 from trtbuild.runtime.memory import Memory
@@ -103,6 +104,7 @@ class GpuSession(Session):
 
             self.recorder = Recorder(Path(record), manifest.fingerprint["model"])
         self._lock = threading.Lock()
+        self._alarms = Alarms()
         self.shape_inputs = shape_inputs(manifest)
         self._admit = functools.lru_cache(4096)(functools.partial(_admit, manifest))
         self._counts = manifest.counts or {}
@@ -164,6 +166,7 @@ class GpuSession(Session):
             if sum(arrays[name].nbytes for name in self._counts if name in arrays) > _SMALL:
                 arrays = self._trimmed(arrays, self._fetch_counts(call))
             results = call.contents | self._memory.fetch(arrays)
+            self._alarms.check()
         for name, count in self._counts.items():
             results[name] = results[name][: int(results[count])]
         return {spec.name: results[spec.name] for spec in self.outputs}
@@ -173,9 +176,11 @@ class GpuSession(Session):
 
         They are views of the session's buffers, filled in order on `self.stream`, and the next
         call overwrites them. With `trim=False`, the outputs in `manifest.counts` stay padded, and
-        their counts come with them.
+        their counts come with them. An index that a kernel finds out of range is raised by
+        `synchronize`, or by a later call.
         """
         with self._lock, self.context:
+            self._alarms.check()
             call = self._enqueue(inputs)
             for name in self._made_on_host.intersection(self._results):
                 if name not in call.shapes or call.contents[name].dtype.hasobject:
@@ -201,6 +206,7 @@ class GpuSession(Session):
     def synchronize(self) -> None:
         with self.context:
             self.stream.synchronize()
+        self._alarms.check()
 
     def close(self) -> None:
         with self._lock:
@@ -230,8 +236,9 @@ class GpuSession(Session):
                 self._memory.put(name, array)
             if not isinstance(array, DeviceArray):
                 contents[name] = array
-        for stage in self._stages:
-            stage.run(call)
+        with self._alarms.listening():
+            for stage in self._stages:
+                stage.run(call)
         return call
 
     def _view(self, name: str, call: Call) -> DeviceArray:

@@ -11,6 +11,7 @@ from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.operators import is_ours, operator_of
+from trtbuild.plugins.spec import Foreign
 
 
 @fusion("", when=lambda unit: any(map(operator_of, unit.model.graph)))
@@ -18,7 +19,7 @@ def fuse_stand_ins(unit: Unit) -> Iterator[Region]:
     """Yield each such node. One of ours is made afresh, with all that the parser needs."""
     editor = Editor(unit.model.graph)
     for node in list(unit.model.graph):
-        if operator := operator_of(node):
+        if (operator := operator_of(node)) and not isinstance(operator, Foreign):
             swap = functools.partial(
                 Emitter(editor, node).replace_anchor, operator, *inputs_of(node)
             )
