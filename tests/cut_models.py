@@ -124,7 +124,7 @@ CASES = {
         """(float[N,8] x) => (float[K,8] y) {
             c = Gather<axis=1>(x, zero)  p = Greater(c, naught)  n = NonZero(p)  i = Squeeze(n, first)
             g = Gather(x, i)  y = MatMul(g, w) }""",
-        "tht",
+        "tkt",
         VECTORS,
         {"zero": 0, "naught": 0.0, "first": [0], "w": noise(8, 8)},
     ),
@@ -132,7 +132,7 @@ CASES = {
         """(float[N,8] x) => (float[1,8] y, float[M,8] z) {
             c = Gather<axis=1>(x, zero)  p = Greater(c, naught)  n = NonZero(p)  i = Squeeze(n, first)
             g = Gather(x, i)  m = MatMul(g, w)  y = ReduceSum(m, first)  z = Concat<axis=0>(m, x) }""",
-        "thtt",
+        "tktt",
         VECTORS,
         {"zero": 0, "naught": 0.0, "first": [0], "w": noise(8, 8)},
     ),
@@ -149,7 +149,7 @@ CASES = {
         """(float[N,8] x) => (float[K] y, int64[2,J] n) {
             n = NonZero(x)  m = ReduceMax<keepdims=0>(x)  s = Mul(m, ten)  r = Range(naught, s, one)
             y = Sigmoid(r) }""",
-        "tht",
+        "ktht",
         VECTORS,
         {"naught": 0.0, "one": 1.0, "ten": 10.0},
     ),

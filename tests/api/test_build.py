@@ -74,7 +74,7 @@ def test_all_unsupported_nodes_are_listed_together(cli):
         [first] d = Det(x)  [second] n = NonZero(x)  [third] m = acme.Magic(x)  y = Relu(m)
         [fourth] z = Hardmax<axis=0>(x)
     }""")
-    error = cli("build model.onnx -o m.engine --backend rtx", status=3).stderr
+    error = cli("build model.onnx -o m.engine --backend rtx --plugins none", status=3).stderr
     assert all(node in error for node in ("first (Det)", "second (NonZero)", "third (acme.Magic)"))
     assert "fourth" not in error
 

@@ -77,20 +77,21 @@ def test_an_if_that_the_profile_settles_builds_as_a_plan():
 def test_host_segments_are_listed_and_refused_in_a_plan(cli):
     CASES["a filter"].save()
     models.samples(CASES["a filter"].feeds)
-    refusal = cli("build model.onnx --data data --backend rtx -o m.engine", status=3).stderr
+    stock = "build model.onnx --data data --backend rtx --plugins none"
+    refusal = cli(f"{stock} -o m.engine", status=3).stderr
     assert "trtbuild build model.onnx -o m.trtb" in refusal
-    for command in ("build model.onnx --data data --backend rtx -o m.trtb", "inspect m.trtb"):
+    for command in (f"{stock} -o m.trtb", "inspect m.trtb"):
         assert "(NonZero): this TensorRT has no such operator" in cli(command).stdout
 
 
 def test_a_data_dependent_dim_takes_its_provable_bounds():
-    bounds = build("a filter").segments[2].profiles[0]["n"]
-    assert (bounds.min, bounds.max) == ((1, 0), (1, 50))
+    bounds = build("a filter").segments[2].profiles[0]["n/NonZero"]
+    assert (bounds.min, bounds.max) == ((0, 1), (50, 1))
 
 
 def test_a_dim_with_no_bound_takes_what_was_seen():
     largest = max(np.ceil(10 * feed["x"].max()) for feed in CASES["a size with no bound"].feeds)
-    assert build("a size with no bound").segments[2].profiles[0]["r"].max == (largest,)
+    assert build("a size with no bound").segments[-1].profiles[0]["r"].max == (largest,)
 
 
 def test_an_operator_that_nobody_knows(cli):
