@@ -18,13 +18,15 @@ from trtbuild.api.shaping import settle_shapes
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.bundle import SUFFIX, is_bundle
 from trtbuild.artifact.manifest import FORMAT, PLACES, Checked, Coverage, Manifest
+from trtbuild.artifact.segments import PlanSegment
 from trtbuild.backend.builder import Builder
 from trtbuild.backend.lowering import lower
 from trtbuild.backend.segments import kernel_uses
 from trtbuild.compiler.analysis import support
 from trtbuild.compiler.analysis.batching import why_not_batched
-from trtbuild.compiler.analysis.outputs import output_specs
+from trtbuild.compiler.analysis.outputs import extends_an_input, output_specs
 from trtbuild.compiler.dump import dumping
+from trtbuild.compiler.partition.learnt import Evidence, room_factor
 from trtbuild.compiler.partition.padded_outputs import leave_padded
 from trtbuild.compiler.pipeline import PASSES, run_passes
 from trtbuild.compiler.unit import Report, Unit
@@ -33,7 +35,7 @@ from trtbuild.model.edit import clone, expose
 from trtbuild.model.load import Model, load_model
 from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.save import save_model
-from trtbuild.model.structure import signature
+from trtbuild.model.structure import all_nodes, signature
 from trtbuild.plugins import FUSIONS
 from trtbuild.plugins.conv.join import JoinChannels
 from trtbuild.plugins.conv.pool import Pool
@@ -77,16 +79,27 @@ def assemble(
         progress("Parsing", 0, None)
         counts = leave_padded(graph := clone(whole))
         hint = f"build a bundle, with the same options: {bundle}"
-        built = lower(unit, graph, recipe.profiles, collected, builder, progress, hint)
+        factor = room_factor(profile, collected, options.headroom_share())
+        evidence = Evidence(collected, factor, recipe.learnt)
+        built = lower(unit, graph, recipe.profiles, evidence, builder, progress, hint)
     except Exception:
         check_profiles()  # A profile that does not run is the likelier cause.
         raise
     outputs, batched, unbatched, made_from = describe()
+    if extends_an_input(whole):  # Compiling kernels for each length of a cache would never pay.
+        built.segments = [
+            replace(s, sized_by_data=True) if isinstance(s, PlanSegment) else s
+            for s in built.segments
+        ]
     if graph_path:
         if options.append_nms:
             whole.metadata_props[APPENDED_NMS] = json.dumps(options.appended_nms())
         save_model(whole, graph_path)
-    ours = [operator for node in whole.graph if is_ours(node) and (operator := operator_of(node))]
+    ours = [
+        operator
+        for node in all_nodes(whole.graph)
+        if is_ours(node) and (operator := operator_of(node))
+    ]
     made_from |= options.fingerprint(output) | fingerprint.of_operators({o.folder() for o in ours})
     if ranges:
         made_from |= fingerprint.of_ranges(
@@ -94,7 +107,7 @@ def assemble(
         )
     spread = distributions(statistics.counts()) if statistics else {}
     manifest = Manifest(
-        format=FORMAT,
+        format=FORMAT if built.fetches else 1,
         backend=builder.backend,
         precision=options.precision,
         inputs=_as_built(signature(whole.graph.inputs), built.dtypes),
@@ -120,6 +133,10 @@ def assemble(
         avoided=report.avoided or None,
         ranges_digest=ranges_digest,
         regions=report.regions or None,
+        legalised=report.legalised or None,
+        inexact=[*report.inexact] or None,
+        learnt=built.learnt or None,
+        host_cost=built.host_cost,
     )
     return manifest, built.files, recipe
 
@@ -179,7 +196,7 @@ def _coverage(report: Report, by_tensorrt: Mapping[str, bool]) -> dict[str, Cove
 
 def count_fusions(graph: ir.Graph) -> dict[str, int]:
     counts: dict[str, int] = {}
-    for operator in (operator_of(node) for node in graph if is_ours(node)):
+    for operator in (operator_of(node) for node in all_nodes(graph) if is_ours(node)):
         if operator and not isinstance(operator, Trim | Bilinear | Pool | JoinChannels):
             counts[operator.family] = counts.get(operator.family, 0) + 1
     return counts

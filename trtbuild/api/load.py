@@ -52,7 +52,7 @@ def load(
     session = start(path, device=device, stream=stream, record=record, progress=progress)
     if not rebuild:
         return session
-    from trtbuild.api.rebuild import GrowingSession
+    from trtbuild.api.growing import GrowingSession
     from trtbuild.runtime.gpu_session import GpuSession
 
     assert isinstance(session, GpuSession)

@@ -3,41 +3,45 @@
 from __future__ import annotations
 
 import logging
-import threading
-from collections.abc import Callable, Sequence
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import TypeVar
 
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.shaping import declare_inputs
-from trtbuild.api.staging import staging_folder
+from trtbuild.api.staging import StagedEngine, staging_folder
 from trtbuild.api.verify import verify
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import read_manifest
 from trtbuild.compiler.analysis.headroom import Widener
+from trtbuild.compiler.analysis.relations import learn_relations, may_be_related, obeying
 from trtbuild.compiler.analysis.runnable import Runnable
 from trtbuild.compiler.normalise import normalise
 from trtbuild.errors import CheckError, InputError
 from trtbuild.files import PathLike, locked
-from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.limits import MAX_GROWTH
 from trtbuild.model.load import Model, load_model
 from trtbuild.options.build import BuildOptions
 from trtbuild.progress import silent
 from trtbuild.runtime.admission import OutOfRangeError
-from trtbuild.runtime.gpu_session import GpuSession
-from trtbuild.runtime.session import Session
-from trtbuild.shapes.feeds import Feed
-from trtbuild.shapes.ranges import Point, Range, Ranges, envelope, nearest_excesses
+from trtbuild.shapes.ranges import (
+    Point,
+    Range,
+    Ranges,
+    corner_points,
+    envelope,
+    excesses,
+    nearest_excesses,
+)
 from trtbuild.shapes.statistics import Collection
 
 log = logging.getLogger(__name__)
-T = TypeVar("T")
 _REMADE = (
     "profiles", "segments", "buffers", "outputs", "kernels", "fusions", "coverage", "regions",
-    "batched", "unbatched_because",
+    "batched", "unbatched_because", "format", "learnt", "host_cost",
 )  # fmt: skip
 
 
@@ -70,25 +74,20 @@ def grow(
         if not nearest_excesses(old.profiles, point):
             accept(engine)
             return False
-        model, whole = source_model(engine, old), envelope(old.profiles[::-1])
-        first = old.grown_from or Point.at(whole, "max").volume
-        grown = _grown(model, old, whole, point, max_growth * first)
-        last = {name: bounds.widened(grown[name]) for name, bounds in old.profiles[-1].items()}
+        model = source_model(engine, old)
+        first = old.grown_from or Point.at(envelope(old.profiles), "max").volume
+        number, whole, grown = _grown(model, old, point, max_growth * first)
+        profiles = [*old.profiles]
+        profiles[number] = envelope([profiles[number], grown])
         log.info("rebuilding %s for %s, up to %s", engine, point, Point.at(grown, "max"))
-        ranges = engine.parent / old.sources["ranges"] if "ranges" in old.sources else None
-        options = replace(BuildOptions.of(old, plugin_libraries), device=device)
-        collected = Collection.read(ranges) if ranges and ranges.exists() else None
-        recipe = replace(Recipe.of(old), profiles=[*old.profiles[:-1], last], collection=collected)
-        with staging_folder(model.path, engine, options, silent) as staging:
-            staged = staging.build(recipe)
-            made = {name: getattr(staged.manifest, name) for name in _REMADE}
-            checked = old.checked and replace(old.checked, gpu=None, gpu_error=None)
-            new = replace(old, **made, grown_from=first, checked=checked)
-            staged = replace(staged, manifest=new)
-            if old.verified:
-                _verify_corners(staged.path, model.path, old.verified.tolerance, options)
+        recipe, options = (
+            replace(Recipe.of(old), profiles=profiles),
+            _options(old, device, plugin_libraries),
+        )
+        with _rebuilt(engine, model, replace(old, grown_from=first), recipe, options) as staged:
             accept(staged.path)
-            if ranges:
+            new = staged.manifest
+            if ranges := _range_file(engine, old):
                 before, after = (
                     fingerprint.of_ranges(state, model.digest, whole, engine, old.options)["ranges"]
                     for state in _extend_ranges(ranges, whole, grown)
@@ -101,8 +100,87 @@ def grow(
     return True
 
 
-def _grown(model: Model, old: Manifest, whole: Ranges, point: Point, ceiling: float) -> Ranges:
+def grow_inside(
+    engine: Path,
+    loaded: Manifest,
+    error: OutOfRangeError,
+    *,
+    max_growth: float = MAX_GROWTH,
+    device: int = 0,
+    plugin_libraries: Sequence[PathLike] = (),
+    accept: Callable[[Path], None] = lambda staged: None,
+) -> bool:
+    """Like `grow`, for a call whose data made a size inside `loaded` too large."""
+    with locked(engine):
+        old, factor = read_manifest(engine), 2 ** math.ceil(math.log2(error.factor or 1))
+        if old.learnt != loaded.learnt:
+            accept(engine)
+            return False
+        if (growth := (old.learnt_growth or 1) * factor) > max_growth:
+            raise OutOfRangeError(
+                f"the engine will not grow to {growth} times the sizes that it was built for",
+                *error.details,
+                hint="if such calls are meant, raise --max-growth",
+            )
+
+        def wider(bounds: Range) -> Range:
+            if bounds.values:
+                return replace(bounds, values=wider(bounds.values))
+            pairs = zip(bounds.min, bounds.max, strict=True)
+            return replace(
+                bounds, max=tuple(high * factor if low < high else high for low, high in pairs)
+            )
+
+        log.info("rebuilding %s, as %s", engine, error.details[0])
+        recipe = replace(
+            Recipe.of(old), learnt={n: wider(r) for n, r in (old.learnt or {}).items()}
+        )
+        model, options = source_model(engine, old), _options(old, device, plugin_libraries)
+        with _rebuilt(engine, model, replace(old, learnt_growth=growth), recipe, options) as staged:
+            if staged.manifest.learnt == old.learnt:  # The model does not run at larger sizes.
+                raise error
+            accept(staged.path)
+            staged.write(engine, staged.manifest)
+    return True
+
+
+def _options(old: Manifest, device: int, plugin_libraries: Sequence[PathLike]) -> BuildOptions:
+    return replace(BuildOptions.of(old, plugin_libraries), device=device)
+
+
+def _range_file(engine: Path, manifest: Manifest) -> Path | None:
+    return engine.parent / manifest.sources["ranges"] if "ranges" in manifest.sources else None
+
+
+@contextmanager
+def _rebuilt(
+    engine: Path, model: Model, old: Manifest, recipe: Recipe, options: BuildOptions
+) -> Iterator[StagedEngine]:
+    ranges = _range_file(engine, old)
+    collected = Collection.read(ranges) if ranges and ranges.exists() else None
+    with staging_folder(model.path, engine, options, silent) as staging:
+        staged = staging.build(replace(recipe, collection=collected))
+        made = {name: getattr(staged.manifest, name) for name in _REMADE}
+        checked = old.checked and replace(old.checked, gpu=None, gpu_error=None)
+        staged = replace(staged, manifest=replace(old, **made, checked=checked))
+        if old.verified:
+            _verify_corners(staged.path, model.path, old.verified.tolerance, options)
+        yield staged
+
+
+def _grown(model: Model, old: Manifest, point: Point, ceiling: float) -> tuple[int, Ranges, Ranges]:
+    """Return which profile to widen, the ranges that it stands for, and what those become."""
+    declare_inputs(model, old.inputs)
+    normalise(model.ir)
+    runnable, number, whole = Runnable(model.ir), -1, envelope(old.profiles[::-1])
+    if old.profiles[1:] and runnable.fault(Point.at(whole, "max")):  # Then they must stay apart.
+        whole = min(old.profiles, key=lambda profile: len(excesses(profile, point)))
+        number = old.profiles.index(whole)
+    points = [*corner_points([whole]), point]
+    is_related = may_be_related(model.ir.graph, whole, points)
+    relations = learn_relations(model.ir, runnable.dry_run, points) if is_related else []
     just = {name: bounds.widened(point.range_of(name)) for name, bounds in whole.items()}
+    just = obeying(just, relations)
     if Point.at(just, "max").volume > ceiling:
         raise OutOfRangeError(
             f"the engine will not grow to take {point}",
@@ -110,14 +188,12 @@ def _grown(model: Model, old: Manifest, whole: Ranges, point: Point, ceiling: fl
             f"and the ceiling is {int(ceiling):,}",
             hint="if such calls are meant, raise --max-growth",
         )
-    declare_inputs(model, old.inputs)
-    normalise(model.ir)
-    runnable = Runnable(model.ir)
     if fault := runnable.fault(point):
         raise InputError(f"the model does not run at {point}", fault, hint="check that input")
-    widener = Widener(model.ir, runnable, whole)
+    widener = Widener(model.ir, runnable, whole, relations)
     widener.double_to(point)
-    return widener.profile if Point.at(widener.profile, "max").volume <= ceiling else just
+    is_allowed = Point.at(widener.profile, "max").volume <= ceiling
+    return number, whole, widener.profile if is_allowed else just
 
 
 def _verify_corners(engine: Path, model: Path, tolerance: float, options: BuildOptions) -> None:
@@ -168,67 +244,3 @@ def _extend_ranges(path: Path, before: Ranges, after: Ranges) -> tuple[Collectio
         extended = replace(known, ranges=known.ranges | changed)
         extended.write(path)
     return known, extended
-
-
-class GrowingSession(Session):
-    """A `GpuSession` that is replaced when a call is outside its profiles."""
-
-    manifest: Manifest
-
-    def __init__(
-        self,
-        path: Path,
-        first: GpuSession,
-        start: Callable[[Path], GpuSession],
-        max_growth: float,
-        plugin_libraries: Sequence[PathLike],
-    ) -> None:
-        source_model(path, first.manifest)  # Better to refuse now than in the middle of traffic.
-        self._path, self._start = path.absolute(), start
-        self._max_growth, self._libraries = max_growth, plugin_libraries
-        self._lock = threading.Lock()
-        self.stream, self.context, self.gpu = first.stream, first.context, first.gpu
-        self.inputs, self.outputs, self.precision = first.inputs, first.outputs, first.precision
-        self.detections, self.appended_nms = first.detections, first.appended_nms
-        self._current, self.manifest, self.shape_inputs = first, first.manifest, first.shape_inputs
-        self.rebuilds, first.records_refusals = 0, False  # Such a call is made again.
-
-    def run(self, inputs: object) -> Feed:
-        return self._call(lambda session: session.run(inputs))
-
-    def run_device(self, inputs: object, *, trim: bool = True) -> dict[str, DeviceArray]:
-        return self._call(lambda session: session.run_device(inputs, trim=trim))
-
-    def synchronize(self) -> None:
-        self._current.synchronize()
-
-    def _call(self, call: Callable[[GpuSession], T]) -> T:
-        try:
-            return call(self._current)
-        except OutOfRangeError as error:
-            if (point := error.point) is None:
-                raise
-        with self._lock:
-            if nearest_excesses(self.manifest.profiles, point):
-                self._grow(point)
-        return call(self._current)
-
-    def _grow(self, point: Point) -> None:
-        loaded: list[GpuSession] = []
-        with self.context:
-            self.rebuilds += grow(
-                self._path,
-                point,
-                max_growth=self._max_growth,
-                device=self.gpu.index,
-                plugin_libraries=self._libraries,
-                accept=lambda path: loaded.append(self._start(path)),
-            )
-        # The old one is freed as the last call to it ends.
-        loaded[0].recorder = self._current.recorder
-        loaded[0].records_refusals = False
-        self._current, self.manifest = loaded[0], loaded[0].manifest
-
-    def close(self) -> None:
-        with self._lock:
-            self._current.close()

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -26,6 +26,8 @@ class Recipe(Decisions):
     """So that the data is run only once."""
     profiles: Sequence[Ranges] = ()
     inputs: Sequence[TensorSpec] = ()
+    learnt: Ranges = field(default_factory=dict)
+    """The ranges of the sizes that only the data decides, if they are settled."""
     exposed: Sequence[str] = ()
     """Tensors to make outputs too."""
     traced: bool = False
@@ -43,7 +45,9 @@ class Recipe(Decisions):
         }
         dropped = manifest.checked.dropped if manifest.checked else ()
         recipe = cls(manifest.kept_in_fp32, tuned=tuned, dropped=dropped)
-        return replace(recipe, profiles=manifest.profiles, inputs=manifest.inputs)
+        return replace(
+            recipe, profiles=manifest.profiles, inputs=manifest.inputs, learnt=manifest.learnt or {}
+        )
 
 
 @dataclass(frozen=True)

@@ -15,6 +15,14 @@ from trtbuild.api.spelling import spelt_out
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.sources import Samples
 from trtbuild.compiler.analysis.headroom import Widener
+from trtbuild.compiler.analysis.relations import (
+    Fitted,
+    Relation,
+    fit_profiles,
+    learn_relations,
+    may_be_related,
+    obeying,
+)
 from trtbuild.compiler.analysis.runnable import Runnable
 from trtbuild.compiler.normalise import normalise
 from trtbuild.errors import InputError
@@ -25,7 +33,7 @@ from trtbuild.model.structure import name_of
 from trtbuild.options.build import BuildOptions
 from trtbuild.progress import Progress
 from trtbuild.shapes.profiles import MissingShapesError, profile_from_ranges, profile_from_shapes
-from trtbuild.shapes.ranges import Ranges, nearest_excesses, varies
+from trtbuild.shapes.ranges import CORNERS, Point, Ranges, nearest_excesses, varies
 from trtbuild.shapes.signature import TensorSpec, dynamic_axes
 from trtbuild.shapes.splitting import split
 from trtbuild.shapes.statistics import Collection, Statistics
@@ -66,11 +74,16 @@ def settle_shapes(
         for profile in profiles:
             runnable().check(profile)
 
-    if not (recipe.profiles or profiles[1:]) and (
-        options.batch or options.headroom_share() or options.profiles != 1
-    ):
-        check()
-        profiles = _split(_widened(model, runnable(), profiles[0], options), options, collection)
+    if not (recipe.profiles or profiles[1:]):
+        fitted = _fitted(original, runnable, profiles[0], collection)
+        profiles = [profile for profile, _ in fitted]
+        if options.batch or options.headroom_share() or options.profiles != 1:
+            check()
+            profiles = [_widened(model, runnable(), *pair, options) for pair in fitted]
+        if not fitted[1:]:
+            profiles = [obeying(p, fitted[0][1]) for p in _split(profiles[0], options, collection)]
+        elif options.profiles not in (1, "auto", len(fitted)):
+            log.warning("there are %d profiles, as the model's shapes call for those", len(fitted))
     if is_picking and options.verify_data is not None:
         _pick(model, options, profiles, picks)
     recipe = replace(recipe, collection=collection, profiles=profiles)
@@ -112,8 +125,42 @@ def _given(model: Model, options: BuildOptions, collection: Collection | None) -
         ) from error
 
 
-def _widened(model: Model, runnable: Runnable, profile: Ranges, options: BuildOptions) -> Ranges:
-    widener, batch = Widener(model.ir, runnable, profile), options.batch_range()
+def _fitted(
+    model: ir.Model,
+    runnable: Callable[[], Runnable],
+    profile: Ranges,
+    collection: Collection | None,
+) -> Fitted:
+    """Return the profile, or others for the same samples if its axes depend on each other."""
+    statistics = collection and collection.statistics
+    counts = statistics.counts() if statistics else {}
+    points = [*counts] or [Point.at(profile, "opt")]
+    corners = [Point.at(profile, corner) for corner in CORNERS]
+    if not collection or not may_be_related(model.graph, profile, [*points, *corners]):
+        return [(profile, [])]
+    relations = learn_relations(model, runnable().dry_run, points)
+    for own in (relations, []):  # A range file may be wider than its samples, so it comes first.
+        whole = obeying(profile, own)
+        if not any(runnable().fault(Point.at(whole, corner)) for corner in CORNERS):
+            fitted = [(whole, own)]
+            break
+    else:
+        fitted = (fit_profiles(model, runnable(), counts) if counts else None) or [(profile, [])]
+    for relation in dict.fromkeys(relation for _, own in fitted for relation in own):
+        log.info("the profile obeys: %s", relation)
+    if fitted[1:]:
+        log.info("no one profile that runs holds all the samples, so there are %d", len(fitted))
+    return fitted
+
+
+def _widened(
+    model: Model,
+    runnable: Runnable,
+    profile: Ranges,
+    relations: list[Relation],
+    options: BuildOptions,
+) -> Ranges:
+    widener, batch = Widener(model.ir, runnable, profile, relations), options.batch_range()
     fixed = widener.set_batch(*batch) if batch else []
     runnable.check(widener.profile)
     if share := options.headroom_share():

@@ -17,7 +17,7 @@ from trtbuild.files import os_error
 
 SUFFIX = ".trtb"
 MANIFEST = "manifest.json"
-_EXTENSIONS = {"tensorrt": "plan", "kernel": "npz", "host": "onnx"}
+_EXTENSIONS = {"tensorrt": "plan", "kernel": "npz", "host": "onnx", "branch": "npz", "loop": "npz"}
 
 
 def is_bundle(path: Path) -> bool:

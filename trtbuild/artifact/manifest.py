@@ -7,13 +7,14 @@ from typing import Any, Literal
 
 from trtbuild import serial
 from trtbuild.artifact.backends import Backend
-from trtbuild.artifact.segments import KINDS, Segment
+from trtbuild.artifact.segments import KINDS, Segment, check_flow
 from trtbuild.plugins import FUSIONS
 from trtbuild.precisions import PRECISIONS
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 
-FORMAT = 1
+FORMAT = 2
+"""An engine has format 1 unless it has a branch or a loop, or fetches sizes from the device."""
 PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
 _VERDICTS: dict[bool | None, str] = {True: "fused by TensorRT; ", False: "NOT fused by TensorRT; "}
 
@@ -65,6 +66,17 @@ class KernelUse:
     attributes: dict[str, Any]
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+
+
+@dataclass(frozen=True)
+class HostCost:
+    """What a bundle's host segments cost a call at opt. Each body counts once."""
+
+    share: float
+    """Of the multiply-adds."""
+    copied: int
+    """Bytes, to and from the device."""
+    waits: int
 
 
 @dataclass(frozen=True)
@@ -146,6 +158,15 @@ class Manifest:
     regions: list[Choice] | None = None
     ranges_digest: str | None = None
     """Of the range file and its statistics, so that `sync` parses them only if they changed."""
+    legalised: dict[str, int] | None = None
+    """How many nodes of each operator were rewritten into others that the back end has."""
+    inexact: list[str] | None = None
+    """How each rewrite that changes the arithmetic does so."""
+    learnt: Ranges | None = None
+    """The ranges of the inner tensors whose sizes only the data decides, headroom included."""
+    learnt_growth: int | None = None
+    """The factor by which rebuilds at run time have widened those."""
+    host_cost: HostCost | None = None
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}
@@ -159,12 +180,9 @@ class Manifest:
         for profile in self.profiles:
             if set(profile) != names or not all(bounds.is_regular() for bounds in profile.values()):
                 raise ValueError("a profile does not match the inputs")
-        if self.segments[0].inputs is None:
-            return
-        for segment in self.segments:
-            if missing := set(segment.inputs or ()) - names:
-                raise ValueError(f"no segment makes {', '.join(missing)} before it is read")
-            names.update(spec.name for spec in segment.outputs or ())
+        if self.segments[0].inputs is None or type(self.segments[0]) is Segment:
+            return  # It is one plan, or `from_json` has yet to read each segment as its kind.
+        check_flow(self.segments, names)
         if (
             missing := {*(spec.name for spec in self.outputs), *(self.counts or {}).values()}
             - names

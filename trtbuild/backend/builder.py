@@ -13,7 +13,8 @@ import subprocess
 import sys
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,6 +32,12 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 _DECOMPOSABLE = "TRT_decomposable"
+
+
+class BuilderError(MachineError):
+    """TensorRT failed, crashed or ran out of time on one plan."""
+
+    seconds = 0.0
 
 
 class Builder(contextlib.AbstractContextManager["Builder"]):
@@ -52,6 +59,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self._numbers = itertools.count()
         self._warned: set[str] = set()
         self._place: Any = None
+        self._has_died = self._is_trying = False
+        self._plugins: list[dict[str, Any]] = []
         self.attention: dict[str, bool] = {}
         """For each Softmax or Attention node in a plan so far, whether TensorRT fused it."""
         self._candidates: dict[str, str] = {}
@@ -63,26 +72,56 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                     stack.enter_context(tempfile.TemporaryDirectory(prefix="trtbuild-"))
                 )
                 self._weights = stack.enter_context((self.folder / "weights").open("wb"))
+                self._environment = self._make_environment(options.device, options.tf32)
+            except OSError as error:
+                raise os_error("start the builder", error) from error
+            self._start()
+            self._cleanup = stack.pop_all()
+
+    def _start(self) -> None:
+        try:
+            with (self.folder / "stderr").open("wb") as stderr:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "trtbuild.backend.worker"],
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
-                    stderr=stack.enter_context((self.folder / "stderr").open("wb")),
-                    env=self._environment(options.device, options.tf32),
+                    stderr=stderr,
+                    env=self._environment,
                     text=True,
                     pipesize=1 << 20,  # Room for its reports while this process does other work.
                 )
-            except OSError as error:
-                raise os_error("start the builder", error) from error
-            self._cleanup = stack.pop_all()
-        self._send("start", **serial.plain(backend))
+        except OSError as error:
+            raise os_error("start the builder", error) from error
+        self._send("start", **serial.plain(self.backend))
+        for arguments in self._plugins:
+            self._call("load_plugins", **arguments)
 
-    def __exit__(self, *exception: object) -> None:
+    def _stop(self) -> None:
         self._process.kill()
-        with contextlib.suppress(BrokenPipeError), self._cleanup, self._process:
+        with contextlib.suppress(BrokenPipeError), self._process:
             pass
 
-    def _environment(self, device: int, tf32: bool) -> dict[str, str]:
+    def __exit__(self, *exception: object) -> None:
+        with self._cleanup:
+            self._stop()
+
+    @contextlib.contextmanager
+    def trying(self, seconds: float) -> Iterator[None]:
+        """Build quietly, and give each plan at most that long."""
+        before = self._timeout, self._progress, self.attention
+        self._timeout, self._progress, self.attention = (
+            min(self._timeout or seconds, seconds),
+            silent,
+            {},
+        )
+        self._is_trying = True
+        try:
+            yield
+        finally:
+            self._is_trying = False
+            self._timeout, self._progress, self.attention = before
+
+    def _make_environment(self, device: int, tf32: bool) -> dict[str, str]:
         environment = dict(os.environ)
         if self.backend.is_rtx:
             write_tf32(environment, tf32)
@@ -105,7 +144,9 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         return environment
 
     def load_plugins(self, libraries: Sequence[str] = (), *, ours: bool = False) -> None:
-        self._call("load_plugins", libraries=list(libraries), ours=ours)
+        arguments = {"libraries": list(libraries), "ours": ours}
+        self._call("load_plugins", **arguments)
+        self._plugins.append(arguments)
 
     def unknown_operators(self, names: Iterable[str]) -> set[str]:
         """Return those that the parser has never heard of. It may refuse others too."""
@@ -127,15 +168,21 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         plan = self.folder / f"{next(self._numbers)}.plan"
         nodes = [n for n in all_nodes(model.graph) if n.op_type in ("Softmax", "Attention")]
         self._candidates = {describe(node): parsed_name(node) for node in nodes}
-        dtypes = self._call(
-            "build",
-            model=self._stage(model),
-            plan=str(plan),
-            profiles=serial.plain(profiles),
-            settings=serial.plain(self._settings),
-            traced=self._traced,
-            described=bool(nodes),
-        )
+        staged, start = self._stage(model), time.monotonic()
+        try:
+            dtypes = self._call(
+                "build",
+                model=staged,
+                plan=str(plan),
+                profiles=serial.plain(profiles),
+                settings=serial.plain(self._settings),
+                traced=self._traced,
+                described=bool(nodes),
+            )
+        except MachineError as error:
+            failure = BuilderError(error.message, *error.details, hint=error.hint)
+            failure.seconds = time.monotonic() - start
+            raise failure from error
         return plan, dtypes
 
     def _stage(self, model: ir.Model) -> str:
@@ -164,6 +211,10 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
             print(json.dumps([method, arguments]), file=self._process.stdin, flush=True)
 
     def _call(self, method: str, **arguments: Any) -> Any:
+        if self._has_died:
+            self._has_died = False
+            self._stop()
+            self._start()
         expired = threading.Event()
 
         def expire() -> None:
@@ -202,8 +253,12 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                     self._progress(phase, done, total)
                 case {"log": [level, text]} if text not in self._warned:
                     self._warned.add(text)
-                    log.log(level if method == "build" else logging.DEBUG, "TensorRT: %s", text)
-        status = self._process.wait()
+                    log.log(
+                        level if method == "build" and not self._is_trying else logging.DEBUG,
+                        "TensorRT: %s",
+                        text,
+                    )
+        status, self._has_died = self._process.wait(), True
         how = f"exit status {status}" if status >= 0 else signal.Signals(-status).name
         output = (self.folder / "stderr").read_text(errors="replace").splitlines()
         raise MachineError(

@@ -1,10 +1,10 @@
-"""From the prepared graph to the files of an engine: one plan, or a bundle's segments."""
+"""What a manifest and a bundle hold for each kind of segment."""
 
 from __future__ import annotations
 
 import contextlib
 import io
-import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -13,25 +13,22 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.artifact.manifest import KernelUse
-from trtbuild.artifact.segments import KINDS, Kind, Segment
-from trtbuild.backend.builder import Builder
+from trtbuild.artifact.manifest import HostCost, KernelUse
+from trtbuild.artifact.segments import KINDS, Body, Kind, Segment
 from trtbuild.compiler.analysis.matching import explanation
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
+from trtbuild.compiler.analysis.value_rules import boxed
 from trtbuild.compiler.partition.cut_ranges import CutRanges
-from trtbuild.compiler.partition.cutting import Piece, cut
-from trtbuild.compiler.partition.placement import Partition
-from trtbuild.cpu.executor import Executor
-from trtbuild.cpu.ort import UnrunnableError
-from trtbuild.errors import InputError, MachineError
+from trtbuild.compiler.partition.cutting import Piece
+from trtbuild.errors import InputError
 from trtbuild.files import file_digest, write_bytes
 from trtbuild.model.dependence import shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import constant, describe, name_of, signature
-from trtbuild.progress import Progress
+from trtbuild.model.structure import constant, signature
 from trtbuild.shapes import symbolic
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
+from trtbuild.shapes.symbolic import symbols
 
 Faults = Mapping[ir.Node | None, str]
 
@@ -42,7 +39,27 @@ class Built:
     files: list[Path] = field(default_factory=list)
     dtypes: dict[str, str] = field(default_factory=dict)
     """Of the plans' inputs and outputs, as TensorRT built them."""
-    buffers: dict[str, int] | None = None
+    buffers: dict[str, int] = field(default_factory=dict)
+    learnt: Ranges = field(default_factory=dict)
+    fetches: bool = False
+    """Whether the host reads sizes or conditions from the device."""
+    work: Counter[str] = field(default_factory=Counter)
+    """At opt: the multiply-adds on the `host` and in `all`, and the bytes `copied` for the host."""
+
+    def extend(self, body: Built) -> None:
+        self.segments += body.segments
+        self.files += body.files
+        self.dtypes |= body.dtypes
+        self.learnt |= body.learnt
+        self.work += body.work
+        first = max(self.buffers.values(), default=-1) + 1
+        self.buffers |= {name: first + home for name, home in body.buffers.items()}
+
+    @property
+    def host_cost(self) -> HostCost | None:
+        waits = sum(segment.kind == "host" for segment in self.segments)
+        share = self.work["host"] / max(self.work["all"], 1)
+        return HostCost(share, self.work["copied"], waits) if waits else None
 
     def add(self, file: Path, kind: Kind, **details: Any) -> None:
         self.files.append(file)
@@ -54,55 +71,6 @@ class Built:
 def explained(node: ir.Node | None, reason: str) -> str:
     why = node and explanation(node)
     return f"{reason}; {why}" if why else reason
-
-
-def build_bundle(
-    model: ir.Model,
-    profiles: Sequence[Ranges],
-    collected: Ranges,
-    faults: Faults,
-    builder: Builder,
-    progress: Progress,
-) -> Built:
-    sizes = shapes_of(model)
-    partition = Partition(model, sizes, faults)
-    pieces = cut(model, sizes, partition)
-    ranges = [CutRanges(model, sizes, profile, collected) for profile in profiles]
-    is_padded = any(getattr(operator_of(node), "padded", False) for node in model.graph)
-    built = Built(buffers=_share_buffers(pieces, sizes, ranges[-1]))
-    for piece in (piece for piece in pieces if piece.kind == "host"):
-        _check_runs_on_the_host(piece, partition.reasons, builder)
-    for number, piece in enumerate(pieces):
-        progress("Building segments", number, len(pieces))
-        details: dict[str, Any] = {
-            "inputs": [*map(name_of, piece.inputs)],
-            "outputs": _specs(piece.outputs),
-            "carriers": {name: symbolic.encode(dim) for name, dim in piece.shape_only.items()}
-            or None,
-        }
-        file = builder.folder / f"segment{number}"
-        if piece.kind == "kernel":
-            details |= _kernel(piece.nodes[0], sizes, file)
-        elif piece.kind == "host":
-            assert piece.model is not None
-            write_bytes(file, ir.serde.serialize_model(piece.model).SerializeToString())
-            details["reasons"] = {
-                describe(n): explained(n, partition.reasons[n]) for n in piece.nodes
-            }
-        else:
-            assert piece.model is not None
-            is_checked = not is_padded and len(profiles) == 1  # The collected ranges span them all.
-            own = [
-                {name_of(v): r.cross_checked(v) if is_checked else r.of(v) for v in piece.inputs}
-                | {name: r.of_dims([dim]) for name, dim in piece.shape_only.items()}
-                for r in ranges
-            ]
-            file, dtypes = builder.build(piece.model, own)
-            built.dtypes |= dtypes
-            details["outputs"] = [replace(s, dtype=dtypes[s.name]) for s in details["outputs"]]
-            details |= {"profiles": own, **_dependence(piece, sizes)}
-        built.add(file, piece.kind, **details)
-    return built
 
 
 def kernel_uses(model: ir.Model, profiles: Sequence[Ranges], collected: Ranges) -> list[KernelUse]:
@@ -129,81 +97,62 @@ def kernel_uses(model: ir.Model, profiles: Sequence[Ranges], collected: Ranges) 
     return list(found.values())
 
 
-def _specs(values: Sequence[ir.Value]) -> list[TensorSpec]:
+def specs(values: Sequence[ir.Value]) -> list[TensorSpec]:
     return [replace(spec, shape=None) for spec in signature(values)]
 
 
-def _dependence(piece: Piece, sizes: ShapeAnalysis) -> dict[str, bool | None]:
+def dependence(piece: Piece, sizes: ShapeAnalysis) -> dict[str, bool | None]:
     given, made = (
         sizes.inner_symbols(dim for value in values for dim in sizes.dims.get(value, ()))
         for values in (piece.inputs, piece.outputs)
     )
+    given |= symbols(n for v in piece.inputs if v in sizes.fetched for n in sizes.contents[v].flat)
     waits = made - given or any(value not in sizes.dims for value in piece.outputs)
     return {
         "waits": bool(waits) or None,
-        "sized_by_data": bool(given & sizes.limits.keys()) or None,
+        "sized_by_data": bool(
+            given & sizes.limits.keys() or sizes.fetched.intersection(piece.inputs)
+        )
+        or None,
     }
 
 
-def _kernel(node: ir.Node, sizes: ShapeAnalysis, file: Path) -> dict[str, Any]:
+def kernel_details(node: ir.Node, sizes: ShapeAnalysis, file: Path) -> dict[str, Any]:
     operator = operator_of(node)
     assert operator is not None
-    inputs, stored = data_inputs(node, operator), io.BytesIO()
-    arrays = {str(n): constant(value) for n, value in enumerate(inputs) if value.is_initializer()}
-    np.savez(stored, allow_pickle=False, **arrays)  # type: ignore[arg-type]
-    write_bytes(file, stored.getvalue())
+    _store_constants(inputs := data_inputs(node, operator), file)
     contents = [sizes.contents[value].ravel().tolist() for value in shape_operands(node)]
     return {
         "operator": operator.name(),
         "attributes": operator.attributes(),
-        "operands": _specs(inputs),
+        "operands": specs(inputs),
         "shape_values": [[*map(symbolic.encode, numbers)] for numbers in contents] or None,
         "waits": bool(operator.counted) or None,
     }
 
 
-def _check_runs_on_the_host(piece: Piece, reasons: Mapping[ir.Node, str], builder: Builder) -> None:
-    assert piece.model is not None
-    try:
-        Executor(piece.model)
-    except UnrunnableError as error:
-        raise MachineError(
-            f"neither {builder.backend} nor ONNX Runtime can run part of the model",
-            *(f"{describe(node)}: {reasons[node]}" for node in piece.nodes),
-            *error.details,
-            hint="load its TensorRT plugin with --plugin-library, or export the model without it",
-        ) from error
+def control_details(
+    node: ir.Node, sizes: ShapeAnalysis, bodies: list[Body], file: Path
+) -> dict[str, Any]:
+    _store_constants(node.inputs, file)
+    steering = (sizes.contents.get(value) if value else None for value in node.inputs[:2])
+    rows = [sizes.dims.get(value, ())[1:] for value in node.outputs[len(node.inputs) - 2 :]]
+    return {
+        "operands": [
+            specs([value])[0] if value else TensorSpec("", "bool") for value in node.inputs
+        ],
+        "shape_values": [[] if x is None else [symbolic.encode(boxed(x).item())] for x in steering],
+        "bodies": bodies,
+        "empty_rows": [
+            [0 if sizes.inner_symbols([dim]) else symbolic.encode(dim) for dim in dims]
+            for dims in rows
+        ]
+        if node.op_type == "Loop"
+        else None,
+    }
 
 
-def _share_buffers(
-    pieces: Sequence[Piece], sizes: ShapeAnalysis, ranges: CutRanges
-) -> dict[str, int]:
-    """Return each cut tensor's buffer. Tensors that are never live together share one."""
-    last_read = {value: index for index, piece in enumerate(pieces) for value in piece.inputs}
-    homes: dict[str, int] = {}
-    capacities: list[int] = []
-    busy_until: list[int] = []
-    for index, piece in enumerate(pieces):
-        for value in piece.outputs:
-            dims = sizes.dims.get(value)
-            if value.is_graph_output() or dims is None or value.dtype in (None, ir.DataType.STRING):
-                continue
-            is_bounded = all(
-                sizes.limits.get(s, (0, None))[1] is not None for s in sizes.inner_symbols(dims)
-            )
-            size = (
-                math.prod(ranges.of_dims(dims).max) * value.dtype.bitwidth
-                if is_bounded and value.dtype
-                else 0
-            )
-            free = [home for home, until in enumerate(busy_until) if until < index]
-            home = min(free, key=lambda home: abs(capacities[home] - size), default=len(capacities))
-            if not free:
-                capacities.append(0)
-                busy_until.append(0)
-            capacities[home], busy_until[home] = (
-                max(capacities[home], size),
-                last_read.get(value, index),
-            )
-            homes[name_of(value)] = home
-    return homes
+def _store_constants(inputs: Sequence[ir.Value | None], file: Path) -> None:
+    arrays = {str(n): constant(v) for n, v in enumerate(inputs) if v and v.is_initializer()}
+    np.savez(stored := io.BytesIO(), allow_pickle=False, **arrays)  # type: ignore[arg-type]
+    write_bytes(file, stored.getvalue())

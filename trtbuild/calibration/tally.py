@@ -39,6 +39,8 @@ class Tally:
             known = self._ranges.get(name)
             if values or not known or shape != known.opt:
                 self._widen(name, Range.exactly(shape, values))
+        for name, span in seen.spans.items():
+            self._widen(name, span)
         self._raise(seen.magnitudes or {}, seen.magnitudes is not None)
         if point not in self._examples or ticket < self._examples[point][0]:
             packed = zlib.compress(json.dumps([*map(seen.shapes.get, self._ranges)]).encode())
@@ -87,15 +89,24 @@ class Tally:
 
         ranges = dict(earlier.ranges) if earlier else {}
         for name, bounds in self._ranges.items():
-            opt = opts.get(name, bounds.opt)
+            opt = opts.get(name) or _middle(bounds)
             if name in self._unranked or len(opt) != len(bounds.opt):
                 log.warning("%s has no range, because its rank differs between samples", name)
                 ranges.pop(name, None)
                 continue
+            if bounds.min != bounds.max:  # Then it is no shape tensor.
+                bounds = replace(bounds, values=None)
             values = bounds.values
             if values and name in point.values:
                 values = replace(values, opt=point.values[name])
+            elif values:
+                values = replace(values, opt=_middle(values))
             ranges[name] = Range.exactly(opt, values).widened(bounds)
         magnitudes = dict(sorted(self._magnitudes.items()))
         statistics = Statistics(FORMAT, digest, to_bins(self.counts), magnitudes, self._measured)
         return Collection(dict(sorted(ranges.items())), statistics)
+
+
+def _middle(bounds: Range) -> Shape:
+    """Return an opt that the order of the samples cannot change."""
+    return tuple((low + high + 1) // 2 for low, high in zip(bounds.min, bounds.max, strict=True))

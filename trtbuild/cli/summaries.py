@@ -10,7 +10,7 @@ from rich.cells import cell_len
 
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES
-from trtbuild.artifact.segments import HostSegment, KernelSegment
+from trtbuild.artifact.segments import ControlSegment, HostSegment, KernelSegment
 from trtbuild.errors import printable
 from trtbuild.shapes.distributions import alike, binned, distributions
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
@@ -100,6 +100,10 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
     if manifest.avoided:
         rows = [(count(number, "node"), fault) for fault, number in manifest.avoided.items()]
         lines += ["Rewritten around TensorRT's faults", table(rows, "  ")]
+    if manifest.legalised:
+        kinds = ", ".join(f"{number} {kind}" for kind, number in manifest.legalised.items())
+        lines.append(printable(f"Rewritten into what TensorRT has: {kinds}"))
+    lines += [printable(f"  {note}") for note in manifest.inexact or ()]
     lines += map(printable, checks(manifest))
     if manifest.backend.is_rtx and manifest.options.get("tf32") is False:
         lines.append("To run it without trtbuild.load, set NVIDIA_TF32_OVERRIDE=0.")
@@ -110,6 +114,13 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
         lines += ["Padded outputs, which trtbuild.load trims", table(rows, "  ")]
     if manifest.segments[0].inputs is not None:
         lines += _segments(manifest, everything)
+    if cost := manifest.host_cost:
+        lines.append(
+            f"On the host, at opt: {cost.share:.1%} of the multiply-adds, "
+            f"{cost.copied:,} bytes copied and {count(cost.waits, 'wait')} for the GPU a call"
+        )
+    if manifest.learnt:
+        lines += ["Sizes that the data decides", range_table(manifest.learnt, "tensor")]
     if manifest.kept_in_fp32:
         rows = []
         for reason, nodes in manifest.kept_in_fp32.items():
@@ -147,6 +158,10 @@ def _segments(manifest: Manifest, everything: bool) -> list[str]:
         if len(reasons) > _REASONS and not everything:
             reasons[_REASONS:] = [f"and {len(reasons) - _REASONS} more; `inspect --all` lists them"]
         what = segment.operator if isinstance(segment, KernelSegment) else mebibytes(segment.size)
+        if isinstance(segment, ControlSegment):
+            lengths = " or the ".join(f"{body.length}" for body in segment.bodies)
+            what = f"{'repeats' if segment.kind == 'loop' else 'runs'} the next {lengths}"
+            what += " after those" * (segment.kind == "branch")
         first, *rest = reasons or [what + waits]
         rows += [(number, segment.kind, first), *(("", "", reason) for reason in rest)]
     heading = ", ".join(f"{number} {kind}" for kind, number in kinds.items())

@@ -10,7 +10,8 @@ from collections.abc import Callable, Sequence
 
 from trtbuild.compiler.analysis.shapes import revision
 from trtbuild.compiler.normalise import prune, raise_opset
-from trtbuild.compiler.unit import Pass, Unit
+from trtbuild.compiler.passes import bodies
+from trtbuild.compiler.unit import Pass, Unit, compiler_pass
 from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import op
 from trtbuild.progress import Progress, silent
@@ -19,6 +20,7 @@ log = logging.getLogger(__name__)
 
 _ORDER = (
     "precision.named:resolve_names",
+    "passes.on_host:resolve_on_host",
     "passes.legalise.contrib.table:legalise_contrib",
     "passes.legalise.quantised.table:legalise_quantised",
     "passes.legalise.standard.table:legalise_standard",
@@ -43,6 +45,7 @@ _ORDER = (
     "fusions.nms.fusion:warn_of_nms_cap",
     "fusions.lacking.fusion:fuse_lacking",
     "passes.simplify:simplify_selection",
+    "passes.data_sizes:count_data_sizes",
     "fusions.attention.fusion:simplify_attention",
     "fusions.attention.fusion:fuse_attention",
     "fusions.attention.fusion:respell_attention",
@@ -54,8 +57,19 @@ _ORDER = (
     "passes.fold_affine:fold_affine",
     "precision.downcast:downcast",
     "fusions.conv.fusion:fuse_convolutions",
+    "pipeline:compile_bodies",
     "passes.faults.table:avoid_faults",
 )
+_WHOLE_MODEL = ("resolve-names", "resolve-on-host", "append-nms", "avoid-faults")
+"""The passes that a body is not put through by itself."""
+
+
+@compiler_pass(when=lambda unit: unit.is_bundle and unit.has("If", "Loop"))
+def compile_bodies(unit: Unit) -> None:
+    passes = [each for each in PASSES if each.name not in _WHOLE_MODEL]
+    bodies.compile_bodies(unit, lambda body: run_passes(body, passes))
+
+
 PASSES: list[Pass] = [pkgutil.resolve_name(f"trtbuild.compiler.{name}") for name in _ORDER]
 ROUNDING = _ORDER.index("precision.downcast:downcast")
 """Where the check starts again, when it tries other nodes in FP32."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -17,7 +18,7 @@ from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.decisions import Decisions
 from trtbuild.compiler.policy import Policy, Region
 from trtbuild.model.edit import clone
-from trtbuild.model.structure import all_nodes, describe, op
+from trtbuild.model.structure import all_nodes, describe, is_named, op
 from trtbuild.options.build import BuildOptions
 from trtbuild.precisions import Precision
 from trtbuild.shapes.ranges import Ranges
@@ -40,6 +41,15 @@ class Report:
     inexact: dict[str, None] = field(default_factory=dict)
     """How each rewrite that changes the arithmetic does so, and by how much."""
 
+    def add(self, body: Report) -> None:
+        """Take in the report on a body of an If or a Loop."""
+        self.regions = [*{(r.family, r.node): r for r in (*self.regions, *body.regions)}.values()]
+        self.rewrites |= body.rewrites
+        self.inexact |= body.inexact
+        self.legalised = dict(Counter(self.legalised) + Counter(body.legalised))
+        for reason, names in body.kept_in_fp32.items():
+            self.kept_in_fp32.setdefault(reason, []).extend(names)
+
 
 @dataclass
 class Unit:
@@ -58,6 +68,8 @@ class Unit:
     """Nodes that are named for FP32, with their tensors, by reason."""
     spared: Collection[str] = ()
     """The names of the nodes and tensors that no rewrite may merge away."""
+    on_host: Collection[str] = ()
+    """The tensors whose makers the user puts on the host."""
     report: Report = field(default_factory=Report)
 
     @property
@@ -116,6 +128,8 @@ def fusion(family: str, **details: Any) -> Callable[[Callable[[Unit], Iterator[R
         for region in find(unit):
             own, name = region.family or family, describe(region.node)
             is_fused, reason = policy.choose(own, name, region.needed, region.faster)
+            if any(is_named(node.outputs, unit.on_host) for node in (region.node, *region.parts)):
+                is_fused, reason = False, "--on-host names part of it"
             try:
                 if is_fused:
                     region.replace()

@@ -9,23 +9,41 @@ from collections.abc import Callable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtbuild.cpu.control import Control, Part
 from trtbuild.cpu.ort import OrtSession, RunError
 from trtbuild.cpu.rounding import reduced_types, round_each_node
 from trtbuild.errors import InputError
+from trtbuild.model.bodies import can_open
 from trtbuild.model.edit import clone, extract
 from trtbuild.model.inference import infer_types
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import constant, describe, name_of, reads
+from trtbuild.model.structure import all_nodes, constant, describe, name_of, reads
 from trtbuild.plugins.spec import Operator, Tensor, plan_outputs
 from trtbuild.shapes.feeds import Array, Feed
 
-Part = Callable[[Mapping[str, Array], float | None], Feed]
+
+def _holds_ours(node: ir.Node) -> bool:
+    return can_open(node) and any(map(operator_of, all_nodes([node])))
 
 
 class Executor:
-    def __init__(self, model: ir.Model, *, literal: bool = False, jobs: int = 1) -> None:
-        """Load a copy. With `literal`, ONNX Runtime neither fuses nor reorders nodes."""
-        is_reduced, is_plain = reduced_types(model.graph), not any(map(operator_of, model.graph))
+    def __init__(
+        self,
+        model: ir.Model,
+        *,
+        literal: bool = False,
+        jobs: int = 1,
+        opens: Callable[[ir.Node], bool] = _holds_ours,
+        start_body: Callable[[ir.Model], Part] | None = None,
+    ) -> None:
+        """Load a copy. With `literal`, ONNX Runtime neither fuses nor reorders nodes.
+
+        An If or a Loop that `opens` accepts is run here, and `start_body` loads its bodies.
+        """
+        is_reduced = reduced_types(model.graph)
+        is_plain = not any(map(operator_of, all_nodes(model.graph))) and not any(
+            map(opens, model.graph)
+        )
         if is_reduced or not is_plain:
             model = clone(model)
             infer_types(model)
@@ -34,7 +52,14 @@ class Executor:
             literal = True
         self._outputs = [name_of(value) for value in model.graph.outputs]
         start = functools.partial(OrtSession, literal=literal, jobs=jobs)
-        self._parts = [start(model).run] if is_plain else _split(model, start)
+        start_body = start_body or (lambda body: Executor(body, literal=literal, jobs=jobs).run)
+        own: dict[ir.Node, Part] = {}
+        for node in () if is_plain else model.graph:
+            if operator := operator_of(node):
+                own[node] = _reference(node, operator)
+            elif opens(node):
+                own[node] = Control(model, node, start_body)
+        self._parts = _split(model, start, own) if own else [start(model).run]
 
     def run(self, feed: Mapping[str, Array], deadline: float | None = None) -> Feed:
         """Raise TimeoutError between two nodes once `time.monotonic()` is past `deadline`."""
@@ -46,22 +71,22 @@ class Executor:
         return {name: known[name] for name in self._outputs}
 
 
-def _split(model: ir.Model, start: Callable[[ir.Model], OrtSession]) -> list[Part]:
-    """Split a model, with each node in the first session after the operators that it needs."""
+def _split(
+    model: ir.Model, start: Callable[[ir.Model], OrtSession], own: Mapping[ir.Node, Part]
+) -> list[Part]:
+    """Split a model, with each node in the first session after the `own` parts that it needs."""
     depths: dict[ir.Value, int] = {}
     stages: dict[int, list[ir.Node]] = {0: []}
     for node in model.graph:
         depth = max((depths.get(value, 0) for value in reads(node)), default=0)
-        depth += bool(operator_of(node))  # Odd stages hold operators, and even ones sessions.
+        depth += node in own  # Odd stages hold those parts, and even ones sessions.
         stages.setdefault(depth, []).append(node)
         depths.update(dict.fromkeys(node.outputs, depth + depth % 2))
     last_read = {v: depth for depth in sorted(stages) for n in stages[depth] for v in reads(n)}
     parts: list[Part] = []
     for depth, nodes in sorted(stages.items()):
         if depth % 2:
-            parts += [
-                _reference(node, operator) for node in nodes if (operator := operator_of(node))
-            ]
+            parts += [own[node] for node in nodes]
             continue
         made = [value for node in nodes for value in node.outputs]
         ends = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > depth]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -45,6 +45,8 @@ _SIZE_ARITHMETIC = {
     "Split", "Concat", "Cast", "Add", "Sub", "Mul", "Div", "Min", "Max", "Floor", "Ceil", "Where",
     "Equal",
 }  # fmt: skip
+_ORDERED = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast", "Sub", "Div"}
+SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
 RANDOM = {
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
     "Multinomial", "Dropout",
@@ -98,11 +100,60 @@ def reads_contents(node: ir.Node) -> bool:
 
 def made_from_data(graph: ir.Graph) -> set[ir.Value]:
     """Return the inputs, and the tensors that depend on more than their shapes."""
-    live = set(graph.inputs)
-    for node in graph:
+    return _made_from(graph, graph.inputs)
+
+
+def _made_from(nodes: Iterable[ir.Node], sources: Iterable[ir.Value]) -> set[ir.Value]:
+    live = set(sources)
+    for node in nodes:
         if reads_contents(node) and not live.isdisjoint(reads(node)):
             live.update(node.outputs)
     return live
+
+
+def known_only_on_the_device(graph: ir.Graph) -> set[ir.Value]:
+    """Return the tensors that neither shapes nor shape inputs decide."""
+    shape_inputs = analyse(graph).shape_inputs
+    random = [value for node in graph if op(node) in RANDOM for value in node.outputs]
+    return _made_from(graph, [*random, *(v for v in graph.inputs if v.name not in shape_inputs)])
+
+
+def size_tensors(graph: ir.Graph) -> list[ir.Value]:
+    """Return the integer tensors that are computed from data, and from which shapes follow."""
+    data = known_only_on_the_device(graph)
+    operands = [value for node in all_nodes(graph) for value in shape_operands(node)]
+    outer = ancestors(operands, lambda node: node.graph is not graph and reads_contents(node))
+    found = ancestors(outer & data, lambda node: _keeps_order(node, data))
+    return [
+        value
+        for node in graph
+        for value in node.outputs
+        if value in found and value in data and value.dtype in SIZE_TYPES
+        if not _keeps_order(node, data)
+    ]
+
+
+def mode_inputs(graph: ir.Graph) -> list[str]:
+    """Return the inputs that are one flag or number, and on which an If or a Loop depends."""
+    deciding = [v for n in graph if op(n) in ("If", "Loop") for v in n.inputs[:2] if v is not None]
+    found = ancestors(deciding, reads_contents)
+    return [
+        name_of(value)
+        for value in graph.inputs
+        if value in found and value.dtype in (ir.DataType.BOOL, *SIZE_TYPES)
+        if value.shape is not None and all(dim == 1 for dim in value.shape)
+    ]
+
+
+def _keeps_order(node: ir.Node, data: Collection[ir.Value]) -> bool:
+    """Return whether it moves or scales integers from `data`, so that their ranges carry over."""
+    given = [value for value in node.inputs if value is not None and value in data]
+    if not all(value.dtype in SIZE_TYPES for value in (*given, *node.outputs)):
+        return False
+    if op(node) in ("Add", "Mul"):
+        return len(given) == 1
+    is_first = given == [*node.inputs[:1]]
+    return op(node) == "Concat" or (is_first and op(node) in _ORDERED)
 
 
 def is_sized_by_data(node: ir.Node) -> bool:
@@ -119,6 +170,13 @@ def analyse(graph: ir.Graph) -> Dependence:
     conditions = [v for node in nodes if op(node) == "If" and (v := node.inputs[0]) is not None]
     deciding = sizes | ancestors(conditions, reads_contents)
     shape_inputs = [value for value in graph.inputs if value in sizes and _fits_a_shape(value)]
+    if shape_inputs:  # A speaker's number is data, though the length of the speech depends on it.
+        data = _made_from(nodes, (value for value in graph.inputs if not _fits_a_shape(value)))
+        direct = ancestors(
+            operands,
+            lambda n: _keeps_order(n, data) if n.outputs[0] in data else reads_contents(n),
+        )
+        shape_inputs = [value for value in shape_inputs if value in direct]
     if any(len(value.shape or ()) > 1 for value in shape_inputs):
         # A small mask that is summed to a length is data. A table of sizes is only taken apart.
         tables = ancestors(operands, lambda node: op(node) in _SIZE_ARITHMETIC)
@@ -161,6 +219,6 @@ def detection_outputs(graph: ir.Graph) -> list[str]:
 
 def _fits_a_shape(value: ir.Value) -> bool:
     shape = value.shape
-    if value.dtype not in (ir.DataType.INT32, ir.DataType.INT64) or shape is None:
+    if value.dtype not in SIZE_TYPES or shape is None:
         return False
     return shape.is_static() and math.prod(shape.numpy()) <= MAX_SHAPE_TENSOR

@@ -76,7 +76,7 @@ class Editor:
             branch.remove(inner)
             for value in inner.outputs:  # Sibling branches may use the same names.
                 value.name = value.name and self.name(value.name)
-            self.graph.insert_before(node, inner)
+            node.prepend(inner)
         for old, new in zip(node.outputs, results, strict=True):
             self.replace(old, new)
 
@@ -87,7 +87,7 @@ class Editor:
             producer = new.producer()
             if producer is None or new.is_graph_output():
                 identity = self.node("Identity", [new], f"{name}/copy")
-                self.graph.insert_before(old.producer() or self.graph[0], identity)
+                (old.producer() or self.graph[0]).prepend(identity)
                 new = identity.outputs[0]
             new.name, new.type, new.shape = name, old.type, old.shape
         ir.convenience.replace_all_uses_with(old, new, replace_graph_outputs=True)

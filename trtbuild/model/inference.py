@@ -41,6 +41,7 @@ def _pairs(
     graph: ir.Graph, proto: onnx.GraphProto
 ) -> Iterator[tuple[ir.Value, onnx.ValueInfoProto]]:
     infos = {info.name: info for info in (*proto.value_info, *proto.output)}
+    yield from (pair for pair in zip(graph.inputs, proto.input, strict=False) if not pair[0].type)
     for node, node_proto in zip(graph, proto.node, strict=True):
         yield from ((value, infos[value.name]) for value in node.outputs if value.name in infos)
         inner = [a.g for a in node_proto.attribute if a.type == onnx.AttributeProto.GRAPH]

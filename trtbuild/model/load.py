@@ -14,6 +14,7 @@ from onnx_ir.passes import common
 from trtbuild import limits
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike, file_digest, joint_digest, os_error
+from trtbuild.model.bodies import name_apart
 from trtbuild.model.spellings import standardise
 from trtbuild.model.structure import all_nodes, describe, signature
 from trtbuild.model.weights import attach_weights
@@ -73,6 +74,7 @@ def load_model(path: PathLike) -> Model:
         raise _invalid(path, str(cause)[:300]) from error
     _check_graph(model, path)
     _name_dims(model.graph)
+    name_apart(model.graph)
     return Model(path, model, data_files)
 
 

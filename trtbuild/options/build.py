@@ -90,6 +90,9 @@ class BuildOptions(BuilderSettings, ImageOptions):
     keep_fp32: Sequence[str] = graph(
         (), "Keep this node, or its result, in FP32.", metavar="NODE", repeats=True
     )
+    on_host: Sequence[str] = graph(
+        (), "In a bundle, run this node on the CPU.", metavar="NODE", repeats=True
+    )
     save_onnx: PathLike | None = graph(
         None, "Also write the rewritten graph.", path="output", recorded=None
     )
@@ -249,6 +252,7 @@ class BuildOptions(BuilderSettings, ImageOptions):
             "batch": self.batch_range(),
             "targets": sorted(self.targets) or None,
             "keep_fp32": sorted(self.keep_fp32) or None,
+            "on_host": sorted(self.on_host) or None,
         }
         return {name: serial.plain(value) for name, value in values.items() if value is not None}
 

@@ -11,7 +11,7 @@ from trtbuild import serial
 from trtbuild.api.inputs import files_read
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES, Manifest
-from trtbuild.artifact.segments import HostSegment, KernelSegment
+from trtbuild.artifact.segments import ControlSegment, HostSegment, KernelSegment
 from trtbuild.errors import printable
 from trtbuild.files import write_bytes
 from trtbuild.ownership import REPORT, check_outputs
@@ -121,6 +121,8 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
         elif isinstance(segment, HostSegment):
             name = "Host"
             on_host += [(number, *reason) for reason in segment.reasons.items()]
+        elif isinstance(segment, ControlSegment):
+            name = f"{segment.kind.title()} of {' or '.join(str(b.length) for b in segment.bodies)}"
         tip = f"{number}: {segment.size:,} bytes{'; the host waits' * bool(segment.waits)}"
         boxes.append(
             f'<li class="{segment.kind}" title="{tip}">{_text(name.removeprefix("Trtbuild"))}</li>'

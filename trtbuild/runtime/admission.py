@@ -13,6 +13,8 @@ class OutOfRangeError(InputError):
 
     point: Point | None = None
     """The call's shapes, unless it is a tensor inside a bundle that is out of range."""
+    factor: float | None = None
+    """For a tensor inside a bundle, how many times its max it is."""
 
 
 def shape_inputs(manifest: Manifest) -> list[str]:

@@ -10,8 +10,8 @@ from trtbuild.errors import MachineError
 from trtbuild.gpu.driver import Graph, Stream
 from trtbuild.runtime import host_memory
 from trtbuild.runtime.graph_cache import GraphCache, Key
-from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.steps import Binding, Call, Step
+from trtbuild.runtime.tensors import Tensors
 from trtbuild.shapes.ranges import Shape
 
 log = logging.getLogger(__name__)
@@ -30,9 +30,9 @@ class _CapturedGraph:
 
 
 class GraphStage:
-    def __init__(self, steps: Sequence[Step], memory: Memory, capacity: int) -> None:
+    def __init__(self, steps: Sequence[Step], tensors: Tensors, capacity: int) -> None:
         self._steps = steps
-        self._memory = memory
+        self._tensors, self._memory = tensors, tensors.memory
         self._capture = Stream(blocking=False) if capacity else None
         self._cache = GraphCache[_CapturedGraph](max(capacity, 1))
         self._residue = host_memory.Residue()
@@ -46,6 +46,8 @@ class GraphStage:
 
     def run(self, call: Call) -> None:
         """Run the steps. A shape's first call is plain, as TensorRT needs; the next captures."""
+        if self._host_inputs:
+            self._tensors.fetch(self._host_inputs, call)
         shapes = [call.shapes[name] for name in self._inputs]
         contents = [call.contents[name].tobytes() for name in self._host_inputs]
         key = call.profile, (*shapes, *contents)

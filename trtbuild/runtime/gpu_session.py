@@ -5,9 +5,10 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -29,8 +30,9 @@ from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
 from trtbuild.runtime.session import Session, Specialization
-from trtbuild.runtime.stages import Stage, load_stages, read_on_the_device
-from trtbuild.runtime.steps import Call
+from trtbuild.runtime.stages import load_stages
+from trtbuild.runtime.steps import Call, Stage
+from trtbuild.runtime.tensors import Tensors
 from trtbuild.runtime.tracing import Trace
 from trtbuild.shapes.feeds import Array, Feed, by_name, convert
 from trtbuild.shapes.ranges import Point, Shape
@@ -110,10 +112,6 @@ class GpuSession(Session):
         self._counts = manifest.counts or {}
         counts = [TensorSpec(name, "int32", ()) for name in dict.fromkeys(self._counts.values())]
         self._results = {spec.name: spec for spec in (*self.outputs, *counts)}
-        self._on_device = read_on_the_device(manifest)
-        self._made_on_host = {
-            spec.name for s in manifest.segments if s.kind == "host" for spec in s.outputs or ()
-        }
         self.context_memory: int = 0
         """Bytes of working memory that TensorRT needs for the engine's profiles."""
 
@@ -142,8 +140,11 @@ class GpuSession(Session):
                 prepare_kernels(manifest, progress)
             self.stream = Stream(stream)
             self._memory = Memory(self.stream, manifest.buffers or {})
+            tensors = self._tensors = Tensors(manifest, self._memory)
             try:
-                self._stages = load_stages(manifest, files, load_plan, self._memory, graphs)
+                self._stages = load_stages(
+                    manifest.segments, iter(files), load_plan, tensors, graphs
+                )
             except ValueError as error:
                 raise damaged(path, str(error)) from error
         self._finalizer = weakref.finalize(self, _release, self.context, self.stream, self._stages)
@@ -160,16 +161,32 @@ class GpuSession(Session):
 
     def run(self, inputs: object) -> Feed:
         with self._lock, self.context:
-            call = self._enqueue(inputs)
-            names = [name for name in self._results if name not in self._made_on_host]
-            arrays = {name: self._view(name, call) for name in names}
-            if sum(arrays[name].nbytes for name in self._counts if name in arrays) > _SMALL:
-                arrays = self._trimmed(arrays, self._fetch_counts(call))
-            results = call.contents | self._memory.fetch(arrays)
-            self._alarms.check()
+            return self._fetched(self._enqueue(inputs), self.outputs)
+
+    def _fetched(self, call: Call, outputs: Sequence[TensorSpec]) -> Feed:
+        names = dict.fromkeys([*(spec.name for spec in outputs), *self._counts.values()])
+        arrays = {name: self._view(name, call) for name in names if name not in call.contents}
+        if sum(arrays[name].nbytes for name in self._counts if name in arrays) > _SMALL:
+            arrays = self._trimmed(arrays, self._fetch_counts(call))
+        results = call.contents | self._memory.fetch(arrays)
+        self._alarms.check()
         for name, count in self._counts.items():
-            results[name] = results[name][: int(results[count])]
-        return {spec.name: results[spec.name] for spec in self.outputs}
+            if name in names:
+                results[name] = results[name][: int(results[count])]
+        return {spec.name: results[spec.name] for spec in outputs}
+
+    def _step(
+        self, inputs: Mapping[str, object], fed: Mapping[str, str], state: dict[str, Any]
+    ) -> Feed:
+        with self._lock, self.context:
+            call = self._enqueue({**state, **inputs})
+            results = self._fetched(call, [s for s in self.outputs if s.name not in fed])
+            padded = {name: self._view(name, call) for name in fed if name not in call.contents}
+            for output, array in self._trimmed(padded, self._fetch_counts(call)).items():
+                # A copy, as the session's own buffer serves other callers meanwhile.
+                state[fed[output]] = self._memory.kept(array, state.get(fed[output]))
+            state.update({fed[name]: call.contents[name] for name in fed if name not in padded})
+            return results
 
     def run_device(self, inputs: object, *, trim: bool = True) -> dict[str, DeviceArray]:
         """Run, and leave the results on the device, waiting only to trim padded ones.
@@ -182,7 +199,7 @@ class GpuSession(Session):
         with self._lock, self.context:
             self._alarms.check()
             call = self._enqueue(inputs)
-            for name in self._made_on_host.intersection(self._results):
+            for name in self._results.keys() & call.contents.keys():
                 if name not in call.shapes or call.contents[name].dtype.hasobject:
                     raise InputError(f"{name} cannot be put on the device", hint="use `run`")
                 self._memory.put(name, call.contents[name])
@@ -193,8 +210,8 @@ class GpuSession(Session):
             return {spec.name: arrays[spec.name] for spec in self.outputs}
 
     def _fetch_counts(self, call: Call) -> Feed:
-        names = set(self._counts.values()) - self._made_on_host
-        return call.contents | self._memory.fetch({name: self._view(name, call) for name in names})
+        self._tensors.fetch(self._counts.values(), call)
+        return call.contents
 
     def _trimmed(self, arrays: dict[str, DeviceArray], counts: Feed) -> dict[str, DeviceArray]:
         return arrays | {
@@ -213,7 +230,7 @@ class GpuSession(Session):
             if self.recorder:
                 self.recorder.close()
             self._finalizer()
-            self._memory = Memory(self.stream, {})
+            self._memory = self._tensors.memory = Memory(self.stream, {})
 
     def _enqueue(self, inputs: object) -> Call:
         if not self._stages:
@@ -232,10 +249,7 @@ class GpuSession(Session):
         if self.recorder:
             self.recorder.add(Point(dict(shapes), dict(zip(contents, values, strict=True))))
         for name, array in arrays.items():
-            if name in self._on_device or isinstance(array, DeviceArray):
-                self._memory.put(name, array)
-            if not isinstance(array, DeviceArray):
-                contents[name] = array
+            self._tensors.give(name, contents.get(name, array), call)
         with self._alarms.listening():
             for stage in self._stages:
                 stage.run(call)

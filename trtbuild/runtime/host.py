@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
-
 import numpy as np
 import onnx
 import onnx_ir as ir
@@ -12,40 +10,27 @@ from google.protobuf.message import DecodeError
 from trtbuild.artifact.segments import Segment
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.structure import all_nodes, name_of
-from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.steps import Call, HostSizes
+from trtbuild.runtime.tensors import Tensors
 
 
 class HostStage:
     graphs = 0
 
-    def __init__(self, segment: Segment, data: bytes, memory: Memory, on_device: Collection[str]):
-        """Load a host segment. `on_device` has the tensors that the GPU's segments read."""
+    def __init__(self, segment: Segment, data: bytes, tensors: Tensors) -> None:
         model = _parse(data)
-        self._executor, self._memory, self._on_device = Executor(model), memory, on_device
+        self._executor, self._tensors = Executor(model), tensors
         self._shape_only = list(segment.carriers or {})
         self._lengths = HostSizes([list((segment.carriers or {}).values())])
-        self._inputs = {
-            name_of(v): v.dtype for v in model.graph.inputs if v.name not in self._shape_only
-        }
+        self._inputs = [name_of(v) for v in model.graph.inputs if v.name not in self._shape_only]
 
     def run(self, call: Call) -> None:
-        memory = self._memory
-        absent = {
-            name: memory.view(name, call.shapes[name], dtype.numpy())
-            for name, dtype in self._inputs.items()
-            if name not in call.contents and dtype
-        }
-        call.contents |= memory.fetch(absent) if absent else {}
+        self._tensors.fetch([*self._inputs, *self._lengths.contents_read], call)
         feed = {name: call.contents[name] for name in self._inputs}
         for name, length in zip(self._shape_only, *self._lengths.at(call), strict=True):
             feed[name] = np.zeros(length, np.int32)
         for name, result in self._executor.run(feed).items():
-            call.contents[name] = result
-            if isinstance(result, np.ndarray):  # It may also be a sequence or a map.
-                call.shapes[name] = result.shape
-            if name in self._on_device:
-                memory.put(name, result)
+            self._tensors.give(name, result, call)
 
     def close(self) -> None:
         """Do nothing, as garbage collection frees it all."""

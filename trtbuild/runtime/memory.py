@@ -79,6 +79,14 @@ class Memory:
         self.stream.copy(target, staging.pointer, size)
         self._uploading.add(name)
 
+    def kept(self, array: DeviceArray, old: object) -> DeviceArray:
+        """Return a copy in a buffer of its own: that of `old`, an earlier copy, if it fits."""
+        buffer = old.owner if isinstance(old, DeviceArray) else None
+        if not isinstance(buffer, Buffer) or buffer.size < array.nbytes:
+            buffer = Buffer(2 * array.nbytes if buffer else array.nbytes)
+        self.stream.copy(buffer.pointer, array.pointer, array.nbytes)
+        return DeviceArray(buffer.pointer, array.shape, array.dtype, self.stream.handle, buffer)
+
     def fetch(self, arrays: Mapping[str, DeviceArray]) -> Feed:
         """Return copies on the host, for one wait."""
         views = {}

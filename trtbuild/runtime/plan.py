@@ -186,14 +186,17 @@ class PlanBinding:
         if not self._plan.profiles:
             return
         profile = self._plan.profiles[call.profile]
-        shapes = {name: replace(bounds, values=None) for name, bounds in profile.items()}
-        if beyond := excesses(shapes, Point(call.shapes)):
-            raise OutOfRangeError(
+        values = {n: tuple(call.contents[n].ravel().tolist()) for n in self._plan.fed_on_host}
+        checked = {n: r if n in values else replace(r, values=None) for n, r in profile.items()}
+        if beyond := excesses(checked, Point(call.shapes, values)):
+            error = OutOfRangeError(
                 "a tensor inside the bundle is outside the range that it was built for",
                 *map(str, beyond),
                 hint="its size depends on the data, so add such samples with "
-                "`trtbuild collect --append`, and build again",
+                "`trtbuild collect --append` and build again, raise --headroom, or use --rebuild",
             )
+            error.factor = max(each.size / max(each.bound, 1) for each in beyond)
+            raise error
 
     def _shapes_follow(self) -> bool:
         try:

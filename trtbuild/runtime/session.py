@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, Self
 
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
+from trtbuild.runtime.feedback import Feedback
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.signature import TensorSpec
 
@@ -40,6 +41,17 @@ class Session(abc.ABC):
 
     @abc.abstractmethod
     def close(self) -> None: ...
+
+    def feedback(self, fed: Mapping[str, str]) -> Feedback:
+        """Start a sequence of calls in which each output in `fed` becomes the input named."""
+        return Feedback(self._step, self.inputs, self.outputs, fed)
+
+    def _step(
+        self, inputs: Mapping[str, object], fed: Mapping[str, str], state: dict[str, Any]
+    ) -> Feed:
+        results = self.run({**state, **inputs})
+        state.update({name: results.pop(output) for output, name in fed.items()})
+        return results
 
     def __call__(self, inputs: object = None, /, **named: object) -> Feed:
         return self.run(named if inputs is None else inputs)

@@ -2,37 +2,29 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from typing import Protocol
+import itertools
+from collections.abc import Callable, Iterator, Sequence
 
-from trtbuild.artifact.manifest import Manifest
-from trtbuild.artifact.segments import HostSegment, KernelSegment, PlanSegment
+from trtbuild.artifact.segments import (
+    ControlSegment,
+    HostSegment,
+    KernelSegment,
+    PlanSegment,
+    Segment,
+    nested,
+)
 from trtbuild.runtime.captured import GraphStage
-from trtbuild.runtime.memory import Memory
+from trtbuild.runtime.control import ControlStage
 from trtbuild.runtime.plan import Plan
-from trtbuild.runtime.steps import Call, Step
-
-
-class Stage(Protocol):
-    @property
-    def graphs(self) -> int: ...
-
-    def run(self, call: Call) -> None: ...
-
-    def close(self) -> None: ...
-
-
-def read_on_the_device(manifest: Manifest) -> set[str]:
-    everything = [spec.name for spec in manifest.inputs]
-    on_gpu = (segment for segment in manifest.segments if segment.kind != "host")
-    return {name for s in on_gpu for name in (everything if s.inputs is None else s.inputs)}
+from trtbuild.runtime.steps import Stage, Step
+from trtbuild.runtime.tensors import Tensors
 
 
 def load_stages(
-    manifest: Manifest,
-    files: Sequence[bytes],
+    segments: Sequence[Segment],
+    files: Iterator[bytes],
     load_plan: Callable[[PlanSegment, bytes], Plan],
-    memory: Memory,
+    tensors: Tensors,
     graphs: int,
 ) -> list[Stage]:
     stages: list[Stage] = []
@@ -40,22 +32,32 @@ def load_stages(
 
     def end_stage() -> None:
         if steps:
-            stages.append(GraphStage(steps.copy(), memory, graphs))
+            stages.append(GraphStage(steps.copy(), tensors, graphs))
             steps.clear()
 
-    for segment, data in zip(manifest.segments, files, strict=True):
+    def add(step: Step) -> None:
+        if any(name in before.outputs for before in steps for name in step.host_inputs):
+            end_stage()
+        steps.append(step)
+        if step.waits:
+            end_stage()
+
+    for segment, inner in nested(segments):
+        data = next(files)
         if isinstance(segment, HostSegment):
             from trtbuild.runtime.host import HostStage  # ONNX Runtime is slow to import.
 
             end_stage()
-            stages.append(HostStage(segment, data, memory, read_on_the_device(manifest)))
+            stages.append(HostStage(segment, data, tensors))
+        elif isinstance(segment, ControlSegment):
+            end_stage()
+            bodies = [load_stages(own, files, load_plan, tensors, graphs) for own in inner]
+            stages.append(ControlStage(segment, data, [*itertools.chain(*inner)], bodies, tensors))
         elif isinstance(segment, KernelSegment):
             from trtbuild.runtime.kernel import KernelStep
 
-            steps.append(KernelStep(segment, data))
+            add(KernelStep(segment, data))
         elif isinstance(segment, PlanSegment):
-            steps.append(load_plan(segment, data))
-        if steps and steps[-1].waits:
-            end_stage()
+            add(load_plan(segment, data))
     end_stage()
     return stages

@@ -73,3 +73,14 @@ class Step(Protocol):
         """Free what host memory it can, now that it has no bindings."""
 
     def close(self) -> None: ...
+
+
+class Stage(Protocol):
+    """Work that the host starts, and perhaps waits for."""
+
+    @property
+    def graphs(self) -> int: ...
+
+    def run(self, call: Call) -> None: ...
+
+    def close(self) -> None: ...

@@ -6,7 +6,7 @@ import functools
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 Shape = tuple[int, ...]
 Corner = Literal["min", "opt", "max"]
@@ -37,7 +37,8 @@ class Range:
         """Return the bounds of both ranges, which have one rank, with this one's opt."""
         values = self.values or other.values
         if self.values and other.values:
-            values = self.values.widened(other.values)
+            is_alike = len(self.values.min) == len(other.values.min)
+            values = self.values.widened(other.values) if is_alike else None
         low = tuple(min(pair) for pair in zip(self.min, other.min, strict=True))
         high = tuple(max(pair) for pair in zip(self.max, other.max, strict=True))
         return Range(low, self.opt, high, values)
@@ -46,6 +47,14 @@ class Range:
         """Return whether min, opt and max have one rank, as Paddle's do not always."""
         same = len(self.min) == len(self.opt) == len(self.max)
         return same and (self.values is None or self.values.is_regular())
+
+
+class Span(NamedTuple):
+    """The bounds of one size."""
+
+    min: int
+    opt: int
+    max: int
 
 
 Ranges = dict[str, Range]

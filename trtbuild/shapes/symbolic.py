@@ -133,6 +133,14 @@ def _terms(size: Size) -> Terms:
     return Terms({(size,): 1})
 
 
+def linear_terms(size: Size) -> tuple[dict[Expr, int], int] | None:
+    """Return the factor of each part, and the constant, unless parts are multiplied together."""
+    terms = _terms(size)
+    constant = terms.pop((), 0)
+    is_linear = all(len(atoms) == 1 for atoms in terms)
+    return ({atoms[0]: factor for atoms, factor in terms.items()}, constant) if is_linear else None
+
+
 def _sum(terms: Terms) -> Size:
     order = sorted(filter(terms.__getitem__, terms), key=lambda atoms: [*map(_serial, atoms)])
     if order in ([], [()]):
@@ -182,13 +190,18 @@ def operands(expr: Expr) -> list[Number]:
 
 
 def symbols(numbers: Iterable[Number]) -> set[Expr]:
+    return {expr for expr in parts(numbers) if expr.op in SYMBOLS}
+
+
+def parts(numbers: Iterable[Number]) -> set[Expr]:
+    """Return the expressions, and all those inside them."""
     seen: set[Expr] = set()
     pending = list(numbers)
     while pending:
         if isinstance(expr := pending.pop(), Expr) and expr not in seen:
             seen.add(expr)
             pending += operands(expr)
-    return {expr for expr in seen if expr.op in SYMBOLS}
+    return seen
 
 
 def substitute(number: Number, lookup: Callable[[Expr], Size]) -> Any:

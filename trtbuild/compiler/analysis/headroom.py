@@ -5,11 +5,11 @@ from __future__ import annotations
 import logging
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.runnable import FreeDim, Runnable, free_dims, nearest_size
+from trtbuild.compiler.analysis.relations import Relation, related
+from trtbuild.compiler.analysis.runnable import FreeDim, Runnable, free_dims, nearest_size, together
 from trtbuild.errors import InputError
 from trtbuild.shapes.ranges import CORNERS, Corner, Point, Ranges, between
 
@@ -18,22 +18,24 @@ _STEPS = [1 << n for n in range(9)]
 _ENDS: tuple[Corner, Corner] = ("max", "min")
 
 
-def _together(free: Sequence[FreeDim], points: Sequence[Point]) -> list[FreeDim]:
-    """Join the axes that have the same sizes, even if the exporter named them apart."""
-    groups: dict[tuple[object, ...], FreeDim] = {}
-    for dim in free:
-        key = (dim.is_value, *map(dim.get, points))
-        groups[key] = replace(dim, axes=(*groups[key].axes, *dim.axes)) if key in groups else dim
-    return list(groups.values())
-
-
 class Widener:
     """A normalised model's profile, which is widened as far as the model runs."""
 
-    def __init__(self, model: ir.Model, runnable: Runnable, profile: Ranges) -> None:
-        self._runnable = runnable
+    def __init__(
+        self,
+        model: ir.Model,
+        runnable: Runnable,
+        profile: Ranges,
+        relations: Sequence[Relation] = (),
+    ) -> None:
+        self._runnable, self._relations = runnable, relations
         self._points = {corner: Point.at(profile, corner) for corner in CORNERS}
-        self._free = free_dims(model.graph, self._points["opt"])
+        following = {axis for relation in relations for axis in relation.target.axes}
+        free = free_dims(model.graph, self._points["opt"])
+        self._free = [dim for dim in free if following.isdisjoint(dim.axes)]
+
+    def _set(self, dim: FreeDim, point: Point, size: int) -> Point:
+        return related(dim.set(point, size), self._relations)
 
     @property
     def profile(self) -> Ranges:
@@ -41,7 +43,7 @@ class Widener:
 
     def add_headroom(self, share: float, fixed: Sequence[FreeDim] = ()) -> None:
         free = [dim for dim in self._free if dim not in fixed]
-        for dim in _together(free, list(self._points.values())):
+        for dim in together(free, list(self._points.values())):
             low, high = (dim.get(self._points[corner]) for corner in ("min", "max"))
             if low < high:
                 self._reach(dim, "max", math.ceil(round(high * (1 + share), 6)))
@@ -55,23 +57,23 @@ class Widener:
                 "the model has no dynamic batch axis",
                 hint="leave --batch out, or export it with one",
             )
-        dim = _together(firsts, list(self._points.values()))[0]
+        dim = together(firsts, list(self._points.values()))[0]
         old = [dim.get(point) for point in self._points.values()]
         if old[0] < low or old[2] > high:
             log.warning("--batch leaves out some of the batch sizes from %d to %d", old[0], old[2])
         for corner, size in zip(CORNERS, (low, min(max(old[1], low), high), high), strict=True):
-            self._points[corner] = dim.set(self._points[corner], size)
+            self._points[corner] = self._set(dim, self._points[corner], size)
         return [first for first in firsts if first.axes[0] in dim.axes]
 
     def double_to(self, point: Point) -> None:
         """Double each max, and halve each min, that `point` is beyond."""
-        groups = _together(self._free, [*self._points.values(), point])
+        groups = together(self._free, [*self._points.values(), point])
         for corner in _ENDS:
             pick, wanted = (max if corner == "max" else min), dict[FreeDim, int]()
             for dim in groups:
                 size, bound = dim.get(point), dim.get(self._points[corner])
                 if pick(size, bound) != bound:
-                    self._points[corner] = dim.set(self._points[corner], size)
+                    self._points[corner] = self._set(dim, self._points[corner], size)
                     while pick(size, bound) != bound:
                         bound = max(2 * bound, 1) if corner == "max" else min(bound // 2, bound - 1)
                         bound = size if min(bound, size) < 1 else bound
@@ -84,7 +86,7 @@ class Widener:
         point = self._points["min"]
         for step in _STEPS:
             sizes = (dim.get(point) + step * n for n in (1, 2, 3))
-            if not any(self._runnable.fault(dim.set(point, size)) for size in sizes):
+            if not any(self._runnable.fault(self._set(dim, point, size)) for size in sizes):
                 return step
         return 1
 
@@ -100,7 +102,7 @@ class Widener:
             return (
                 "it would be empty"
                 if size < min(wanted, 1)
-                else self._runnable.fault(dim.set(point, size))
+                else self._runnable.fault(self._set(dim, point, size))
             )
 
         steps = -((start - wanted) // step)
@@ -122,4 +124,4 @@ class Widener:
                 corner,
                 start + steps * step,
             )
-        self._points[corner] = dim.set(point, start + steps * step)
+        self._points[corner] = self._set(dim, point, start + steps * step)

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import logging
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import onnx_ir as ir
 
@@ -52,6 +52,15 @@ def free_dims(graph: ir.Graph, point: Point) -> list[FreeDim]:
     for name, values in point.values.items():
         found += [FreeDim(((name, index),), is_value=True) for index in range(len(values))]
     return found
+
+
+def together(free: Sequence[FreeDim], points: Sequence[Point]) -> list[FreeDim]:
+    """Join the axes that have the same sizes, even if the exporter named them apart."""
+    groups: dict[tuple[object, ...], FreeDim] = {}
+    for dim in free:
+        key = (dim.is_value, *map(dim.get, points))
+        groups[key] = replace(dim, axes=(*groups[key].axes, *dim.axes)) if key in groups else dim
+    return list(groups.values())
 
 
 class Runnable:

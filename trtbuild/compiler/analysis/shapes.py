@@ -12,15 +12,21 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 import numpy as np
 import onnx_ir as ir
 
+from trtbuild.compiler.analysis.loop_rules import loop_dims
 from trtbuild.compiler.analysis.onnx_node import OnnxNode, ShapeError
 from trtbuild.compiler.analysis.shape_rules import Dims, Operands, Partial, data_limits, output_dims
-from trtbuild.compiler.analysis.value_rules import small_contents
-from trtbuild.model.dependence import analyse
+from trtbuild.compiler.analysis.value_rules import small_contents, value_limits
+from trtbuild.model.dependence import (
+    MAX_SHAPE_TENSOR,
+    analyse,
+    mode_inputs,
+    size_tensors,
+)
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, constant, name_of, op, subgraphs
 from trtbuild.shapes.feeds import Array
-from trtbuild.shapes.intervals import Bounds, maximum
-from trtbuild.shapes.ranges import Range, Shape
+from trtbuild.shapes.intervals import Bounds, maximum, minimum
+from trtbuild.shapes.ranges import Range, Shape, Span
 from trtbuild.shapes.symbolic import Expr, Size, substitute, symbols
 
 _CACHE = "trtbuild.shapes"
@@ -57,29 +63,33 @@ def shapes_of(model: ir.Model, within: Mapping[str, Range] | None = None) -> Sha
 class ShapeAnalysis:
     """What is known of each tensor's dims, and of the contents of the small ones."""
 
-    def __init__(self, model: ir.Model, within: Mapping[str, Range] | None = None) -> None:
+    def __init__(
+        self, model: ir.Model, within: Mapping[str, Range] | None = None, *, fetching: bool = False
+    ) -> None:
+        """Analyse it. With `fetching`, the host reads sizes and modes as a bundle runs."""
         self.dims: dict[ir.Value, Dims] = {}
         self.contents: dict[ir.Value, Array] = {}
         """Arrays of objects where they hold expressions."""
         self.origins: dict[Expr, ir.Value] = {}
         self.limits: dict[Expr, tuple[Size, Size | None]] = {}
         """What is proved of the symbols that depend on the data."""
-        self._opsets = model.opset_imports
+        self.fetched: set[ir.Value] = set()
+        """The tensors of sizes that are read from the device. Each element is a symbol."""
+        self._fetchable = {*size_tensors(model.graph)} if fetching else ()
+        self._opsets, self._inputs = model.opset_imports, {*model.graph.inputs}
         self._simplified = self.bounds(within).simplified if within else lambda number: number
-        shape_inputs = analyse(model.graph).shape_inputs
+        shape_inputs = [*analyse(model.graph).shape_inputs]
+        shape_inputs += mode_inputs(model.graph) if fetching else ()
         named: dict[object, Expr] = {}
         for value in model.graph.inputs:
             if value.shape is not None:
                 self.dims[value] = tuple(
-                    dim
-                    if isinstance(dim, int)
-                    else named.setdefault(dim, self._symbol(value, axis))
+                    dim if isinstance(dim, int) else named.setdefault(dim, self.symbol(value, axis))
                     for axis, dim in enumerate(value.shape)
                 )
-            if value.name in shape_inputs and (shape := self.static(value)) is not None:
-                elements = [self._symbol(value, n, "value") for n in range(math.prod(shape))]
-                self.contents[value] = np.array(elements, object).reshape(shape)
-        self._walk(model.graph)
+            if value.name in shape_inputs:
+                self.name_elements(value)
+        self.walk(model.graph)
 
     def declare_ranks(self) -> None:
         """Note on each tensor what is known here, which is more than ONNX's inference finds."""
@@ -104,32 +114,41 @@ class ShapeAnalysis:
 
     def inner_symbols(self, sizes: Iterable[Size]) -> set[Expr]:
         """Return the symbols that the model's inputs do not give."""
-        return {symbol for symbol in symbols(sizes) if self.origins[symbol].producer()}
+        return {symbol for symbol in symbols(sizes) if self.origins[symbol] not in self._inputs}
 
     def bounds(
         self,
         profile: Mapping[str, Range],
         observed: Callable[[ir.Value], Range | None] = lambda value: None,
+        chosen: Mapping[Expr, Span] | None = None,
     ) -> Bounds:
-        """Return bounds over a profile. `observed` gives those that cannot be proved."""
+        """Return bounds over a profile. `observed` gives those not `chosen` and not proved."""
 
         def known(symbol: Expr) -> tuple[Size, Size] | None:
+            if chosen and symbol in chosen:
+                return chosen[symbol].min, chosen[symbol].max
             value, index = self.origins[symbol], symbol.args[1]
             low, high = self.limits.get(symbol, (None, None))
             if high is not None:
                 return low or 0, high
-            seen = observed(value) if value.producer() else profile.get(name_of(value))
+            seen = profile.get(name_of(value)) if value in self._inputs else observed(value)
             seen = seen.values if seen and symbol.op == "value" else seen
             return (seen.min[index] if low is None else low, seen.max[index]) if seen else None
 
         return Bounds(known)
 
     def at(
-        self, sizes: Iterable[Size], given: Mapping[str, Range], otherwise: Callable[[Expr], int]
+        self,
+        sizes: Iterable[Size],
+        given: Mapping[str, Range],
+        otherwise: Callable[[Expr], int],
+        chosen: Mapping[Expr, Span] | None = None,
     ) -> Shape:
         """Return those sizes at the opt of `given`. `otherwise` settles a symbol that it lacks."""
 
         def typical(symbol: Expr) -> int:
+            if chosen and symbol in chosen:
+                return chosen[symbol].opt
             seen, index = given.get(name_of(self.origins[symbol])), symbol.args[1]
             seen = seen.values if seen and symbol.op == "value" else seen
             if seen and index < len(seen.opt):
@@ -139,12 +158,27 @@ class ShapeAnalysis:
 
         return tuple(substitute(size, typical) for size in sizes)
 
-    def _symbol(self, value: ir.Value, index: int, kind: str = "dim") -> Expr:
+    def symbol(self, value: ir.Value, index: int, kind: str = "dim") -> Expr:
         symbol = Expr(kind, name_of(value), index)
         self.origins[symbol] = value
         return symbol
 
-    def _walk(self, graph: ir.Graph) -> None:
+    def name_elements(self, value: ir.Value) -> list[Expr]:
+        shape = self.static(value)
+        if shape is None or not 0 < math.prod(shape) <= MAX_SHAPE_TENSOR:
+            return []
+        elements = [self.symbol(value, n, "value") for n in range(math.prod(shape))]
+        self.contents[value] = np.array(elements, object).reshape(shape)
+        return elements
+
+    def _fetch(self, value: ir.Value) -> None:
+        low, high = value_limits(value, self.dims, self.contents)
+        for symbol in self.name_elements(value):
+            self.fetched.add(value)
+            if low is not None:
+                self.limits[symbol] = low, high
+
+    def walk(self, graph: ir.Graph) -> None:
         for value in graph.initializers.values():
             assert value.const_value is not None
             self.dims[value] = tuple(value.const_value.shape.numpy())
@@ -152,11 +186,17 @@ class ShapeAnalysis:
                 self.contents[value] = np.asarray(constant(value))
         for node in graph:
             x = self.operands(node)
-            found = self._branches(node) if op(node) == "If" else self._infer(x) if x else None
+            found: Sequence[Partial | None] | None
+            if op(node) in ("If", "Loop"):
+                found = self._branches(node) if op(node) == "If" else loop_dims(self, node)
+            else:
+                found = self._infer(x) if x else None
             for value, dims in zip(node.outputs, found or [None] * len(node.outputs), strict=True):
                 self._settle(value, dims, x)
             if x and not subgraphs(node):
                 self._evaluate(x)
+            for value in (value for value in node.outputs if value in self._fetchable):
+                self._fetch(value)
 
     def _settle(self, value: ir.Value, dims: Partial | None, x: Operands | None) -> None:
         if dims is None:
@@ -165,12 +205,12 @@ class ShapeAnalysis:
             is_trusted = not (x and x.node.domain)  # Declared sizes are often the traced ones.
             dims = [dim if isinstance(dim, int) and is_trusted else None for dim in value.shape]
         self.dims[value] = tuple(
-            self._symbol(value, axis) if dim is None else self._simplified(dim)
+            self.symbol(value, axis) if dim is None else self._simplified(dim)
             for axis, dim in enumerate(dims)
         )
         for axis in (axis for axis, dim in enumerate(dims) if dim is None):
             if x and (limits := data_limits(x, axis)):
-                self.limits[self._symbol(value, axis)] = limits
+                self.limits[self.symbol(value, axis)] = limits
 
     def _infer(self, x: Operands) -> Sequence[Partial | None] | None:
         if operator := operator_of(x.node):
@@ -181,7 +221,7 @@ class ShapeAnalysis:
             dims = [shape for index, shape in enumerate(x.dims) if index not in indices]
             shapes = [tuple(shape) for shape in operator.output_shapes(dims, values)]
             for output in operator.counted:
-                symbol = self._symbol(x.node.outputs[output], 0)
+                symbol = self.symbol(x.node.outputs[output], 0)
                 self.limits[symbol] = 0, shapes[output][0]
                 shapes[output] = (symbol, *shapes[output][1:])
             return shapes
@@ -205,7 +245,7 @@ class ShapeAnalysis:
 
     def _branches(self, node: ir.Node) -> list[Partial | None]:
         for branch in subgraphs(node):
-            self._walk(branch)
+            self.walk(branch)
         found: list[Partial | None] = []
         ends = zip(*(branch.outputs for branch in subgraphs(node)), strict=True)
         for value, (a, b) in zip(node.outputs, ends, strict=True):
@@ -216,7 +256,7 @@ class ShapeAnalysis:
             found.append([m if m == n else None for m, n in pairs])
             for axis, (m, n) in enumerate(pairs):
                 if m != n:
-                    self.limits[self._symbol(value, axis)] = 0, maximum(m, n)
+                    self.limits[self.symbol(value, axis)] = minimum(m, n), maximum(m, n)
         return found
 
     def _evaluate(self, x: Operands) -> None:

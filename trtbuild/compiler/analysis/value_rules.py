@@ -5,14 +5,14 @@ from __future__ import annotations
 import functools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.shape_rules import RESHAPES, Operands, as_slice, slices
-from trtbuild.model.dependence import MAX_SHAPE_TENSOR
+from trtbuild.compiler.analysis.shape_rules import RESHAPES, Dims, Operands, as_slice, slices
+from trtbuild.model.dependence import MAX_SHAPE_TENSOR, SIZE_TYPES
 from trtbuild.model.structure import input_at, op
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import equal, less, maximum, minimum, where
@@ -134,3 +134,41 @@ def small_contents(
         return array.astype(value.dtype.numpy()) if is_constant else array
     except OverflowError:  # Then the reference wraps it round.
         return None
+
+
+def value_limits(
+    value: ir.Value | None, dims: Mapping[ir.Value, Dims], contents: Mapping[ir.Value, Array]
+) -> tuple[Size | None, Size | None]:
+    """Return what is proved of the least and the greatest element of an integer tensor."""
+    if value is None or (node := value.producer()) is None or value in contents:
+        array = contents.get(value) if value else None
+        is_whole = value is not None and value.dtype in SIZE_TYPES
+        return (
+            (array.item(),) * 2
+            if is_whole and array is not None and array.size == 1
+            else (None, None)
+        )
+    kind, source = op(node), input_at(node, 0)
+    if kind in ("Min", "Max"):
+        lows, highs = zip(*(value_limits(v, dims, contents) for v in node.inputs), strict=True)
+        pick = minimum if kind == "Min" else maximum
+
+        def over(ends: Sequence[Size | None], needs_all: bool) -> Size | None:
+            known = [end for end in ends if end is not None]
+            return (
+                None if not known or (needs_all and None in ends) else functools.reduce(pick, known)
+            )
+
+        return over(lows, kind == "Min"), over(highs, kind == "Max")
+    if kind == "Cast" and source and source.dtype == ir.DataType.BOOL:
+        return 0, 1
+    if kind in RESHAPES or kind in ("ReduceMin", "ReduceMax", "Gather", "Slice"):
+        return value_limits(source, dims, contents)
+    if (
+        kind == "ReduceSum"
+        and source
+        and source in dims
+        and value_limits(source, dims, contents) == (0, 1)
+    ):
+        return 0, product(dims[source])
+    return None, None

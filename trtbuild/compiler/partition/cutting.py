@@ -27,7 +27,7 @@ class Piece:
     inputs: list[ir.Value]
     outputs: list[ir.Value]
     model: ir.Model | None = None
-    """None for a kernel."""
+    """None for a kernel, an If or a Loop."""
     shape_only: dict[str, Size] = field(default_factory=dict)
     """Further inputs, never read: vectors whose lengths are dims that the host works out."""
 
@@ -45,12 +45,27 @@ def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Pie
         own = set(stage.nodes)
         inputs = [v for v in values if v.producer() not in own and not v.is_initializer()]
         outputs = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > index]
-        piece = Piece(stage.kind, stage.nodes, inputs, made if stage.kind == "kernel" else outputs)
-        if stage.kind != "kernel":
+        is_graph = stage.kind in ("tensorrt", "host")
+        piece = Piece(stage.kind, stage.nodes, inputs, outputs if is_graph else made)
+        if is_graph:
             nodes = sorted(partition.with_floating(stage.nodes), key=places.__getitem__)
             _extract(model, sizes, nodes, piece, editor)
         pieces.append(piece)
     return pieces
+
+
+def plan_of(
+    model: ir.Model, sizes: ShapeAnalysis, partition: Partition, nodes: Sequence[ir.Node]
+) -> Piece:
+    """Return the plan that would hold only some of the nodes."""
+    own = set(nodes)
+    needs = dict.fromkeys(value for node in nodes for value in partition.needs(node))
+    inputs = [v for v in needs if v.producer() not in own and not v.is_initializer()]
+    made = [value for node in nodes for value in node.outputs]
+    outputs = [v for v in made if v.is_graph_output() or not own.issuperset(v.consumers())]
+    piece, held = Piece("tensorrt", [*nodes], inputs, outputs), partition.with_floating(nodes)
+    _extract(model, sizes, [n for n in model.graph if n in held], piece, Editor(model.graph))
+    return piece
 
 
 def _extract(
@@ -68,14 +83,14 @@ def _extract(
         original = originals[value.name]
         dims = sizes.dims.get(original)
         if original in given or dims is None:
-            value.shape = None if dims is None else _declared(dims)
+            value.shape = None if dims is None else declared(dims)
             continue
         for user in value.consumers():  # It reads only the shape.
             emit = Emitter(editor, user)
             for dim in dims:
                 if isinstance(dim, Expr) and dim not in shape_only:
                     name = names.name(f"{name_of(value)}/dim")
-                    shape_only[dim] = ir.val(name, ir.DataType.INT32, _declared([dim]))
+                    shape_only[dim] = ir.val(name, ir.DataType.INT32, declared([dim]))
                     model.graph.inputs.append(shape_only[dim])
             editor.replace(user.outputs[0], _shape_from(emit, user, dims, shape_only))
         measured.add(value)
@@ -87,7 +102,7 @@ def _extract(
     piece.shape_only = {name_of(value): dim for dim, value in shape_only.items()}
 
 
-def _declared(dims: Sequence[Size]) -> ir.Shape:
+def declared(dims: Sequence[Size]) -> ir.Shape:
     """Return a shape in which equal expressions have one name, as TensorRT needs."""
     return ir.Shape(dim if isinstance(dim, int) else f"d{dim.serial}" for dim in dims)
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -14,7 +14,7 @@ from trtbuild.compiler.partition.scheduling import Suits, schedule
 from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import HEAVY, op, reads, subgraphs
-from trtbuild.shapes.symbolic import Expr, exact_quotient, product
+from trtbuild.shapes.symbolic import Expr, exact_quotient, product, symbols
 
 
 @dataclass(frozen=True)
@@ -27,18 +27,29 @@ class Partition:
     """The stages of a graph. Each has its own copy of the `floating` shape and constant nodes."""
 
     def __init__(
-        self, model: ir.Model, sizes: ShapeAnalysis, faults: Mapping[ir.Node | None, str]
+        self,
+        model: ir.Model,
+        sizes: ShapeAnalysis,
+        faults: Mapping[ir.Node | None, str],
+        opened: Mapping[ir.Node, Sequence[ir.Value]] | None = None,
+        *,
+        may_be_whole: bool = True,
     ) -> None:
-        self._graph, self._sizes = model.graph, sizes
+        """Place the nodes. `opened` has what the bodies of each steered If or Loop read."""
+        self._graph, self._sizes, self._opened = model.graph, sizes, opened or {}
         self.floating: set[ir.Node] = set()
         self.reasons: dict[ir.Node, str] = {}
         """Why each node on the host is there."""
         self._kinds: dict[ir.Node, Kind] = {}
-        if not faults and not any(map(is_ours, model.graph)):
+        is_cut = faults or opened or sizes.fetched or any(map(is_ours, model.graph))
+        self.is_whole = may_be_whole and not is_cut
+        if self.is_whole:
             self.stages = [Stage("tensorrt", list(model.graph))]
             return
         for node in model.graph:
-            if node not in faults and self._floats(node):
+            if node in self._opened:
+                self._kinds[node] = "branch" if op(node) == "If" else "loop"
+            elif node not in faults and self._floats(node):
                 self.floating.add(node)
                 if any(map(self._is_needed_on_the_device, node.outputs)):
                     self._kinds[node] = "tensorrt"
@@ -49,8 +60,9 @@ class Partition:
         self.stages = self._schedule()
 
     def _is_known_on_the_host(self, value: ir.Value) -> bool:
-        is_shape_input = value.is_graph_input() and value in self._sizes.contents
-        return value.is_initializer() or is_shape_input or value.producer() in self.floating
+        is_given = value.is_graph_input() and value in self._sizes.contents
+        is_read = is_given or value in self._sizes.fetched
+        return value.is_initializer() or is_read or value.producer() in self.floating
 
     def _floats(self, node: ir.Node) -> bool:
         if subgraphs(node) or op(node) in RANDOM or node.domain:
@@ -61,7 +73,21 @@ class Partition:
 
     def _is_needed_on_the_device(self, value: ir.Value) -> bool:
         kernels = [(user, operator_of(user)) for user in value.consumers() if is_ours(user)]
-        return value.is_graph_output() or any(o and value in data_inputs(n, o) for n, o in kernels)
+        return (
+            value.is_graph_output()
+            or any(o and value in data_inputs(n, o) for n, o in kernels)
+            or any(value in self._steered_by(node) for node in self._opened)
+        )
+
+    def _steered_by(self, node: ir.Node) -> list[ir.Value]:
+        """Return the tensors that an opened node needs: not those that the host can work out."""
+        steering, states = node.inputs[:2], node.inputs[2:]
+        given = [v for v in steering if v and v not in self._sizes.contents]
+        numbers = [
+            n for v in steering if v and v not in given for n in self._sizes.contents[v].flat
+        ]
+        origins = [self._sizes.origins[symbol] for symbol in symbols(numbers)]
+        return [*given, *origins, *filter(None, states), *self._opened[node]]
 
     def _host_reason(self, node: ir.Node) -> str | None:
         if is_ours(node):
@@ -74,12 +100,15 @@ class Partition:
                 return f"TensorRT has no {value.dtype.numpy().name}"
             if not isinstance(value.type, ir.TensorType | None):
                 return f"{value.name} is not a tensor"
-            if value.producer() in self.reasons and not (value.dtype and value in self._sizes.dims):
+            is_apart = value.producer() in self.reasons or value.producer() in self._opened
+            if is_apart and not (value.dtype and value in self._sizes.dims):
                 return f"the rank or type of {value.name} is not fixed"
         return None
 
     def needs(self, node: ir.Node) -> list[ir.Value]:
         """Return the tensors that a placed node reads, itself or through floating nodes."""
+        if node in self._opened:
+            return self._steered_by(node)
         if self._kinds.get(node) == "kernel" and (operator := operator_of(node)):
             numbers = [
                 n for value in shape_operands(node) for n in self._sizes.contents[value].flat
@@ -125,10 +154,18 @@ class Partition:
         }
 
     def _schedule(self) -> list[Stage]:
-        """Return the stages. Kernels go first, each as a stage of its own."""
+        """Return the stages. Kernels, Ifs and Loops go first, each as a stage of its own."""
         nodes = list(self._kinds)
         numbers: dict[ir.Node | None, int] = {node: n for n, node in enumerate(nodes)}
-        before = [[numbers[v.producer()] for v in self.needs(n) if v.producer()] for n in nodes]
+        # Fetching a size is a step of its own, which parts its maker from its users.
+        fetched = [v for node in nodes for v in node.outputs if v in self._sizes.fetched]
+        fetches = {value: len(nodes) + n for n, value in enumerate(fetched)}
+        before = [
+            [fetches.get(v) or numbers[v.producer()] for v in self.needs(node) if v.producer()]
+            for node in nodes
+        ]
+        before += [[numbers[value.producer()]] for value in fetched]
+        kinds = [*self._kinds.values(), *[None] * len(fetched)]
         lengths = [*map(self._may_vanish, nodes)]
         fragile = {n for n, node in enumerate(nodes) if op(node) in HEAVY and lengths[n]}
 
@@ -140,15 +177,18 @@ class Partition:
             """
 
             def suits(number: int) -> bool:
-                is_safe = length in lengths[number] if length else number not in fragile
-                return self._kinds[nodes[number]] == kind and (is_safe or kind != "tensorrt")
+                if kinds[number] != kind or kind != "tensorrt":
+                    return kinds[number] == kind
+                return length in lengths[number] if length else number not in fragile
 
             return kind, suits
 
         vanishing = sorted({length for n in fragile for length in lengths[n]}, key=repr)
         choices = [choice("tensorrt"), choice("host"), *(choice("tensorrt", n) for n in vanishing)]
+        alone: tuple[Kind, Suits] = "kernel", lambda n: kinds[n] not in ("tensorrt", "host")
         return [
             Stage(kind, [nodes[number] for number in part])
-            for kind, taken in schedule(before, choice("kernel"), choices)
-            for part in ([[number] for number in taken] if kind == "kernel" else [taken])
+            for label, taken in schedule(before, alone, choices)
+            for part in ([[number] for number in taken] if label == "kernel" else [taken])
+            if (kind := kinds[part[0]])
         ]

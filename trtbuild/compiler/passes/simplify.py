@@ -16,7 +16,7 @@ from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.inference import infer_types
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import op, subgraphs
+from trtbuild.model.structure import all_nodes, op, subgraphs
 from trtbuild.shapes.ranges import Range
 
 _SIMPLIFIED = "trtbuild.simplified"
@@ -47,7 +47,7 @@ simplify_selection = replace(simplify, when=_may_select, opset=12)  # Min and Ma
 
 def _settle_branches(editor: Editor, sizes: ShapeAnalysis, profile: Mapping[str, Range]) -> bool:
     bounds, changed = sizes.bounds(profile), False
-    for node in list(editor.graph):
+    for node in reversed(list(all_nodes(editor.graph))):  # The inner ones first.
         if op(node) == "If" and (condition := sizes.contents.get(node.inputs[0])) is not None:  # type: ignore[arg-type]
             low, high = bounds(condition.item())
             if low == high:
