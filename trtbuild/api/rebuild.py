@@ -11,6 +11,7 @@ from pathlib import Path
 
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.shaping import declare_inputs
+from trtbuild.api.spelling import spelt_out
 from trtbuild.api.staging import StagedEngine, staging_folder
 from trtbuild.api.verify import verify
 from trtbuild.artifact import fingerprint
@@ -172,13 +173,13 @@ def _grown(model: Model, old: Manifest, point: Point, ceiling: float) -> tuple[i
     """Return which profile to widen, the ranges that it stands for, and what those become."""
     declare_inputs(model, old.inputs)
     normalise(model.ir)
-    runnable, number, whole = Runnable(model.ir), -1, envelope(old.profiles[::-1])
+    runnable, number, whole = Runnable(spelt_out(model.ir)), -1, envelope(old.profiles[::-1])
     if old.profiles[1:] and runnable.fault(Point.at(whole, "max")):  # Then they must stay apart.
         whole = min(old.profiles, key=lambda profile: len(excesses(profile, point)))
         number = old.profiles.index(whole)
     points = [*corner_points([whole]), point]
     is_related = may_be_related(model.ir.graph, whole, points)
-    relations = learn_relations(model.ir, runnable.dry_run, points) if is_related else []
+    relations = learn_relations(runnable.model, runnable.dry_run, points) if is_related else []
     just = {name: bounds.widened(point.range_of(name)) for name, bounds in whole.items()}
     just = obeying(just, relations)
     if Point.at(just, "max").volume > ceiling:

@@ -138,7 +138,7 @@ def _fitted(
     corners = [Point.at(profile, corner) for corner in CORNERS]
     if not collection or not may_be_related(model.graph, profile, [*points, *corners]):
         return [(profile, [])]
-    relations = learn_relations(model, runnable().dry_run, points)
+    relations = learn_relations(model := runnable().model, runnable().dry_run, points)
     for own in (relations, []):  # A range file may be wider than its samples, so it comes first.
         whole = obeying(profile, own)
         if not any(runnable().fault(Point.at(whole, corner)) for corner in CORNERS):

@@ -63,7 +63,7 @@ class _Layout:
 
 
 class _RetryError(Exception):
-    """Some nodes must leave TensorRT, each for its reason, and the graph be cut again."""
+    """The graph must be cut again. Its argument has any further nodes for the host, and why."""
 
 
 class Bundler:
@@ -73,7 +73,7 @@ class Bundler:
         """Prepare to build. `on_host` has the tensors whose makers the user puts on the host."""
         self._builder, self._evidence, self._progress = builder, evidence, progress
         self._on_host, self._numbers, self._failures = on_host, itertools.count(), 0
-        self._depth = 0
+        self._depth, self._cut_before = 0, set[ir.Node]()
         self._plans: dict[object, tuple[Path, dict[str, str]]] = {}
 
     def build(self, model: ir.Model, profiles: Sequence[Ranges]) -> Built:
@@ -106,7 +106,9 @@ class Bundler:
         bodies: Mapping[ir.Node, Sequence[OpenBody]],
     ) -> Built:
         read = {node: [v for body in own for v in body.captured] for node, own in bodies.items()}
-        partition = Partition(model, sizes, faults, read)
+        partition = Partition(
+            model, sizes, faults, read, self._cut_before.intersection(model.graph)
+        )
         pieces = cut(model, sizes, partition)
         needed = [size for own in bodies.values() for body in own for size in body.sizes_read()]
         learner = Learner(sizes, pieces, self._evidence, needed)
@@ -197,9 +199,13 @@ class Bundler:
             self._failures += 1
             if self._failures > _MOST_FAILURES or not (culprit := reducer.reduce(nodes, error)):
                 raise
-            log.warning("%s", MachineError(error.message, *error.details, *culprit.report))
+            *others, last = culprit.nodes
+            is_cut = bool(others) and last not in self._cut_before
+            remedy = f"{describe(last)} goes {'in a later plan' if is_cut else 'to the host'}"
+            log.warning("%s", MachineError(error.message, *error.details, *culprit.report, remedy))
+            self._cut_before.add(last)
             why = f"{error.message} with it: {' '.join(error.details)[:200]}"
-            raise _RetryError(dict.fromkeys(culprit.nodes, why)) from error
+            raise _RetryError({} if is_cut else {last: why}) from error
         return self._plans[key]
 
     def _check_runs_on_the_host(self, piece: Piece, reasons: Mapping[ir.Node, str]) -> None:

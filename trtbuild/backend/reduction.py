@@ -22,8 +22,8 @@ from trtbuild.model.save import save_model, skeleton
 from trtbuild.model.structure import describe
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
 
-FEW = 12
-"""More nodes than this are no answer."""
+_LISTED, _THINNED = 8, 64
+"""The most nodes that are named, and the longest run from which further ones are left out."""
 _LEAST_SECONDS, _MOST_SECONDS, _BUILDS = 120, 1800, 30
 """The search may take as long as that many builds of the whole, within those bounds."""
 _SOUND = '<ir_version: 8, opset_import: ["": 17]> g (float[4] x) => (float[4] y) { y = Relu(x) }'
@@ -45,7 +45,7 @@ class Reducer:
     ranges: Sequence[CutRanges]
 
     def reduce(self, nodes: Sequence[ir.Node], error: BuilderError) -> Culprit | None:
-        """Return a few of the nodes on which it fails alike, if the search finds them in time."""
+        """Return the fewest of the nodes on which it fails alike, as far as there is time."""
         seconds = min(max(_BUILDS * error.seconds, _LEAST_SECONDS), _MOST_SECONDS)
         deadline = time.monotonic() + seconds
 
@@ -58,16 +58,25 @@ class Reducer:
             except BuilderError:
                 return None  # The fault is in the machine or the options.
             end = bisect.bisect_left(range(len(nodes)), True, key=lambda n: fails(nodes[:n]))
+            if self._failure(nodes[end - 1 : end]) == error.message:
+                return self._culprit(nodes[end - 1 : end])
             start = bisect.bisect_left(range(1, end), True, key=lambda n: not fails(nodes[n:end]))
             found, size = [*nodes[start:end]], (end - start) // 2
+            size = size if len(found) <= _THINNED else 0
             while size:  # Leave out ever smaller runs of those in between.
                 for first in reversed(range(0, len(found), size)):
                     rest = found[:first] + found[first + size :]
                     found = rest if fails(rest) else found
                 size //= 2
-            if len(found) > FEW or self._failure(found) != error.message:
-                return None
-        return Culprit(found, [f"it fails on {', '.join(map(describe, found))}", self._save(found)])
+        return self._culprit(found) if found else None
+
+    def _culprit(self, nodes: Sequence[ir.Node]) -> Culprit:
+        which = ", ".join(map(describe, nodes))
+        if len(nodes) > _LISTED:
+            which = (
+                f"{len(nodes)} nodes together, from {describe(nodes[0])} to {describe(nodes[-1])}"
+            )
+        return Culprit([*nodes], [f"it fails on {which}", self._save(nodes)])
 
     def _failure(self, nodes: Sequence[ir.Node]) -> str | None:
         piece = plan_of(self.model, self.sizes, self.partition, nodes)

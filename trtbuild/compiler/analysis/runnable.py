@@ -67,7 +67,7 @@ class Runnable:
     """A test of whether a model runs at a point: a dry run, or if need be a real one."""
 
     def __init__(self, model: ir.Model) -> None:
-        self._model = model
+        self.model = model
         self.dry_run = DryRun(model)
         self._on_data = analyse(model.graph).on_data
         self.fault = functools.cache(self._fault)
@@ -75,7 +75,7 @@ class Runnable:
     @functools.cached_property
     def _executor(self) -> Executor | None:
         try:
-            return Executor(self._model)
+            return Executor(self.model)
         except UnrunnableError as error:
             log.warning("the profile is only partly checked: %s: %s", error.message, *error.details)
             return None
@@ -85,7 +85,7 @@ class Runnable:
         if trace.fault or trace.complete or self._executor is None:
             return trace.fault
         try:
-            self._executor.run(synthesise(signature(self._model.graph.inputs), point))
+            self._executor.run(synthesise(signature(self.model.graph.inputs), point))
         except RunError as error:
             if not self._on_data:
                 return error.details[0]
@@ -107,7 +107,7 @@ class Runnable:
 
     def _advice(self, points: Mapping[Corner, Point], corner: Corner) -> str:
         bad = points[corner]
-        free = free_dims(self._model.graph, bad)
+        free = free_dims(self.model.graph, bad)
         order: tuple[Corner, ...] = ("opt", "min", "max")
         good = next((points[other] for other in order if not self.fault(points[other])), None)
         if good is None:

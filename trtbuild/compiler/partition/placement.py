@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -32,16 +32,18 @@ class Partition:
         sizes: ShapeAnalysis,
         faults: Mapping[ir.Node | None, str],
         opened: Mapping[ir.Node, Sequence[ir.Value]] | None = None,
+        cut_before: Collection[ir.Node] = (),
         *,
         may_be_whole: bool = True,
     ) -> None:
         """Place the nodes. `opened` has what the bodies of each steered If or Loop read."""
         self._graph, self._sizes, self._opened = model.graph, sizes, opened or {}
+        self._cut_before = cut_before
         self.floating: set[ir.Node] = set()
         self.reasons: dict[ir.Node, str] = {}
         """Why each node on the host is there."""
         self._kinds: dict[ir.Node, Kind] = {}
-        is_cut = faults or opened or sizes.fetched or any(map(is_ours, model.graph))
+        is_cut = faults or opened or cut_before or sizes.fetched or any(map(is_ours, model.graph))
         self.is_whole = may_be_whole and not is_cut
         if self.is_whole:
             self.stages = [Stage("tensorrt", list(model.graph))]
@@ -157,7 +159,7 @@ class Partition:
         """Return the stages. Kernels, Ifs and Loops go first, each as a stage of its own."""
         nodes = list(self._kinds)
         numbers: dict[ir.Node | None, int] = {node: n for n, node in enumerate(nodes)}
-        # Fetching a size is a step of its own, which parts its maker from its users.
+        # A fetch or a cut is a step of no kind, which parts the nodes on either side of it.
         fetched = [v for node in nodes for v in node.outputs if v in self._sizes.fetched]
         fetches = {value: len(nodes) + n for n, value in enumerate(fetched)}
         before = [
@@ -165,7 +167,10 @@ class Partition:
             for node in nodes
         ]
         before += [[numbers[value.producer()]] for value in fetched]
-        kinds = [*self._kinds.values(), *[None] * len(fetched)]
+        for number in (numbers[node] for node in self._cut_before if node in numbers):
+            before.append(before[number] or [*range(number)][-1:])
+            before[number] = [len(before) - 1]
+        kinds = [*self._kinds.values(), *[None] * (len(before) - len(nodes))]
         lengths = [*map(self._may_vanish, nodes)]
         fragile = {n for n, node in enumerate(nodes) if op(node) in HEAVY and lengths[n]}
 

@@ -1,0 +1,63 @@
+"""Causal language models with a KV cache, laid out as Optimum exports them, and greedy decoding."""
+
+from pathlib import Path
+
+from benchmarks import zoo
+
+PARTS = ("key", "value")
+
+
+def export(model, path: Path) -> None:
+    import torch
+    from transformers import DynamicCache
+
+    config, names = model.config, list(cache_names(model.config.num_hidden_layers).items())
+
+    class WithCache(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.model = model
+
+        def forward(self, ids, mask, positions, *past):
+            cache = DynamicCache()
+            for layer in range(len(past) // 2):
+                cache.update(past[2 * layer], past[2 * layer + 1], layer)
+            result = self.model(
+                input_ids=ids, attention_mask=mask, position_ids=positions, past_key_values=cache
+            )
+            return result.logits, *(x for own in cache.layers for x in (own.keys, own.values))
+
+    heads = getattr(config, "num_key_value_heads", None) or config.num_attention_heads
+    size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+    ids = torch.ones(2, 3, dtype=torch.int64)
+    example = ids, torch.ones(2, 8, dtype=torch.int64), ids.cumsum(1) + 4
+    axes = dict.fromkeys(("input_ids", "position_ids", "logits"), {0: "batch", 1: "new"})
+    axes["attention_mask"] = {0: "batch", 1: "total"}
+    for present, past in names:
+        axes |= {past: {0: "batch", 2: "past"}, present: {0: "batch", 2: "total"}}
+    zoo.export(
+        WithCache(),
+        (*example, *(torch.zeros(2, heads, 5, size) for _ in names)),
+        path,
+        input_names=["input_ids", "attention_mask", "position_ids", *(past for _, past in names)],
+        output_names=["logits", *(present for present, _ in names)],
+        dynamic_axes=axes,
+    )
+
+
+def cache_names(layers: int) -> dict[str, str]:
+    """The input that each output of the cache is fed to."""
+    return {
+        f"present.{n}.{part}": f"past_key_values.{n}.{part}"
+        for n in range(layers)
+        for part in PARTS
+    }
+
+
+def distilgpt2() -> Path:
+    def make(path: Path) -> None:
+        from transformers import AutoModelForCausalLM
+
+        export(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), path)
+
+    return zoo.cached("distilgpt2-with-past.onnx", make)
