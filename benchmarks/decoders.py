@@ -31,7 +31,7 @@ def export(model, path: Path) -> None:
     size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     ids = torch.ones(2, 3, dtype=torch.int64)
     example = ids, torch.ones(2, 8, dtype=torch.int64), ids.cumsum(1) + 4
-    axes = dict.fromkeys(("input_ids", "position_ids", "logits"), {0: "batch", 1: "new"})
+    axes = {name: {0: "batch", 1: "new"} for name in ("input_ids", "position_ids", "logits")}
     axes["attention_mask"] = {0: "batch", 1: "total"}
     for present, past in names:
         axes |= {past: {0: "batch", 2: "past"}, present: {0: "batch", 2: "total"}}

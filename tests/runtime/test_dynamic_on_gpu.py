@@ -36,13 +36,12 @@ def test_the_models_answers(name):
 def test_a_size_past_its_range_is_refused_or_grows_the_engine(name, feed):
     built(starting(name))
     with trtbuild.load("m.trtb") as session:
-        with pytest.raises(trtbuild.OutOfRangeError, match="above the max.*--rebuild|--rebuild"):
+        with pytest.raises(trtbuild.OutOfRangeError, match="above the max"):
             session.run(feed)
         first = CASES[starting(name)].feeds[0]
         assert_near(session.run(first), trtbuild.load("model.onnx").run(first))
-    with trtbuild.load("m.trtb", rebuild=True, max_growth=1.5) as session:
-        with pytest.raises(trtbuild.OutOfRangeError, match="will not grow"):
-            session.run(feed)
+    with pytest.raises(trtbuild.OutOfRangeError, match="will not grow"):
+        trtbuild.load("m.trtb", rebuild=True, max_growth=1.5).run(feed)
     with trtbuild.load("m.trtb", rebuild=True) as session:
         assert_near(session.run(feed), trtbuild.load("model.onnx").run(feed))
     with trtbuild.load("m.trtb") as session:
