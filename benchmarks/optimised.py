@@ -157,9 +157,10 @@ def check(folder: Path, precision: str) -> Iterator[dict[str, object]]:
         build(folder, precision)
     peer = onnxruntime.InferenceSession(folder / "model.onnx", providers=["CPUExecutionProvider"])
     with trtbuild.load(engine, specialization="eager") as session:
-        for feed in unseen(folder):
-            got, want = next(iter(session.run(feed).values())), peer.run(None, feed)[0]
-            difference = compare(got, want, np.inf)
+        feeds = unseen(folder)
+        results = [next(iter(session.run(feed).values())) for feed in feeds]
+        for feed, result in zip(feeds, results, strict=True):
+            difference = compare(result, peer.run(None, feed)[0], np.inf)
             yield {
                 "shape": next(iter(feed.values())).shape,
                 "error": float(f"{difference.error:.2g}"),

@@ -86,6 +86,8 @@ class Probe:
     def _watch(self, value: ir.Value) -> list[ir.Node]:
         if not value.name or not isinstance(value.type, ir.TensorType | None):
             return []
+        if value.dtype in (ir.DataType.INT4, ir.DataType.UINT4, ir.DataType.FLOAT4E2M1):
+            return []  # ONNX Runtime has no Shape for these.
         make = self._editor.node
         helpers, reports = [], [make("Shape", [value], "shape")]
         self._shapes[value.name] = name_of(reports[0].outputs[0])

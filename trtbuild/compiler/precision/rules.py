@@ -13,7 +13,7 @@ from trtbuild.compiler.precision.marks import is_hiding
 from trtbuild.compiler.precision.structure import MOVES, downcasting_users, follow, is_float
 from trtbuild.errors import InputError
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import HEAVY, collected_as, constant, name_of, op, subgraphs
+from trtbuild.model.structure import HEAVY, collected_as, constant, input_at, name_of, op, subgraphs
 from trtbuild.plugins.spec import Operator
 from trtbuild.shapes.statistics import LARGEST, fits_fp16
 
@@ -127,6 +127,9 @@ def _magnitude(array: np.ndarray[tuple[int, ...], np.dtype[np.float32]]) -> floa
 
 
 def _carries_on(node: ir.Node) -> bool:
+    if op(node) == "Clip":
+        bounds = [constant(input_at(node, index)) for index in (1, 2)]
+        return any(bound is None or np.abs(bound).max() > LARGEST for bound in bounds)
     return op(node) not in _BOUNDING | HEAVY
 
 

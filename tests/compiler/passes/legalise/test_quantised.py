@@ -4,6 +4,7 @@ import pytest
 
 from tests.compiler.passes.legalise.ort_models import Case, feeds, levels, weights
 from tests.models import heavy_types, noise
+from trtbuild.compiler.precision.named import BY_THE_CHECK
 
 U8, I8 = np.uint8, np.int8
 X = (32,)
@@ -163,11 +164,11 @@ def test_no_integers_are_left_between_the_nodes(name):
 
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16"])
-@pytest.mark.parametrize("name", ["int32 bias", "zero point", "dynamic", "QLinearConv"])
+@pytest.mark.parametrize("name", ["int32 bias", "zero point", "dynamic Conv", "QGemm"])
 def test_each_form_builds_as_a_stock_plan(name, precision):
     manifest = CASES[name].build(precision=precision)
     assert manifest.checked.samples == 2 and manifest.checked.cpu_error < ONE_LEVEL
-    assert not manifest.fp32_share
+    assert not manifest.fp32_share and BY_THE_CHECK not in manifest.kept_in_fp32
 
 
 @pytest.mark.parametrize(("zero", "left"), [(I8(0), 3), (I8(1), 0), (U8(0), 0)])

@@ -28,7 +28,8 @@ def _rms_norm(
     is_half = float_type(place, 0, gain).bitwidth == 16
     x = emit.cast(x, _FLOAT) if is_half else x
     dtype = np.float32 if is_half else float_type(place, 0, gain).numpy()
-    mean = place.reduce(emit, "ReduceMean", emit("Pow", x, np.array(2, dtype)), axes, 1)
+    squares = measured(place, emit("Pow", x, np.array(2, dtype)), "squares")
+    mean = place.reduce(emit, "ReduceMean", squares, axes, 1)
     root = emit("Sqrt", emit("Add", mean, np.array(place.attribute("epsilon", epsilon), dtype)))
     normal, own = emit("Div", x, root), float_type(place, gain)
     is_cast = is_half or own != float_type(place, 0, gain)

@@ -6,6 +6,7 @@ So integers are left only where the model's inputs, outputs or other operators n
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -72,10 +73,12 @@ class Arithmetic:
         return self.kept(self.emit(kind, *inputs, **attributes))
 
     def kept(self, value: ir.Value) -> ir.Value:
-        unit, node = self.place.unit, value.producer()
-        if node and unit.precision.is_reduced:
-            unit.named.setdefault(EXACT, []).append(label(node))
+        self.keep(filter(None, [value.producer()]))
         return value
+
+    def keep(self, nodes: Iterable[ir.Node]) -> None:
+        if (unit := self.place.unit).precision.is_reduced:
+            unit.named.setdefault(EXACT, []).extend(map(label, nodes))
 
     def note(self, difference: str) -> None:
         """Say how the results differ from ONNX Runtime's."""

@@ -32,6 +32,8 @@ def dynamic_steps(do: Arithmetic) -> tuple[ir.Value, ir.Value]:
 def _make(place: Place, emit: Emitter) -> Results:
     do = Arithmetic(place, emit)
     levels, scale, zero = _quantised(do)
+    # A product of scales is too small for FP16.
+    do.keep(user for user in place.node.outputs[1].consumers() if user.op_type == "Mul")
     return [do.stored(levels, ir.DataType.UINT8), scale, do.stored(zero, ir.DataType.UINT8)]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic, Operand
+from trtbuild.model.structure import op
 from trtbuild.shapes.statistics import LARGEST
 
 _WIDEST = 255
@@ -26,12 +27,21 @@ def sums(do: Arithmetic, kind: str, x: Operand, w: Operand, **attributes: Any) -
     if not isinstance(w, ir.Value):
         axes = tuple(range(1, w.ndim)) if kind == "Conv" else max(w.ndim - 2, 0)
         most = _WIDEST * float(np.abs(w).sum(axes).max(initial=0))
+    elif kind == "MatMul" and not do.place.attribute("transA"):
+        depth = do.place.sizes().dims.get(do.place.x, (None,))[-1]
+        most = _WIDEST**2 * depth if isinstance(depth, int) else most
     if most > 2**24:
         do.note("a sum above 2^24 is rounded, by 6e-8 of itself at each step")
     # Smaller weights keep every sum that there can be inside FP16, and lose nothing.
     shrink = np.array(2 ** math.ceil(math.log2(min(max(most / LARGEST, 1), 2**30))), np.float32)
-    if not precision.is_reduced or shrink > 2**14:
+    if not precision.is_reduced or shrink > 2**14 or _is_wanted_whole(do.place.node.outputs[0]):
         return do(kind, x, w, **attributes)
     error = 2.0 ** -(ir.DataType.from_numpy(np.dtype(precision.dtype)).mantissa_bitwidth + 1)
     do.note(f"each sum is rounded to {precision.name}, by up to {error:.0e} of itself")
     return do.fold("Mul", do.emit(kind, x, do.fold("Div", w, shrink), **attributes), shrink)
+
+
+def _is_wanted_whole(result: ir.Value) -> bool:
+    """Return whether anything reads the sums as integers."""
+    is_scaled = all(op(user) == "Cast" for user in result.consumers())
+    return result.dtype == ir.DataType.INT32 and (result.is_graph_output() or not is_scaled)

@@ -6,6 +6,7 @@ import onnx_ir as ir
 
 from trtbuild.artifact.backends import TENSORRT, Backend
 from trtbuild.compiler.normalise import normalise
+from trtbuild.compiler.passes.legalise.contrib.parts import INSIDE
 from trtbuild.compiler.passes.legalise.contrib.table import REWRITES as CONTRIB
 from trtbuild.compiler.passes.legalise.contrib.table import spell_out
 from trtbuild.compiler.passes.legalise.quantised import (
@@ -24,6 +25,7 @@ from trtbuild.compiler.passes.legalise.quantised.native import is_native
 from trtbuild.compiler.passes.legalise.rewrite import Rewrite
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import clone
+from trtbuild.model.structure import all_nodes
 from trtbuild.options.build import BuildOptions
 
 REWRITES: tuple[Rewrite, ...] = (
@@ -62,6 +64,10 @@ def legalise_quantised(unit: Unit) -> None:
 def in_plain_onnx(model: ir.Model) -> ir.Model:
     """Return a copy with both tables applied, which go by no profile and no back end."""
     normalise(model := clone(model))
+    own = {value.name for node in all_nodes(model.graph) for value in node.outputs}
     unit = Unit(model, {}, BuildOptions(), Backend(TENSORRT, ""), False, lambda kind: False)
     spell_out(unit, [*REWRITES, qdq.quantise, qdq.dequantise, *CONTRIB])
+    for value in (value for node in all_nodes(unit.model.graph) for value in node.outputs):
+        if value.name and value.name not in own and INSIDE not in value.name:
+            value.name += "/unstable"  # A build may give this name to another tensor.
     return unit.model
