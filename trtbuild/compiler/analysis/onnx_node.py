@@ -66,6 +66,8 @@ class OnnxNode:
         except onnx.checker.ValidationError:
             return unknown  # A type outside the schema, which TensorRT may well accept.
         except onnx.shape_inference.InferenceError as error:
+            if "ParseData type mismatch" in str(error):  # It reads no int32 axes, which are valid.
+                return unknown
             raise ShapeError(re.sub(r"\[\w+Error\] ?", "", str(error)).strip()) from error
         return [_dims(inferred.get(name_of(value))) for value in self._node.outputs]
 
