@@ -7,6 +7,7 @@ python -m benchmarks.node_tests build FOLDER [PATTERN]    needs no GPU
 python -m benchmarks.node_tests run FOLDER [PATTERN]      needs only what `build` wrote
 
 A test is right, refused with a clear error, or else wrong, dead or hung. It exits 1 on those three.
+`build` also gives each model, unchanged, to TensorRT's parser and builder alone.
 """
 
 import collections
@@ -27,9 +28,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
+import onnx_ir as ir
 
 import trtbuild
 from benchmarks.node_sweeps import sweeps
+from trtbuild.artifact.backends import choose
+from trtbuild.backend.builder import Builder
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.options.build import BuildOptions
+from trtbuild.shapes.ranges import Range
 from trtbuild.verification.compare import compare
 
 FAULTS = ("wrong", "died", "hung")
@@ -125,6 +132,29 @@ def build(name: str, folder: Path, **options) -> str:
     return "on the host" if any(s.kind == "host" for s in manifest.segments) else "on the GPU"
 
 
+@functools.cache
+def _builder() -> Builder:
+    return Builder(choose("auto", find_gpu()), BuildOptions(builder_timeout=_SECONDS / 2))
+
+
+def alone(name: str, folder: Path) -> str:
+    """Say whether TensorRT builds the model as it is. Its plan is not run, so it may be wrong."""
+    model, feed, _ = cases()[name]
+    profile = {
+        key: Range.exactly(x.shape, Range.exactly(tuple(x.ravel().tolist())))
+        if x.dtype.kind == "i"
+        else Range.exactly(x.shape)
+        for key, x in feed.items()
+    }
+    try:
+        _builder().build(ir.serde.deserialize_model(model), [profile])[0].unlink()
+    except trtbuild.TrtbuildError as error:
+        if "crashed" in error.message or "did not finish" in error.message:
+            _builder.cache_clear()
+        return f"not built: {error}"
+    return "built"
+
+
 def run(name: str, folder: Path) -> str:
     arrays = np.load(folder / f"{name}.npz")
     feed, expected = ({k[1:]: arrays[k] for k in arrays if k[0] == side} for side in "<>")
@@ -172,18 +202,29 @@ def each(action, names: list[str], folder: Path) -> dict[str, str]:
     return results
 
 
+def _recorded(action, names: list[str], folder: Path, is_part: bool) -> dict[str, str]:
+    """Add the results to those of earlier runs, if this is only a part, and print the counts."""
+    record = folder / f"{action.__name__}.json"
+    results = json.loads(record.read_text()) if is_part and record.exists() else {}
+    results |= each(action, names, folder)
+    record.write_text(json.dumps(results, indent=0))
+    counts = collections.Counter(result.partition(":")[0] for result in results.values())
+    told = ", ".join(f"{number} {kind}" for kind, number in counts.most_common())
+    print(f"{'TensorRT alone' if action is alone else 'trtbuild'}: {told}", flush=True)
+    return results
+
+
 def main(action: str, folder: Path, pattern: str = "") -> bool:
     logging.disable(logging.WARNING)
     folder.mkdir(parents=True, exist_ok=True)
-    record = folder / f"{action}.json"
     names = list(cases()) if action == "build" else sorted(p.stem for p in folder.glob("*.trtb"))
-    results = json.loads(record.read_text()) if pattern and record.exists() else {}
     chosen = [name for name in names if re.search(pattern, name)]
-    results |= each(build if action == "build" else run, chosen, folder)
-    record.write_text(json.dumps(results, indent=0))
-    counts = collections.Counter(result.partition(":")[0] for result in results.values())
-    print(", ".join(f"{number} {kind}" for kind, number in counts.most_common()))
-    return not any(counts[kind] for kind in FAULTS)
+    with tempfile.TemporaryDirectory() as tempfile.tempdir:  # Killed workers leave files behind.
+        results = _recorded(build if action == "build" else run, chosen, folder, bool(pattern))
+        if action == "build":
+            passed = [name for name in chosen if results[name] != "skipped"]
+            _recorded(alone, passed, folder, bool(pattern))
+    return not any(result.startswith(FAULTS) for result in results.values())
 
 
 if __name__ == "__main__":
