@@ -18,6 +18,7 @@ from trtbuild.compiler.partition.cut_ranges import CutRanges
 from trtbuild.compiler.partition.learnt import Evidence
 from trtbuild.compiler.partition.placement import Partition
 from trtbuild.compiler.passes.faults.table import faulty_nodes
+from trtbuild.compiler.passes.legalise.types.ends import bind_carriers
 from trtbuild.compiler.unit import Unit
 from trtbuild.errors import MachineError
 from trtbuild.model.edit import Editor
@@ -50,6 +51,7 @@ def lower(
             )
         return Bundler(builder, evidence, progress, unit.on_host).build(graph, profiles)
     known = faulty_nodes(graph, builder.backend)
+    bind_carriers(graph.graph)
     _load_ours(graph, unit.options, builder, hint)
     refuse(graph, refused(graph, unit.profile, builder, [], known), builder, hint)
     if float64 := support.float64_nodes(graph.graph):

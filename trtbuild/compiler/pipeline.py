@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _ORDER = (
     "precision.named:resolve_names",
     "passes.on_host:resolve_on_host",
+    "passes.legalise.standard.table:legalise_old",
     "passes.legalise.contrib.table:legalise_contrib",
     "passes.legalise.quantised.table:legalise_quantised",
     "passes.legalise.standard.table:legalise_standard",
@@ -50,7 +51,9 @@ _ORDER = (
     "fusions.attention.fusion:fuse_attention",
     "fusions.attention.fusion:respell_attention",
     "passes.learn_types:learn_types",
+    "passes.legalise.standard.table:legalise_remaining",
     "passes.legalise.types.table:legalise_types",
+    "passes.legalise.types.ends:fuse_casts",
     "passes.patches:patches_as_matmul",
     "passes.gelu:gelu_as_tanh",
     "fusions.conv.fusion:simplify_convolutions",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ import onnx_ir as ir
 
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import make_node
-from trtbuild.model.structure import name_of, stand_for
+from trtbuild.model.structure import all_nodes, constant, name_of, op, stand_for, subgraphs
 from trtbuild.plugins.spec import Operator
 
 
@@ -23,12 +24,21 @@ class Emitter:
     def __init__(self, editor: Editor, anchor: ir.Node, originals: Sequence[ir.Value] = ()) -> None:
         self.editor, self._anchor, self._originals = editor, anchor, originals
         self._stem = anchor.name or name_of(anchor.outputs[0])
+        self._numbers: ir.DataType | None = None
 
     def standing_for(self, originals: Iterable[ir.Value]) -> Emitter:
         """Return an emitter whose results have the collected magnitudes of those tensors."""
         return Emitter(self.editor, self._anchor, list(originals))
 
+    def typed(self, dtype: ir.DataType) -> Emitter:
+        """Return an emitter that gives that type to Python's own numbers, but not to lists."""
+        typed = copy.copy(self)
+        typed._numbers = dtype
+        return typed
+
     def value(self, given: Any) -> ir.Value:
+        if self._numbers and type(given) in (int, float):
+            given = np.array(given, self._numbers.numpy())
         return given if isinstance(given, ir.Value) else self.editor.constant(given)
 
     def many(self, op_type: str, count: int, *inputs: Any, **attributes: Any) -> Sequence[ir.Value]:
@@ -53,6 +63,29 @@ class Emitter:
         node = make_node(self.editor, operator, [*map(self.value, inputs)], stem)
         self._anchor.prepend(node)
         return node.outputs
+
+    def inline(self, graph: ir.Graph, *arguments: ir.Value | None) -> list[ir.Value]:
+        """Emit a copy of a body on those arguments, and return its results."""
+        body = graph.clone(allow_outer_scope_values=True)
+        given = dict(zip(body.inputs, arguments, strict=True))
+        given |= {v: self.editor.constant(v.const_value) for v in body.initializers.values()}
+        for node in body:
+            if op(node) == "Constant" and (array := constant(node.outputs[0])) is not None:
+                given[node.outputs[0]] = self.value(array)
+        results = [given.get(value) or value for value in body.outputs]
+        body.outputs.clear()
+        for node in all_nodes(body):
+            node.name = self.editor.name(f"{self._stem}/{node.op_type}")
+            for index, value in enumerate(node.inputs):
+                if value in given:
+                    node.replace_input_with(index, given[value])
+            inner = [v for g in subgraphs(node) for v in (*g.inputs, *g.initializers.values())]
+            for value in (*node.outputs, *inner):
+                value.name = value.name and self.editor.name(f"{node.name}/{value.name}")
+        for node in list(body):
+            body.remove(node)
+            self._anchor.prepend(node)
+        return results
 
     def replace_anchor(self, operator: Operator, *inputs: Any) -> None:
         """Put an operator of ours in the place of the anchor."""

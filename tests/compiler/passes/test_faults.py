@@ -45,7 +45,7 @@ def test_each_remedy_keeps_the_answers_of_the_sweeps():
         _, avoided, left = remedied(f"{name}.onnx", [feed], TENSORRT)
         met += avoided + " ".join(left.values())
     unmet = {fault.operators for fault in FAULTS if fault.what not in met}
-    assert unmet == {"Attention", "Clip", "TensorScatter", "NonMaxSuppression"}
+    assert unmet == {"Attention", "Clip", "TensorScatter", "NonMaxSuppression", "RNN GRU LSTM"}
 
 
 @pytest.mark.parametrize("counts", [0, 1])

@@ -61,6 +61,21 @@ def whole_lengths(site: Site, emit: Emitter) -> Results:
     return site.again(emit, *map(site.input, range(4)), lengths, *site.node.inputs[5:])
 
 
+def has_lengths_in_16_bits(site: Site) -> bool:
+    return site.input(4) is not None and site.dtype.bitwidth == 16
+
+
+def in_fp32(site: Site, emit: Emitter) -> Results:
+    inputs = (
+        emit.cast(value, ir.DataType.FLOAT) if value and index != 4 else value
+        for index, value in enumerate(site.node.inputs)
+    )
+    results = site.again(emit, *inputs)
+    for value in results:
+        value.type = ir.TensorType(ir.DataType.FLOAT)
+    return [emit.cast(value, site.dtype) if value.name else value for value in results]
+
+
 def has_no_threshold(site: Site) -> bool:
     return site.input(4) is None
 

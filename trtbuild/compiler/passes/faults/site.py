@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import onnx_ir as ir
@@ -26,6 +26,7 @@ class Site:
     """Worked out only if a test asks."""
     marks: tuple[str, ...] = ()
     """The faults that the node is clear of once it is rewritten."""
+    _heirs: list[ir.Node] = field(default_factory=list, init=False)
 
     def attribute(self, name: str, default: Any = None) -> Any:
         return self.node.attributes[name].value if name in self.node.attributes else default
@@ -60,8 +61,9 @@ class Site:
         results = emit.many(self.node.op_type, len(self.node.outputs), *inputs, **attributes)
         for old, new in zip(self.node.outputs, results, strict=True):
             new.name, new.type, new.meta[MENDED] = old.name and new.name, old.type, self.marks
-        if made := results[0].producer():  # Reports know it by that name.
+        if (made := results[0].producer()) and not self._heirs:  # Reports know it by that name.
             made.name = label(self.node)
+            self._heirs.append(made)
         return results
 
     def reduce(self, emit: Emitter, kind: str, value: ir.Value, axes: Any, keep: int) -> ir.Value:

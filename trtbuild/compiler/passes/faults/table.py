@@ -86,6 +86,8 @@ FAULTS = (
           control.more_units),
     Fault("LSTM", "with no sequence_lens it is wrong beside one on the same input that has them",
           control.lacks_lengths_beside_others, control.whole_lengths),
+    Fault("RNN GRU LSTM", "with sequence_lens its parser takes only FP32",
+          control.has_lengths_in_16_bits, control.in_fp32),
     Fault("LSTM", "its clip differs from ONNX's", lambda site: site.attribute("clip") is not None),
     Fault("Loop", "its scan outputs do not end where its condition does",
           control.scans_and_may_stop),
