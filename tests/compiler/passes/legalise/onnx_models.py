@@ -257,7 +257,6 @@ def _operators():
         "CumProd<reverse=1>(x, zero)",
         "ReduceMax(x, axes)",
         "Unsqueeze(x, axes)",
-        "Det(x)",
     )
     yield (
         "axes_as_inputs",

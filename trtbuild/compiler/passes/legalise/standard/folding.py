@@ -20,7 +20,7 @@ def _folded(place: Place, emit: Emitter) -> Results:
 
 
 REWRITE = Rewrite(
-    "BlackmanWindow HammingWindow HannWindow MelWeightMatrix Det DFT",
+    "BlackmanWindow HammingWindow HannWindow MelWeightMatrix DFT",
     _folded,
     lambda place: place.node.graph is place.unit.model.graph and _has_settled_inputs(place),
 )
