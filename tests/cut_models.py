@@ -174,7 +174,7 @@ CASES = {
         """(float[N,8] x) => (double[N,4] y, float[8,8] w) {
             r = Relu(x)  q = SplitToSequence<axis=1>(r, four)  e = SequenceAt(q, one)
             y = Cast<to=11>(e)  }""",
-        "th",
+        "t",
         VECTORS,
         {"four": 4, "one": 1, "w": noise(8, 8)},
     ),

@@ -72,5 +72,9 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     for name, value in converted.graph.initializers.items():
         if isinstance(value.const_value, ir.ExternalTensor):
             value.const_value = model.graph.initializers[name].const_value
+    if model.opset_imports[""] < 11 <= version:  # Before 1.24, it leaves the new defaults.
+        for node in (node for node in all_nodes(converted.graph) if op(node) == "Resize"):
+            node.attributes.add(ir.AttrString("coordinate_transformation_mode", "asymmetric"))
+            node.attributes.add(ir.AttrString("nearest_mode", "floor"))
     normalise(converted)
     return converted

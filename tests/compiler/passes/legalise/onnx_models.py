@@ -12,6 +12,10 @@ from tests import models
 from tests.models import noise
 
 
+NEWEST = 28
+"""Its cases are skipped where ONNX Runtime is too old for it."""
+
+
 @dataclass
 class Case:
     opset: int
@@ -67,7 +71,7 @@ def _types():
         "BitwiseNot(x)",
         *(f"Bitwise{k}(x, {v})" for k in ("And", "Or", "Xor") for v in ("z", "low")),
     ]
-    bits += [
+    shifts = [
         f'BitShift<direction="{way}">(x, {by})' for way in ("LEFT", "RIGHT") for by in ("s", "few")
     ]
     arithmetic = [
@@ -79,10 +83,11 @@ def _types():
     for dtype in ("uint8", "int8", "uint16", "int16", "uint32", "int32", "uint64", "int64"):
         inputs, feeds = _pairs(dtype)
         constants = {"low": np.array(15, dtype), "few": np.array(3, dtype)}
-        yield f"bits_{dtype}", Case(28, inputs, each(*bits), feeds, constants)
+        yield f"bits_{dtype}", Case(18, inputs, each(*bits), feeds, constants)
+        yield f"shifts_{dtype}", Case(NEWEST, inputs, each(*shifts), feeds, constants)
         if dtype not in ("int32", "int64"):
             calls = [call for call in arithmetic if "16" not in dtype or call[:3] not in "Max Min"]
-            yield f"arithmetic_{dtype}", Case(28, inputs, each(*calls), feeds, constants)
+            yield f"arithmetic_{dtype}", Case(18, inputs, each(*calls), feeds, constants)
     pictures = [{"x": integers("uint8", 1, h, 8, 3)} for h in (4, 12, 6)]
     body = """t = Transpose<perm=[0,3,1,2]>(x)  g = Gather<axis=1>(t, bgr)  p = Pad(g, pads, grey)
         f = Cast<to=1>(p)  y0 = Conv(f, w)  y1 = MaxPool<kernel_shape=[2,2], strides=[2,2]>(p)
@@ -155,7 +160,7 @@ def _transforms():
             f"spectrogram_{precision}",
             Case(17, "float[N,64,1] x", body, floats(None, 64, 1), {}, precision),
         )
-    body = """w = HannWindow(size)  r = Slice(x, zero, one, last)  y0 = STFT(r, step, w)  y1 = STFT<onesided=0>(x, step, w, size)
+    body = """w = HannWindow(size)  r = Slice(x, zero, one, last)  y0 = STFT(r, step, w)
         y2 = STFT(r, step, "", size)  v = Slice(z, zero, sizes)  y3 = STFT(r, step, v)
         mel = MelWeightMatrix(step, size, rate, low, high)  t = Transpose<perm=[0,1,3,2]>(y0)  y4 = MatMul(t, mel)"""
     constants = {
@@ -170,6 +175,11 @@ def _transforms():
         "high": 4000.0,
     }
     feeds = [feed | {"z": noise(20)} for feed in floats(2, None, 2, sizes=(16, 90, 43))]
+    complex_stft = 'y = STFT<onesided=0>(x, step, "", size)'
+    yield (
+        "complex_stft",
+        Case(NEWEST, "float[2,T,2] x, float[20] z", complex_stft, feeds, constants),
+    )
     yield "stft", Case(17, "float[2,T,2] x, float[20] z", body, feeds, constants)
 
 
@@ -234,7 +244,7 @@ def _operators():
         yc, yd = MaxPool<kernel_shape=[2,3], storage_order=1>(r)  ye, unused = MaxPool<kernel_shape=[2,2]>(x)"""
     yield "pooling", Case(19, image, body, images)
     body = """s = Shape(x)  d = Gather(s, last)  a = ArgMax<axis=3, keepdims=0>(x)  y0 = OneHot<axis=1>(a, d, values)  y1 = Hardmax<axis=2>(x)
-        f = Flatten<axis=3>(x)  y2 = EyeLike<k=1>(f)  v = ReduceMean<keepdims=0>(f, one)  y3 = Softmax(v)  y4 = Mod(x, values)
+        f = Flatten<axis=3>(x)  y2 = EyeLike<k=1>(f)  v = ReduceMean<keepdims=0>(f, one)  y3 = Softmax(v)
         y5 = Einsum<equation="bCij,bCkj">(x, x)  y6 = Squeeze(x)  r = ReduceMean<keepdims=0>(f, zero)  y7 = MatMul(r, x)
         y8 = CenterCropPad<axes=[2,3]>(x, size)  y9 = Resize<axes=[3,2]>(x, "", scales)"""
     constants = {
@@ -245,8 +255,8 @@ def _operators():
         "size": [9, 6],
         "scales": np.float32([2, 3]),
     }
-    body = body.replace("Mod(x, values)", "Mod(x, step)")
-    yield "dynamic_sizes", Case(28, image, body, images, constants | {"step": -0.75})
+    yield "floored_mod", Case(NEWEST, image, "y = Mod(x, step)", images, {"step": -0.75})
+    yield "dynamic_sizes", Case(18, image, body, images, constants)
     feeds = [
         feed | {"axis": np.array(k), "axes": np.array([-1])}
         for feed, k in zip(floats(None, 3, 3), (0, -1, 1), strict=True)
@@ -313,7 +323,13 @@ def _operators():
         yield f"opset_7_{precision}", Case(7, image, body, images, {}, precision)
     yield (
         "opset_10",
-        Case(10, image, "y = Resize(x, scales)", images, {"scales": np.float32([1, 1, 0.625, 2])}),
+        Case(
+            10,
+            image,
+            each("Resize(x, scales)", 'Resize<mode="linear">(x, scales)', "Hardmax<axis=2>(x)"),
+            images,
+            {"scales": np.float32([1, 1, 0.625, 2])},
+        ),
     )
 
 

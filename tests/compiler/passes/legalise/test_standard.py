@@ -6,7 +6,7 @@ import pytest
 import trtbuild
 from benchmarks.node_tests import fault_in
 from tests import models
-from tests.compiler.passes.legalise.onnx_models import CASES, integers
+from tests.compiler.passes.legalise.onnx_models import CASES, NEWEST, integers
 from tests.compiler.units import unit_of
 from tests.models import noise
 from trtbuild.artifact.backends import choose
@@ -18,6 +18,7 @@ from trtbuild.compiler.passes.faults.table import faulty_nodes
 from trtbuild.compiler.passes.legalise.types.ends import bind_carriers
 from trtbuild.compiler.pipeline import run_passes
 from trtbuild.cpu.executor import Executor
+from trtbuild.cpu.ort import UnrunnableError
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.dependence import analyse
 from trtbuild.model.load import load_model
@@ -55,17 +56,22 @@ def compiled(path, feeds, parser, **options):
     return run_passes(unit)
 
 
-def answers(path, feeds):
-    original = Executor(load_model(path).ir, literal=True)
-    return [original.run(feed) for feed in feeds]
+def answers(case):
+    try:
+        original = Executor(load_model(case.save()).ir, literal=True)
+    except UnrunnableError:
+        if case.opset == NEWEST:
+            pytest.skip("this ONNX Runtime is too old")
+        raise
+    return [(feed, original.run(feed)) for feed in case.feeds]
 
 
 @pytest.mark.parametrize("name", CASES)
 def test_it_parses_and_keeps_its_answers(name, parser):
-    case = CASES[name]
-    model = compiled(path := case.save(), case.feeds, parser, precision=case.precision).model
+    runs = answers(case := CASES[name])
+    model = compiled(case.save(), case.feeds, parser, precision=case.precision).model
     rewritten = Executor(model, literal=True)
-    for feed, expected in zip(case.feeds, answers(path, case.feeds), strict=True):
+    for feed, expected in runs:
         results = rewritten.run(feed)
         assert fault_in(results, expected, TOLERANCES[case.precision]) is None
         assert [x.dtype for x in results.values()] == [x.dtype for x in expected.values()]
@@ -77,15 +83,15 @@ def test_it_parses_and_keeps_its_answers(name, parser):
 @pytest.mark.gpu
 @pytest.mark.parametrize("name", CASES)
 def test_it_is_right_on_the_gpu(name):
-    case = CASES[name]
+    runs = answers(case := CASES[name])
     # A plan cannot bind the upper half of uint64.
     engine, plugins = ("m.trtb", "auto") if "uint64" in name else ("m.engine", "none")
     manifest = trtbuild.build(
-        path := case.save(), engine, data=case.feeds[:-1], precision=case.precision, plugins=plugins
+        case.save(), engine, data=case.feeds[:-1], precision=case.precision, plugins=plugins
     )
     assert "host" not in [segment.kind for segment in manifest.segments]
     with trtbuild.load(engine) as session:
-        for feed, expected in zip(case.feeds, answers(path, case.feeds), strict=True):
+        for feed, expected in runs:
             assert (
                 fault_in(session.run(feed), expected, max(TOLERANCES[case.precision], 5e-3)) is None
             )

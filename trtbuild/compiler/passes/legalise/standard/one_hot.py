@@ -51,3 +51,4 @@ REWRITES = (
     Rewrite("Hardmax", _hardmax, _is_dynamic, opset=11),
     Rewrite("EyeLike", _eye_like, _is_dynamic, opset=11),
 )
+OLD_HARDMAX = Rewrite("Hardmax", _hardmax, lambda place: place.opset < 13, opset=11)

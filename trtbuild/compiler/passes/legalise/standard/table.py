@@ -66,7 +66,7 @@ REWRITES: tuple[Rewrite, ...] = (
 def legalise_old(unit: Unit) -> None:
     """Rewrite what ONNX's converter refuses or changes, before any pass raises the opset."""
     apply_rewrites(unit, (group_norm.REWRITE, *experimental.REWRITES))
-    apply_rewrites(unit, [old_resize.rewrite_for(unit)])
+    apply_rewrites(unit, (old_resize.rewrite_for(unit), one_hot.OLD_HARDMAX))
 
 
 @compiler_pass()
