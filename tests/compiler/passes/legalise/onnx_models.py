@@ -11,7 +11,6 @@ import numpy as np
 from tests import models
 from tests.models import noise
 
-
 NEWEST = 28
 """Its cases are skipped where ONNX Runtime is too old for it."""
 

@@ -18,7 +18,7 @@ from trtbuild.errors import InputError
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.inference import infer_types
-from trtbuild.model.structure import all_nodes, constant, op
+from trtbuild.model.structure import all_nodes, constant, is_named, op, stand_for
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.symbolic import Size
 
@@ -114,6 +114,8 @@ def _due(unit: Unit, rewrites: Sequence[Rewrite]) -> list[tuple[Place, Rewrite]]
     model, due = unit.model, []
     sizes = functools.cache(lambda: shapes_of(model))
     for node in [node for node in all_nodes(model.graph) if op(node) in table]:
+        if is_named(node.outputs, unit.on_host):
+            continue
         place = Place(node, model.opset_imports.get("", 0), sizes, unit=unit)
         try:
             due += [(place, rewrite) for rewrite in table[op(node)] if rewrite.applies(place)][:1]
@@ -144,6 +146,7 @@ def _apply(place: Place, rewrite: Rewrite, editor: Editor) -> bool:
             editor.take_over(old, new)
             maker.meta.update(node.meta)
         else:
+            stand_for(new, [new, old])
             editor.replace(old, new)
     counts[op(node)] = counts.get(op(node), 0) + 1
     return True
