@@ -88,6 +88,11 @@ CASES = {
     "attention, padding": attention(", mask_filter_value=-3.4e38", ", m", m=padding),
     "attention, weak mask": attention(", mask_filter_value=-2.0, scale=0.4", ", m", m=padding),
     "attention, matrix": attention("", ", m", m=lambda b, s: np.int32((noise(b, s, s) > 0) | np.eye(s, dtype=bool))),
+    "attention, lengths and offsets": attention("", ", m", m=lambda b, s: np.int32([*lengths(b, s), *[1] * (2 * b + 2)])),
+    "attention, Megatron's mask": Case(
+        "y, now = ms.Attention<num_heads=2>(x, w3, b3, m, p)", feeds(x=X, p=cache(2), m=lambda b, s: np.tri(16, dtype="i4") * np.ones((b, 1, 1, 1), "i4")), W,
+        twin="y, now = ms.Attention<num_heads=2, unidirectional=1>(x, w3, b3, , p)",
+    ),
     "attention, bias": attention("", ", , , a", a=lambda b, s: noise(1, 2, s, s)),
     "attention, widths": attention(", qkv_hidden_sizes=[24,24,48]"),
     "attention, causal": attention(", unidirectional=1"),
@@ -245,3 +250,23 @@ def test_a_node_that_is_named_for_fp32_keeps_all_its_parts_there():
 def test_a_form_with_no_rewrite_is_left_with_its_reason():
     (node,) = attention(", past_present_share_buffer=1").legalised().model.graph
     assert "it has the attribute past_present_share_buffer" in explanation(node)
+
+
+def test_a_total_length_that_is_an_input_becomes_a_shape_input():
+    case = group_query()
+    case.body = case.body[case.body.index("y, nk") :]
+    for feed in case.feeds:
+        feed["total"] = np.array(feed.pop("mask").shape[1], np.int32)
+    manifest = case.build()
+    assert manifest.checked.cpu_error < 1e-5 and manifest.profiles[0]["total"].values
+
+
+@pytest.mark.parametrize("name", ["attention, past", "RMS norms", "GELUs", "grouped, rotary"])
+def test_a_model_in_fp16_is_rewritten_in_fp16(name):
+    def halved(arrays):
+        return {n: np.float16(x) if np.asarray(x).dtype == "f" else x for n, x in arrays.items()}
+
+    case = CASES[name]
+    outputs = case.outputs.replace("float", "float16")
+    made = Case(case.body, [*map(halved, case.feeds)], halved(case.weights), outputs, 17, 3e-3)
+    assert made.check_rewrite().report.legalised

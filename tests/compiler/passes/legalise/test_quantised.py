@@ -139,6 +139,16 @@ CASES = {
     "4 bits, float zero points": n_bits(4, noise(24) + 8),
     "8 bits": n_bits(8, levels(U8, 24)),
     "4 bits on bytes": n_bits(4, settings=", accuracy_level=4", tolerance=1e-2),
+    "bitsandbytes": Case(
+        """a = ms.MatMulBnb4<K=32, N=32, block_size=64, quant_type=0>(x, w, s)
+        y = ms.MatMulBnb4<K=32, N=32, block_size=64, quant_type=1>(a, w, s)""", feeds(x=X), {"w": levels(U8, 512), "s": noise(16)},
+    ),
+    "in a branch": Case(
+        """q, s, z = DynamicQuantizeLinear(x)  t = Transpose<perm=[1,0,2]>(q)  y = If(c) <
+        then_branch = a () => (float[] a) { i = MatMulInteger(t, w, z)  f = Cast<to=1>(i)  a = Mul(f, s) },
+        else_branch = b () => (float[] b) { d = DequantizeLinear(t, s, z)  b = ms.DynamicQuantizeMatMul(d, w, ws) }>""",
+        feeds(x=X, c=lambda b, s: b == 2), COLUMNS,
+    ),
     "packed table": table(levels(U8, 20, 16), levels(U8, 20, 1)),
     "4-bit table": table(levels(I8, 20, 32, low=-8, high=7).astype(ml_dtypes.int4), None),
 }  # fmt: skip

@@ -45,7 +45,7 @@ def attend(
         k, v = (
             cached("Concat", cached("Gather", past, n), x, axis=2) for n, x in enumerate((k, v))
         )
-    scores = heads.padded(heads.biased(heads.scores(q, k, size), bias), mask, k)
+    scores = heads.padded(heads.biased(heads.scores(q, k, size), bias), mask, q, k)
     if place.attribute("unidirectional"):
         scores = heads.causal(scores, q, k)
     y = heads.mixed(emit("Softmax", scores, axis=3), v, widths[2])

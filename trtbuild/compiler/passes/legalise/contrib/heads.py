@@ -7,7 +7,6 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import expect
 from trtbuild.compiler.passes.legalise.contrib.parts import measured, number
 from trtbuild.compiler.passes.legalise.rewrite import Place
 from trtbuild.model.emit import Emitter
@@ -35,17 +34,21 @@ class Heads:
     def biased(self, scores: ir.Value, bias: ir.Value | None) -> ir.Value:
         return measured(self.place, self.emit("Add", scores, bias), "biased") if bias else scores
 
-    def padded(self, scores: ir.Value, mask: ir.Value | None, k: ir.Value) -> ir.Value:
+    def padded(self, scores: ir.Value, mask: ir.Value | None, q: ir.Value, k: ir.Value) -> ir.Value:
         """Lower the scores of the keys that a mask, or a list of lengths, calls padding."""
         if mask is None:
             return scores
         emit, rank = self.emit, len(self.place.dims(mask))
-        expect(rank < 4, "its mask has four axes")
+        if rank == 4:  # Megatron's, which has room for the longest text.
+            end = emit.reshape(emit.length(k, 2), 1)
+            starts = emit("Concat", emit("Sub", end, emit.length(q, 2)), [0], axis=0)
+            mask = emit("Slice", mask, starts, emit("Concat", end, end, axis=0), [2, 3])
         if rank == 1:
             is_token = self._between_ends(emit.cast(mask, ir.DataType.INT64), k)
         else:
             is_token = emit("Greater", mask, np.int32(0))
-        is_token = emit("Unsqueeze", is_token, [1] if rank == 3 else [1, 2])
+        if rank < 4:
+            is_token = emit("Unsqueeze", is_token, [1] if rank == 3 else [1, 2])
         level = max(self.place.attribute("mask_filter_value", -10000.0), self.dtype.min)
         offset = emit("Where", is_token, number(0, self.dtype), number(level, self.dtype))
         return emit("Add", scores, offset)

@@ -49,7 +49,8 @@ def multi_head_attention(place: Place, emit: Emitter) -> Results:
         emit.standing_for([past, x])("Concat", past, x, axis=2) if past else x
         for past, x in ((place.input(6), new), (place.input(7), v))
     )
-    scores = heads.padded(heads.biased(heads.scores(q, k, size), place.input(5)), place.input(4), k)
+    scores = heads.biased(heads.scores(q, k, size), place.input(5))
+    scores = heads.padded(scores, place.input(4), q, k)
     if place.attribute("unidirectional"):
         is_cross = place.dims(place.input(1))[1:-1] != place.dims()[1:-1]
         scores = heads.causal(scores, q, k, new if is_cross else None)

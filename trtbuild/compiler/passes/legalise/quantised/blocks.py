@@ -11,6 +11,13 @@ from trtbuild.compiler.passes.legalise.rewrite import Place
 from trtbuild.model.emit import Emitter
 from trtbuild.shapes.feeds import Array
 
+_FP4 = [sign * n / 12 for sign in (1, -1) for n in (0, 1 / 16, 8, 12, 4, 6, 2, 3)]
+_NF4 = [
+    -1, -0.6961928, -0.52507305, -0.3949175, -0.28444138, -0.18477343, -0.09105004, 0,
+    0.0795803, 0.1609302, 0.2461123, 0.33791524, 0.44070983, 0.562617, 0.72295684, 1,
+]  # fmt: skip
+"""What bitsandbytes' codes stand for."""
+
 
 def _weight(place: Place, index: int) -> Array:
     if (array := place.constant(index)) is None or not array.size:
@@ -63,3 +70,14 @@ def gather_block_quantized(place: Place, emit: Emitter) -> Results:
     blocks = np.arange(length) // (place.attribute("block_size", 128) or length)
     table = _real(levels, zeros, scales, blocks, axis)
     return [emit("Gather", table, place.input(1), axis=place.attribute("gather_axis", 0))]
+
+
+@microsoft("MatMulBnb4")
+def matmul_bnb4(place: Place, emit: Emitter) -> Results:
+    expect(place.attribute("transB", 1), "its weights are not transposed")
+    depth, width = place.attribute("K"), place.attribute("N")
+    codes = _unpacked(_weight(place, 1).reshape(-1, 1), 4)[:, ::-1].ravel()[: depth * width]
+    numbers = np.array(_NF4 if place.attribute("quant_type") else _FP4, np.float32)[codes]
+    scales = _weight(place, 2).repeat(place.attribute("block_size"))[: depth * width]
+    weights = (numbers * scales).astype(scales.dtype).reshape(width, depth)
+    return [emit("MatMul", place.x, np.ascontiguousarray(weights.T))]

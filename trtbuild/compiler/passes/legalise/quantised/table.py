@@ -30,6 +30,7 @@ from trtbuild.options.build import BuildOptions
 
 REWRITES: tuple[Rewrite, ...] = (
     blocks.gather_block_quantized,
+    blocks.matmul_bnb4,
     blocks.matmul_n_bits,
     casts.cast,
     conv.conv_integer,
