@@ -221,6 +221,8 @@ class _Plugin:
             bound = self._operator.output_shapes([tensor.shape for tensor in inputs], [])[index]
             outputs[index] = Tensor(_shape(bound), outputs[index].dtype)
         if self._kernel is None or self._kernel[0] != (inputs, outputs):
+            if not self._operator.shape_input_count:  # It refuses sizes that were symbolic before.
+                self._operator.output_shapes([tensor.shape for tensor in inputs], [])
             # Nothing is timed here, since TensorRT may be capturing a graph.
             program = contenders((self._operator, inputs, outputs))[0]
             self._kernel = (inputs, outputs), Kernel(self._operator, inputs, outputs, program)

@@ -177,6 +177,7 @@ class Resize(Operator):
         roi = settings.pop(0) if self.crops else None
         if not y.size:
             return
+        self.require(x.size, "an input that is not empty, unless its result is")
         order = [axis for axis, _ in self._passes(x.shape, y.shape)]
         due = self._due(x.shape, y.shape, bool(settings))
         if not due:

@@ -61,6 +61,7 @@ class MaxUnpool(Operator):
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x, indices), (y,), (owners,) = inputs, outputs, scratch
+        self.require(x.size == indices.size, "an index for each element")
         gpu.zero(owners, 4 * y.size)
         gpu("claim", blocks(x.size), 256, indices, owners, x.size, y.size, gpu.alarm(_FAULT))
         gpu("fill", blocks(-(-y.size // 4)), 256, x, owners, y, y.size)

@@ -18,7 +18,7 @@ from trtbuild.model.load import load_model
 def fused(made):
     onnx.save(made.model, "model.onnx")
     normalise(model := load_model("model.onnx").ir)
-    return run_passes(unit_of(model), named("fuse-lacking"))
+    return run_passes(unit_of(model, backend=("tensorrt-rtx", "1.7")), named("fuse-lacking"))
 
 
 def assert_answers(made, run, tolerance=1e-4):

@@ -16,7 +16,9 @@ from trtbuild.plugins.spec import MAX_RANK
 
 
 def _reduces(node: ir.Node, unit: Unit) -> bool:
-    return node.attributes.get_string("reduction", "none") != "none"
+    """Return whether it reduces, and is not one for which TensorRT has a plugin of its own."""
+    is_stock = (node.op_type, unit.backend.name) == ("ScatterElements", "tensorrt")
+    return node.attributes.get_string("reduction", "none") != "none" and not is_stock
 
 
 def _make(x: Operands, emit: Emitter, unit: Unit) -> Sequence[ir.Value]:
