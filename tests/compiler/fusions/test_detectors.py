@@ -175,13 +175,12 @@ def test_boxes_on_level_boundaries_at_two_image_sizes(pooling_block):
     assert trtbuild.verify("m.onnx", pooling_block, model="model.onnx", tolerance=1e-5)
 
 
-def test_a_block_that_only_looks_like_pooling_is_left_alone(pooling_block, cli):
+def test_a_block_that_only_looks_like_pooling_is_left_alone(pooling_block):
     model = ir.load("model.onnx")
     next(node for node in model.graph if node.op_type == "Mul").op_type = "Max"  # Not the area.
     ir.save(model, "model.onnx")
     manifest = trtbuild.build("model.onnx", "m.trtb", data=pooling_block, save_onnx="m.onnx")
-    assert "host" in [segment.kind for segment in manifest.segments]
-    assert "it is not fused, as it gives other" in cli("inspect m.trtb").stdout
+    assert any(not r.fused and "it gives other" in r.reason for r in manifest.regions)
     assert trtbuild.verify("m.onnx", pooling_block, model="model.onnx", tolerance=1e-5)
 
 

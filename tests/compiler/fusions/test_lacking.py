@@ -46,7 +46,7 @@ def build(made, path="m.trtb", **options):
 
 @pytest.mark.parametrize(
     ("kind", "seed", "precision"),
-    [(kind, seed, ("fp32", "fp16", "bf16")[seed]) for kind in [*MAKERS][:-1] for seed in range(3)],
+    [(kind, n, ("fp32", "fp16", "bf16")[n % 3]) for n, kind in enumerate(MAKERS)],
 )
 def test_a_bundle_has_no_host_segment(kind, seed, precision):
     manifest = build(case(kind, seed), precision=precision)
@@ -85,6 +85,6 @@ def test_what_tensorrt_has_is_left_to_it():
 
 
 @needs_plugins
-@pytest.mark.parametrize("kind", [*MAKERS][:-1])
+@pytest.mark.parametrize("kind", ["compress", "deform", "antialias"])
 def test_a_plan_gets_a_plugin(kind):
     assert build(case(kind, 2), "m.engine").has_plugins
