@@ -1,6 +1,9 @@
 """Causal language models with a KV cache, laid out as Optimum exports them, and greedy decoding."""
 
+from collections.abc import Iterator
 from pathlib import Path
+
+import numpy as np
 
 from benchmarks import zoo
 
@@ -61,3 +64,44 @@ def distilgpt2() -> Path:
         export(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), path)
 
     return zoo.cached("distilgpt2-with-past.onnx", make)
+
+
+def empty_cache(session, batch: int = 1) -> dict[str, np.ndarray]:
+    return {
+        spec.name: np.zeros((batch, spec.shape[1], 0, spec.shape[3]), spec.dtype)
+        for spec in session.inputs
+        if spec.name.startswith("past")
+    }
+
+
+def step_inputs(ids: np.ndarray, past: int) -> dict[str, np.ndarray]:
+    batch, total = len(ids), past + ids.shape[1]
+    positions = np.tile(np.arange(past, total), (batch, 1))
+    mask = np.ones((batch, total), np.int64)
+    return {"input_ids": ids, "attention_mask": mask, "position_ids": positions}
+
+
+def samples(model: Path, steps) -> list[dict]:
+    """Calls with so many new tokens after so many past ones, with the model's own cache."""
+    import trtbuild
+
+    session, feeds = trtbuild.load(model), []
+    for new, past in steps:
+        ids, cache = (
+            np.random.default_rng(past).integers(9, 999, (1, past + new)),
+            empty_cache(session),
+        )
+        if past:
+            results = session.run(step_inputs(ids[:, :past], 0) | cache)
+            cache = {name: results[key] for key, name in cache_names(len(cache) // 2).items()}
+        feeds.append(step_inputs(ids[:, past:], past) | cache)
+    return feeds
+
+
+def greedy(session, prompt: np.ndarray, count: int) -> Iterator[int]:
+    cache = empty_cache(session)
+    sequence, ids, past = session.feedback(cache_names(len(cache) // 2)), prompt[None], 0
+    for _ in range(count):
+        logits = sequence.run(step_inputs(ids, past) | cache)["logits"]
+        ids, past, cache = logits[:, -1:].argmax(-1), past + ids.shape[1], {}
+        yield ids.item()

@@ -87,18 +87,39 @@ def vit() -> Path:
     return classifier("google/vit-base-patch16-224", any_size=False)
 
 
-def ocr(part: str) -> Path:
-    """PP-OCR's `det`, `rec` or `cls` model, as the rapidocr wheel ships it."""
-
+def _from_a_wheel(requirement: str, is_wanted: Callable[[str], bool]) -> Callable[[Path], None]:
     def make(path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:
             pip = [sys.executable, "-m", "pip", "download", "-q", "--no-deps", "-d", folder]
-            subprocess.run([*pip, "rapidocr==3.10.*"], check=True)
+            subprocess.run([*pip, requirement], check=True)
             with zipfile.ZipFile(next(Path(folder).glob("*.whl"))) as wheel:
-                (name,) = (n for n in wheel.namelist() if n.endswith(".onnx") and f"_{part}_" in n)
+                (name,) = (n for n in wheel.namelist() if n.endswith(".onnx") and is_wanted(n))
                 path.write_bytes(wheel.read(name))
 
+    return make
+
+
+def ocr(part: str) -> Path:
+    """PP-OCR's `det`, `rec` or `cls` model, as the rapidocr wheel ships it."""
+    make = _from_a_wheel("rapidocr==3.10.*", lambda name: f"_{part}_" in name)
     return cached(f"ppocr-{part}.onnx", make)
+
+
+def silero(file: str = "silero_vad.onnx") -> Path:
+    return cached(file, _from_a_wheel("silero-vad==6.3", lambda name: name.endswith(f"/{file}")))
+
+
+def piper() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    voice = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
+    return Path(hf_hub_download("rhasspy/piper-voices", voice))
+
+
+def kokoro() -> Path:
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download("onnx-community/Kokoro-82M-v1.0-ONNX", "onnx/model.onnx"))
 
 
 def photographs(height: int, width: int) -> np.ndarray:

@@ -149,13 +149,14 @@ CASES = {
         """(float[N,8] x) => (float[K] y, int64[2,J] n) {
             n = NonZero(x)  m = ReduceMax<keepdims=0>(x)  s = Mul(m, ten)  r = Range(naught, s, one)
             y = Sigmoid(r) }""",
-        "ktht",
+        "ktt",
         VECTORS,
         {"naught": 0.0, "one": 1.0, "ten": 10.0},
     ),
     "an operator of onnx runtime's own": Case(
         """(float[N,8] x) => (float[N,8] y) {
-            a = MatMul(x, w)  g = com.microsoft.QuickGelu(a)  y = MatMul(g, w) }""",
+            a = MatMul(x, w)  g = com.microsoft.CDist<metric="euclidean">(a, w)
+            y = MatMul(g, w) }""",
         "tht",
         VECTORS,
         {"w": noise(8, 8)},
@@ -166,7 +167,7 @@ CASES = {
             z = If(single) <then_branch = a () => (float[N] u) { u = Squeeze(x, second) },
                 else_branch = b () => (float[N,T] v) { v = Identity(x) }>
             y = ReduceSum<keepdims=0>(z) }""",
-        "h",
+        "btth",
         [{"x": noise(4, 1)}, {"x": noise(4, 3)}],
         {"one": 1, "second": [1]},
     ),

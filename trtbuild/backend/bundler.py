@@ -204,7 +204,7 @@ class Bundler:
             remedy = f"{describe(last)} goes {'in a later plan' if is_cut else 'to the host'}"
             log.warning("%s", MachineError(error.message, *error.details, *culprit.report, remedy))
             self._cut_before.add(last)
-            why = f"{error.message} with it: {' '.join(error.details)[:200]}"
+            why = f"the builder fails on it: {(*error.details, error.message)[0][:200]}"
             raise _RetryError({} if is_cut else {last: why}) from error
         return self._plans[key]
 

@@ -56,13 +56,15 @@ def test_the_whole_if_gives_way_to_nms():
     assert not {"If", "NonMaxSuppression"} & set(operators("m.onnx"))
 
 
-def test_an_if_that_does_more_than_guard_stays_whole(cli):
+def test_an_if_that_does_more_than_guard_becomes_a_branch():
     text = GUARDED_NMS.replace("Equal(size, zero)", "Less(size, hundred)")
     models.save(
         f"(float[N,4] boxes, float[N] scores) => (int64[K] kept) {{ {text} }}", hundred=100, **GUARD
     )
-    models.samples(map(flat, SCENES))
-    assert "it does more than skip NMS" in cli("build model.onnx --data data -o m.trtb").stdout
+    feeds = [*map(flat, SCENES)]
+    manifest = trtbuild.build("model.onnx", "m.trtb", data=feeds, save_onnx="m.onnx")
+    assert {"b", "k"} <= set(kinds(manifest)) - {"h"} == set(kinds(manifest))
+    assert trtbuild.verify("m.onnx", feeds, model="model.onnx")
 
 
 def test_an_if_that_the_profile_settles_builds_as_a_plan():
@@ -89,9 +91,9 @@ def test_a_data_dependent_dim_takes_its_provable_bounds():
     assert (bounds.min, bounds.max) == ((0, 1), (50, 1))
 
 
-def test_a_dim_with_no_bound_takes_what_was_seen():
+def test_a_dim_with_no_bound_takes_twice_what_was_seen():
     largest = max(np.ceil(10 * feed["x"].max()) for feed in CASES["a size with no bound"].feeds)
-    assert build("a size with no bound").segments[-1].profiles[0]["r"].max == (largest,)
+    assert build("a size with no bound").learnt["r/Max"].values.max == (2 * largest + 2,)
 
 
 def test_an_operator_that_nobody_knows(cli):
@@ -178,11 +180,11 @@ def test_a_damaged_bundle_is_refused(cli):
     manifest = json.loads(members["manifest.json"])
     shuffled = json.dumps(manifest | {"segments": manifest["segments"][::-1]})
     for changes, words in (
-        ({"segments/1.onnx": b"other"}, "not what the manifest describes"),
+        ({"segments/1.npz": b"other"}, "not what the manifest describes"),
         ({"segments/0.plan": None}, "segments/0.plan"),
         ({"manifest.json": None}, "manifest.json"),
         ({"manifest.json": shuffled}, "before it is read"),
-        ({"manifest.json": json.dumps(manifest | {"format": 2})}, "upgrade trtbuild"),
+        ({"manifest.json": json.dumps(manifest | {"format": 3})}, "upgrade trtbuild"),
     ):
         with zipfile.ZipFile("m.trtb", "w") as archive:
             for name, data in (members | changes).items():

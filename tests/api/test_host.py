@@ -1,0 +1,64 @@
+"""The host as the last resort: by hand, and when the builder fails."""
+
+import re
+import shlex
+
+import onnx
+import pytest
+
+import trtbuild
+from tests import models
+from tests.models import noise
+from trtbuild.artifact.backends import choose
+from trtbuild.backend.builder import Builder, BuilderError
+from trtbuild.model.load import load_model
+from trtbuild.shapes.ranges import Range
+
+FEEDS = [{"x": noise(n, 8)} for n in (2, 5)]
+
+
+def between_products(nodes, **weights):
+    text = f"""(float[N,8] x) => (float[N,8] y) {{
+        [first] a = MatMul(x, w)  b = Relu(a)  {nodes}  d = Tanh(c)  y = MatMul(d, w) }}"""
+    return models.save(text, w=noise(8, 8), **weights)
+
+
+def fails_in_the_builder():
+    """It parses, though TensorRT needs the axis to be a constant."""
+    nodes = "m = ReduceMin<keepdims=0>(b)  z = Mul(m, zero)  k = Cast<to=7>(z)  c = CumSum(b, k)"
+    return between_products(nodes, zero=0.0)
+
+
+def test_a_bundle_goes_on_with_only_the_faulty_node_on_the_host(caplog):
+    manifest = trtbuild.build(fails_in_the_builder(), "m.trtb", data=FEEDS)
+    assert [segment.kind for segment in manifest.segments] == ["tensorrt", "host", "tensorrt"]
+    assert list(manifest.segments[1].reasons) == ["c (CumSum)"]
+    assert "c (CumSum) goes to the host" in caplog.text
+
+
+def test_a_plan_names_the_faulty_nodes_and_saves_a_model_that_fails_alike(cli):
+    fails_in_the_builder(), models.samples(FEEDS)
+    said = cli("build model.onnx --data data -o m.engine", status=3).stderr
+    assert "it fails on m (ReduceMin), z (Mul), k (Cast), c (CumSum)\n" in said
+    _, *words = shlex.split(re.search(r"weights: (trtbuild .*)", said)[1])
+    assert len(onnx.load(words[1]).graph.node) == 4
+    assert "must be a build time constant" in cli("", *words, status=3).stderr
+
+
+def test_the_builder_starts_again_after_it_dies():
+    model, profile = load_model(models.relu()).ir, {"x": Range.exactly((2, 2))}
+    with Builder(choose("auto", None), trtbuild.BuildOptions()) as builder:
+        builder._process.kill()
+        with pytest.raises(BuilderError, match="crashed"):
+            builder.build(model, [profile])
+        assert builder.build(model, [profile])[0].stat().st_size
+
+
+def test_a_node_is_put_on_the_host_by_hand_and_its_cost_is_told(cli):
+    between_products("c = Neg(b)"), models.samples(FEEDS)
+    build = "build model.onnx --data data --on-host"
+    said = cli(f"{build} first --precision fp16 -o m.trtb").stdout
+    assert "first (MatMul): --on-host asks for it" in said
+    assert re.search(r"50.0% of the multiply-adds, \d+ bytes copied and 1 wait", said)
+    assert "did you mean 'first'" in cli(f"{build} frist -o m.trtb", status=2).stderr
+    assert "needs a bundle" in cli(f"{build} first -o m.engine", status=2).stderr
