@@ -270,3 +270,9 @@ def test_a_model_in_fp16_is_rewritten_in_fp16(name):
     outputs = case.outputs.replace("float", "float16")
     made = Case(case.body, [*map(halved, case.feeds)], halved(case.weights), outputs, 17, 3e-3)
     assert made.check_rewrite().report.legalised
+
+
+def test_a_deep_model_that_declares_no_shapes_is_rewritten_whole():
+    layers = (f"h{n + 1} = ms.QuickGelu<alpha=9.0>(h{n})" for n in range(70))
+    case = Case(" ".join(layers), feeds(h0=X), outputs="float h70")
+    assert case.check_rewrite().report.legalised == {"com.microsoft.QuickGelu": 70}

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from trtbuild.compiler.analysis.matching import inputs_of
-from trtbuild.compiler.passes.legalise.contrib.parts import Results, attributes, microsoft
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.contrib.parts import attributes, microsoft
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 

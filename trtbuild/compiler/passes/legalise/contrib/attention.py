@@ -7,7 +7,6 @@ import onnx_ir as ir
 
 from trtbuild.compiler.passes.legalise.contrib.heads import Heads
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     expect_known,
     float_type,
     measured,
@@ -16,7 +15,7 @@ from trtbuild.compiler.passes.legalise.contrib.parts import (
     size_of,
 )
 from trtbuild.compiler.passes.legalise.contrib.rotary import rotate
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 SETTINGS = "num_heads unidirectional scale mask_filter_value qkv_hidden_sizes"

@@ -7,7 +7,6 @@ import math
 import onnx_ir as ir
 
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     float_type,
     measured,
     microsoft,
@@ -15,7 +14,7 @@ from trtbuild.compiler.passes.legalise.contrib.parts import (
     plus,
     size_of,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 

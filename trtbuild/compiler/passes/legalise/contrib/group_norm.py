@@ -5,7 +5,6 @@ from __future__ import annotations
 import numpy as np
 
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     channels_first,
     channels_last,
     float_type,
@@ -14,7 +13,7 @@ from trtbuild.compiler.passes.legalise.contrib.parts import (
     number,
     plus,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 
@@ -23,7 +22,7 @@ def group_norm(place: Place, emit: Emitter) -> Results:
     dtype, groups, total = float_type(place), place.attribute("groups"), place.x
     is_last = place.attribute("channels_last", 1)
     if skip := place.input(3):
-        if len(place.dims(skip)) == 2:
+        if place.rank(skip) == 2:
             skip = emit("Unsqueeze", skip, [1, 2] if is_last else [2, 3])
         bias = place.input(4)
         bias = bias if is_last or not bias else emit.reshape(bias, -1, 1, 1)

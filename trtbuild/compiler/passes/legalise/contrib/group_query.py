@@ -8,16 +8,14 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import expect
 from trtbuild.compiler.passes.legalise.contrib.heads import Heads
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     expect_known,
     float_type,
-    is_wanted,
     microsoft,
     number,
     size_of,
 )
 from trtbuild.compiler.passes.legalise.contrib.rotary import rotate
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 _INT64 = ir.DataType.INT64
@@ -29,7 +27,7 @@ _SETTINGS = """num_heads kv_num_heads scale softcap do_rotary rotary_interleaved
 def group_query_attention(place: Place, emit: Emitter) -> Results:
     expect_known(place, 12, _SETTINGS)
     expect(place.attribute("causal", 1), "it is not causal")
-    expect(not is_wanted(place, 3), "its scores are used")
+    expect(not place.uses(3), "its scores are used")
     heads = Heads(place, emit, float_type(place, 0, 3))
     count, groups = place.attribute("num_heads"), place.attribute("kv_num_heads")
     q, k, v, size = _operands(heads, count, groups)

@@ -7,14 +7,13 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import expect
 from trtbuild.compiler.passes.legalise.contrib.heads import Heads
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     expect_known,
     float_type,
     measured,
     microsoft,
     size_of,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 
@@ -24,7 +23,7 @@ def _operand(heads: Heads, index: int, start: int) -> tuple[ir.Value, int]:
     source = max(n for n in range(index + 1) if place.input(n))
     x, size, bias = place.input(source), size_of(place, source), place.input(3)
     assert x is not None
-    rank, own = len(place.dims(x)), emit.standing_for([x])
+    rank, own = place.rank(x), emit.standing_for([x])
     if rank == 4:  # From a cache, so its bias is in it.
         return x, size
     if rank == 5:  # [B, S, H, 2 or 3, D]

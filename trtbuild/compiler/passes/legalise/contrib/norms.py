@@ -8,14 +8,12 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import expect
 from trtbuild.compiler.passes.legalise.contrib.parts import (
     OPSET,
-    Results,
     float_type,
-    is_wanted,
     measured,
     microsoft,
     plus,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 
 _FLOAT = ir.DataType.FLOAT
@@ -38,7 +36,7 @@ def _rms_norm(
 
 def _simplified(place: Place, emit: Emitter) -> Results:
     axis = place.attribute("axis", -1)
-    axes = list(range(axis, 0 if axis < 0 else len(place.dims())))
+    axes = list(range(axis, 0 if axis < 0 else place.rank()))
     y, root = _rms_norm(place, emit, place.x, 1, axes, 1e-5)
     return [y, emit("Reciprocal", root)]
 
@@ -47,7 +45,7 @@ simplified_layer_norm = Rewrite("SimplifiedLayerNormalization", _simplified, ops
 
 
 def _sum(place: Place, emit: Emitter, bias: int) -> ir.Value:
-    expect(not is_wanted(place, 1) and not is_wanted(place, 2), "its statistics are used")
+    expect(not place.uses(1) and not place.uses(2), "its statistics are used")
     return measured(place, plus(emit, place.x, place.input(bias), place.input(1)), "sum")
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import NoMatchError, expect
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, name_of
 from trtbuild.shapes.feeds import Array
@@ -18,7 +18,6 @@ OPSET = 17
 """The first that has LayerNormalization."""
 INSIDE = "/inside/"
 
-Results = Sequence[ir.Value | None]
 Make = Callable[[Place, Emitter], Results]
 
 
@@ -35,11 +34,6 @@ def measured(place: Place, value: ir.Value, label: str) -> ir.Value:
     """
     value.name = f"{name_of(place.node.outputs[0])}{INSIDE}{label}"
     return value
-
-
-def is_wanted(place: Place, index: int) -> bool:
-    """Return whether anything reads that output."""
-    return any(v.uses() or v.is_graph_output() for v in place.node.outputs[index : index + 1])
 
 
 def float_type(place: Place, *indices: int) -> ir.DataType:

@@ -9,7 +9,6 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect, inputs_of
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     attributes,
     channels_first,
     channels_last,
@@ -20,7 +19,7 @@ from trtbuild.compiler.passes.legalise.contrib.parts import (
     plus,
     transposed,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 WINDOW = "auto_pad dilations group kernel_shape pads strides"
@@ -41,7 +40,7 @@ def fused_matmul(place: Place, emit: Emitter) -> Results:
     operands = []
     for value, side in zip(inputs_of(place.node), "AB", strict=True):
         swaps, rolls = (place.attribute(f"{name}{side}") for name in ("trans", "transBatch"))
-        order = list(range(len(place.dims(value)))) if swaps or rolls else []
+        order = list(range(place.rank(value))) if swaps or rolls else []
         if rolls:
             order = [*order[1:-1], 0, order[-1]]
         if swaps:
@@ -75,7 +74,7 @@ def fused_conv(place: Place, emit: Emitter) -> Results:
 @microsoft("NhwcConv")
 def nhwc_conv(place: Place, emit: Emitter) -> Results:
     x, w, *bias = inputs_of(place.node)
-    rank = len(place.dims(w))
+    rank = place.rank(w)
     operands = (channels_first(emit, value, rank) for value in (x, w))
     y = emit("Conv", *operands, *bias, **attributes(place, WINDOW))
     return [channels_last(emit, measured(place, y, "product"), rank)]

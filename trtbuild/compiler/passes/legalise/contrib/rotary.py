@@ -8,12 +8,11 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect, inputs_of
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     expect_known,
     microsoft,
     size_of,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 
@@ -45,13 +44,13 @@ def rotary_embedding(place: Place, emit: Emitter) -> Results:
     expect_known(place, 4, "interleaved num_heads rotary_embedding_dim scale")
     expect(place.attribute("scale", 1) == 1, "it scales its positions")
     x, positions, *tables = inputs_of(place.node)
-    width, is_joined = 2 * size_of(place, 2), len(place.dims()) == 3
+    width, is_joined = 2 * size_of(place, 2), place.rank() == 3
     expect(place.attribute("rotary_embedding_dim", 0) in (0, width), "its tables are too wide")
     size = whole = size_of(place, 0)
     if is_joined:
         size = whole // place.attribute("num_heads") if place.attribute("num_heads") else width
         x = emit.standing_for([x]).reshape(x, 0, 0, whole // size, size)
-    if len(place.dims(positions)) < 2:  # The first position.
+    if place.rank(positions) < 2:  # The first position.
         steps = emit.positions(x, 1 if is_joined else 2)
         positions = emit("Add", emit.reshape(positions, 1, 1), steps)
     positions = emit("Unsqueeze", positions, [2 if is_joined else 1])

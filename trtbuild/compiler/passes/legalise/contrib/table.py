@@ -67,7 +67,10 @@ def spell_out(unit: Unit, rewrites: Sequence[Rewrite]) -> None:
         unit.model = _with_layer_norm(unit.model)
     before = {label(node) for node in unit.model.graph}
     unit.named = {reason: [*names] for reason, names in unit.named.items()}  # Copies share it.
-    apply_rewrites(unit, rewrites)
+    done = None
+    while done != unit.report.legalised:  # With no declared shapes, each layer takes its rounds.
+        done = dict(unit.report.legalised)
+        apply_rewrites(unit, rewrites)
     made = [node for node in unit.model.graph if label(node) not in before]
     for names in unit.named.values():  # A node that is named for FP32 stands for all its parts.
         wanted = before.intersection(names)

@@ -49,10 +49,16 @@ def type_of(value: ir.Value | None, default: ir.DataType | None = None) -> ir.Da
 
 def has_levels(value: ir.Value) -> bool:
     """Return whether a rewrite made these integers of floats, and they have only moved since."""
-    node = value.producer()
-    if node is None or not _only_moves(node, value):
-        return op(node) == "Cast" and _LEVELS in value.meta
-    return any(v and has_levels(v) for n, v in enumerate(node.inputs) if n in _MOVED[op(node)])
+    pending, seen = [value], {value}
+    while pending:
+        node = (value := pending.pop()).producer()
+        if op(node) == "Cast" and _LEVELS in value.meta:
+            return True
+        if node and _only_moves(node, value):
+            moved = {v for n, v in enumerate(node.inputs) if v and n in _MOVED[op(node)]}
+            pending += moved - seen
+            seen |= moved
+    return False
 
 
 def _only_moves(node: ir.Node, result: ir.Value) -> bool:

@@ -5,9 +5,9 @@ from __future__ import annotations
 import numpy as np
 
 from trtbuild.compiler.analysis.matching import NoMatchError, expect
-from trtbuild.compiler.passes.legalise.contrib.parts import Results, expect_known, microsoft, plus
+from trtbuild.compiler.passes.legalise.contrib.parts import expect_known, microsoft, plus
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 from trtbuild.shapes.feeds import Array
 

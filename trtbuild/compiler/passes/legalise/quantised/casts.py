@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
-from trtbuild.compiler.passes.legalise.contrib.parts import Results
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic, has_levels
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 import onnx_ir as ir
 
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     attributes,
     channels_first,
     channels_last,
@@ -13,19 +12,19 @@ from trtbuild.compiler.passes.legalise.contrib.parts import (
 from trtbuild.compiler.passes.legalise.contrib.products import WINDOW
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic, type_of
 from trtbuild.compiler.passes.legalise.quantised.sums import centred, sums
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 
 
 def _integer(place: Place, emit: Emitter) -> Results:
-    do, rank = Arithmetic(place, emit), len(place.dims(place.input(1)))
+    do, rank = Arithmetic(place, emit), place.rank(place.input(1))
     x, w = centred(do, 0, 2), centred(do, 1, 3, rank - 1)
     total = sums(do, "Conv", x, w, **attributes(place, WINDOW))
     return [do.stored(do("Round", total), ir.DataType.INT32)]  # Winograd's sums are not whole.
 
 
 def _linear(place: Place, emit: Emitter) -> Results:
-    do, rank = Arithmetic(place, emit), len(place.dims(place.input(3)))
+    do, rank = Arithmetic(place, emit), place.rank(place.input(3))
     x, w = centred(do, 0, 2), centred(do, 3, 5, rank - 1)
     if is_last := place.attribute("channels_last"):
         x = channels_first(emit, emit.value(x), rank)

@@ -5,9 +5,8 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.passes.legalise.contrib.parts import Results
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 
 _ZERO, _ONE, _TOP = np.float32(0), np.float32(1), np.float32(255)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     attributes,
     microsoft,
     transposed,
 )
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic
 from trtbuild.compiler.passes.legalise.quantised.dynamic import dynamic_steps
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 _SETTINGS = "activation_alpha activation_beta activations clip direction hidden_size input_forget"

@@ -6,11 +6,11 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect
-from trtbuild.compiler.passes.legalise.contrib.parts import Results, microsoft
+from trtbuild.compiler.passes.legalise.contrib.parts import microsoft
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import FLOAT, Arithmetic, type_of
 from trtbuild.compiler.passes.legalise.quantised.dynamic import dynamic_steps
 from trtbuild.compiler.passes.legalise.quantised.sums import centred, sums
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 
 

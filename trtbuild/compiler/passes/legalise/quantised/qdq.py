@@ -6,14 +6,13 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect
-from trtbuild.compiler.passes.legalise.contrib.parts import Results
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import (
     FLOAT,
     Arithmetic,
     Operand,
     type_of,
 )
-from trtbuild.compiler.passes.legalise.rewrite import Place, Rewrite
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results, Rewrite
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, input_at
 

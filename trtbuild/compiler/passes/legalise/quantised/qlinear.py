@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from trtbuild.compiler.passes.legalise.contrib.parts import (
-    Results,
     attributes,
     channels_first,
     channels_last,
     microsoft,
 )
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import Arithmetic, type_of
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 _POOLING = "auto_pad ceil_mode count_include_pad kernel_shape pads strides"
@@ -37,9 +36,9 @@ def activation(place: Place, emit: Emitter) -> Results:
 @microsoft("QLinearAveragePool QLinearGlobalAveragePool")
 def pool(place: Place, emit: Emitter) -> Results:
     (do, kind), is_last = _begin(place, emit), place.attribute("channels_last")
-    x = channels_first(emit, do.real(0), len(place.dims())) if is_last else do.real(0)
+    x = channels_first(emit, do.real(0), place.rank()) if is_last else do.real(0)
     y = do(kind, x, **attributes(place, _POOLING))
-    return [do.quantised(channels_last(emit, y, len(place.dims())) if is_last else y, 3)]
+    return [do.quantised(channels_last(emit, y, place.rank()) if is_last else y, 3)]
 
 
 @microsoft("QLinearSoftmax")

@@ -5,10 +5,10 @@ from __future__ import annotations
 from trtbuild.compiler.passes.legalise.contrib.attention import SETTINGS, attend
 from trtbuild.compiler.passes.legalise.contrib.embedding import embed
 from trtbuild.compiler.passes.legalise.contrib.heads import Heads
-from trtbuild.compiler.passes.legalise.contrib.parts import Results, expect_known, microsoft
+from trtbuild.compiler.passes.legalise.contrib.parts import expect_known, microsoft
 from trtbuild.compiler.passes.legalise.quantised.arithmetic import FLOAT, Arithmetic, type_of
 from trtbuild.compiler.passes.legalise.quantised.sums import centred, sums
-from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.passes.legalise.rewrite import Place, Results
 from trtbuild.model.emit import Emitter
 
 
