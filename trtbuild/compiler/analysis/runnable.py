@@ -13,7 +13,8 @@ from trtbuild.compiler.analysis.dry_run import DryRun
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.ort import RunError, UnrunnableError
 from trtbuild.errors import InputError
-from trtbuild.model.dependence import analyse
+from trtbuild.model.bodies import hides_sizes
+from trtbuild.model.dependence import analyse, size_tensors
 from trtbuild.model.structure import signature
 from trtbuild.shapes.feeds import synthesise
 from trtbuild.shapes.ranges import CORNERS, Corner, Point, Range, Shape
@@ -74,6 +75,9 @@ class Runnable:
 
     @functools.cached_property
     def _executor(self) -> Executor | None:
+        graph = self.model.graph
+        if self._on_data and (size_tensors(graph) or any(map(hides_sizes, graph))):
+            return None  # On made-up data, its sizes could be anything.
         try:
             return Executor(self.model)
         except UnrunnableError as error:

@@ -57,15 +57,14 @@ class CutRanges:
     def seen(self, symbol: Expr) -> Span:
         """Return the range in which an inner symbol was collected, or else probed."""
         value, index = self._sizes.origins[symbol], symbol.args[1]
-        if symbol.op == "dim":
-            return _axis(self._observed(value), index)
-        if (known := self._collected.get(name_of(value))) and known.values:
+        if symbol.op == "value" and (known := self._collected.get(name_of(value))) and known.values:
             return _axis(known.values, index)
         for other, dims in self._sizes.dims.items():  # A rewrite may have made the tensor.
             known = self._collected.get(name_of(other)) if symbol in dims else None
             if known and len(known.min) == len(dims):
                 return _axis(known, dims.index(symbol))
-        if (probed := self._observed(value).values) is None:
+        whole = self._observed(value)
+        if (probed := whole.values if symbol.op == "value" else whole) is None:
             raise _unknown(value)
         return _axis(probed, index)
 
