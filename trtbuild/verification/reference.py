@@ -46,6 +46,8 @@ def default_tolerance(model: ir.Model, precision: Precision) -> float:
 
 def _selects(node: ir.Node) -> bool:
     operator = operator_of(node)
+    if op(node) == "MaxPool":
+        return any(indices.uses() or indices.is_graph_output() for indices in node.outputs[1:])
     return op(node) in _SELECTING or (operator is not None and operator.family in ("nms", "topk"))
 
 
@@ -76,7 +78,7 @@ class Reference:
             elif any(map(_selects, inside)) and not live.isdisjoint(given):
                 selected.update(node.outputs)
                 self.watched += [name_of(value) for value in given if value in live]
-                if op(node) in ("TopK", "ArgMax", "ArgMin"):
+                if op(node) in ("TopK", "ArgMax", "ArgMin", "MaxPool"):
                     axis = node.attributes.get_int("axis", -1) if op(node) == "TopK" else None
                     self._choices[name_of(node.outputs[-1])] = axis
         self._selected, self._random = ({*map(name_of, each)} for each in (selected, random))

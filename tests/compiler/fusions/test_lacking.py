@@ -88,3 +88,15 @@ def test_what_tensorrt_has_is_left_to_it():
 @pytest.mark.parametrize("kind", ["compress", "deform", "antialias"])
 def test_a_plan_gets_a_plugin(kind):
     assert build(case(kind, 2), "m.engine").has_plugins
+
+
+def test_an_unpooling_may_move_at_near_ties():
+    models.save(
+        """(float[1,4,64,64] x) => (float[1,4,64,64] y) {
+        c = Conv(x, w)  p, at = MaxPool<kernel_shape=[2,2], strides=[2,2]>(c)
+        y = MaxUnpool<kernel_shape=[2,2], strides=[2,2]>(p, at) }""",
+        w=models.noise(4, 4, 1, 1),
+    )
+    feeds = [models.noise(1, 4, 64, 64, seed=1)]
+    manifest = trtbuild.build("model.onnx", "m.trtb", data=feeds, precision="bf16", tolerance=0.02)
+    assert manifest.kept_in_fp32 == {}
