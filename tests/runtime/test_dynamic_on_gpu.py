@@ -1,10 +1,10 @@
-import numpy as np
 import pytest
 
 import trtbuild
 from tests.api.test_dynamic import built, starting
 from tests.dynamic_models import CASES, durations, rows
 from tests.models import noise
+from trtbuild.verification.compare import compare
 
 pytestmark = pytest.mark.gpu
 
@@ -12,8 +12,7 @@ pytestmark = pytest.mark.gpu
 def assert_near(results, expected):
     assert results.keys() == expected.keys()
     for name, want in expected.items():
-        assert results[name].shape == want.shape
-        np.testing.assert_allclose(results[name], want, atol=1e-2 * np.abs(want).max(initial=1))
+        assert not compare(results[name], want, 5e-3).fault
 
 
 @pytest.mark.parametrize("name", CASES)

@@ -110,6 +110,13 @@ class Bundler:
             model, sizes, faults, read, self._cut_before.intersection(model.graph)
         )
         pieces = cut(model, sizes, partition)
+        for piece in (piece for piece in pieces if piece.kind == "tensorrt"):
+            if unranked := [value for value in piece.inputs if value not in sizes.dims]:
+                why = f"the rank of {unranked[0].name} is not known, and the model is cut there"
+                if users := {n for n in unranked[0].consumers() if n.graph is model.graph} - {
+                    *faults
+                }:
+                    raise _RetryError(dict.fromkeys(users, why))
         needed = [size for own in bodies.values() for body in own for size in body.sizes_read()]
         learner = Learner(sizes, pieces, self._evidence, needed)
         ranges = [

@@ -42,6 +42,8 @@ class Mismatch:
 
 def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:
     """Compare two arrays, or with nothing expected, check that every element is finite."""
+    if expected is not None and actual.shape[:1] == expected.shape[:1] == (0,):
+        return Difference(0.0)  # After a Loop that never ran, ONNX Runtime guesses the other dims.
     if expected is not None and actual.shape != expected.shape:
         shapes = f"{format_shape(actual.shape)}, not {format_shape(expected.shape)}"
         return Difference(np.inf, fault=f"its shape is {shapes}")

@@ -225,6 +225,15 @@ def _matmul(x: Operands) -> Partial:
     return (*_broadcast(a[:-2], b[:-2]), *a[-2:-1], *(b[-1:] if len(b) > 1 else ()))
 
 
+def _stft(x: Operands) -> Partial | None:
+    (batch, samples, *_), step = x.dims[0], x.numbers(1)
+    length = x.dims[2] if input_at(x.node, 2) else x.numbers(3)
+    if not step or not length:
+        return None
+    bins = length[0] // 2 + 1 if x.attribute("onesided", 1) else length[0]
+    return batch, (samples - length[0]) // step[0] + 1, bins, 2
+
+
 def _tile(x: Operands) -> Partial | None:
     repeats = x.numbers(1)
     return None if repeats is None else [d * n for d, n in zip(x.dims[0], repeats, strict=True)]
@@ -255,6 +264,7 @@ _RULES: dict[str, Callable[[Operands], Partial | None]] = {
     "Reshape": _reshape,
     "Slice": _slice,
     "Squeeze": _squeeze,
+    "STFT": _stft,
     "Tile": _tile,
     "TopK": lambda x: _replace(x.dims[0], x.axis(-1), (x.numbers(1, "k") or [None])[0]),
 }
