@@ -194,6 +194,9 @@ def _recurrences():
         for precision in ("fp16", "bf16"):
             body = f"{start}>(x, w, r, b, lengths, h)"
             yield f"{kind.lower()}_{precision}", Case(17, inputs, body, feeds, weights, precision)
+        body = f'y = {kind}<hidden_size=16>(x, w, r, "", lengths)'
+        forward = {name: array[:1] for name, array in weights.items()}
+        yield f"{kind.lower()}_forward_fp16", Case(17, inputs, body, feeds, forward, "fp16")
     names = '["Sigmoid","Tanh","Tanh","HardSigmoid","LeakyRelu","Tanh"], activation_alpha=[0.3,0.1], activation_beta=[0.4]'
     for name, more in (("activations", f"activations={names}"), ("coupled", "input_forget=1")):
         yield (

@@ -149,3 +149,9 @@ def test_a_transform_stays_in_fp32(parser):
     case = CASES["spectrogram_fp16"]
     (product,) = compiled(case.save(), case.feeds, parser, precision="fp16").nodes("MatMul")
     assert product.outputs[0].dtype.name == "FLOAT"
+
+
+def test_a_forward_layer_with_lengths_builds_in_fp16():
+    case = CASES["lstm_forward_fp16"]
+    manifest = trtbuild.build(case.save(), "m.engine", data=case.feeds, precision="fp16")
+    assert any("just upcast" in fault for fault in manifest.avoided)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import numpy as np
 import onnx_ir as ir
 
+from trtbuild.compiler.analysis.matching import VIEWS, inputs_of, source
 from trtbuild.compiler.passes.faults.arithmetic import Results
 from trtbuild.compiler.passes.faults.site import Site
 from trtbuild.model.dependence import has_scan_outputs, is_counted
@@ -74,6 +75,20 @@ def in_fp32(site: Site, emit: Emitter) -> Results:
     for value in results:
         value.type = ir.TensorType(ir.DataType.FLOAT)
     return [emit.cast(value, site.dtype) if value.name else value for value in results]
+
+
+def reads_an_upcast(site: Site) -> bool:
+    cast = source(site.x, VIEWS).producer()
+    if not cast or op(cast) != "Cast" or site.attribute("direction", "forward") != "forward":
+        return False
+    given = inputs_of(cast)[0].dtype
+    return site.dtype == ir.DataType.FLOAT and given in (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
+
+
+def negate_both(site: Site, emit: Emitter) -> Results:
+    """Negate the input and its weights, which puts a node after the Cast and changes nothing."""
+    negated = (emit("Neg", value) for value in site.node.inputs[:2])
+    return site.again(emit, *negated, *site.node.inputs[2:])
 
 
 def has_no_threshold(site: Site) -> bool:

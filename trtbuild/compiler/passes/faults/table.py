@@ -88,6 +88,8 @@ FAULTS = (
           control.lacks_lengths_beside_others, control.whole_lengths),
     Fault("RNN GRU LSTM", "with sequence_lens its parser takes only FP32",
           control.has_lengths_in_16_bits, control.in_fp32),
+    Fault("RNN GRU LSTM", "its compiler fails on a forward layer whose input was just upcast",
+          control.reads_an_upcast, control.negate_both),
     Fault("LSTM", "its clip differs from ONNX's", lambda site: site.attribute("clip") is not None),
     Fault("Loop", "its scan outputs do not end where its condition does",
           control.scans_and_may_stop),
