@@ -19,8 +19,10 @@ import numpy as np
 import onnxruntime
 
 import trtbuild
-from benchmarks import decoders, seeded, zoo
+from benchmarks import seeded, zoo
+from examples.generation import decoder
 from trtbuild.verification.compare import compare
+from trtbuild.verification.sensitivity import nudged
 
 PROMPT = np.array([464, 1266, 835, 284, 1057, 257, 2746, 319, 257, 11362, 318])
 """In GPT-2's tokens: The best way to run a model on a GPU is"""
@@ -60,9 +62,9 @@ class Model:
 
 MODELS = {
     "distilgpt2": Model(
-        decoders.distilgpt2,
-        lambda model: decoders.samples(model, ((8, 0), (40, 0), (1, 12), (1, 60), (1, 120))),
-        lambda model: decoders.samples(model, ((23, 0), (7, 30), (1, 97))),
+        zoo.distilgpt2,
+        lambda model: decoder.samples(model, ((8, 0), (40, 0), (1, 12), (1, 60), (1, 120))),
+        lambda model: decoder.samples(model, ((23, 0), (7, 30), (1, 97))),
     ),
     "piper": Model(
         zoo.piper,
@@ -100,6 +102,12 @@ def worst_error(results: dict, expected: dict) -> float:
     return max(compare(results[name], want, np.inf).error for name, want in expected.items())
 
 
+def _spectra(results: dict) -> dict:
+    """The magnitudes in each half-overlapping window of 512 samples."""
+    frames = np.lib.stride_tricks.sliding_window_view(results["waveform"][0], 512)[::256]
+    return {"spectra": np.abs(np.fft.rfft(frames * np.hanning(512)))}
+
+
 def _milliseconds(call, repeats: int = 7) -> float:
     return round(1e3 * statistics.median(timeit.repeat(call, number=1, repeat=repeats + 2)[2:]), 3)
 
@@ -121,14 +129,26 @@ def check(name: str, folder: Path, precision: str = "fp32") -> dict:
             "ms": _milliseconds(lambda: session.run(feeds[-1])),
             "ONNX Runtime's ms": _milliseconds(lambda: peer.run(None, feeds[-1]), 3),
         }
+        if (
+            name == "kokoro"
+        ):  # The last bit of its inputs moves its phases, so spectra are compared.
+            pairs = [
+                (reference.run(feed), session.run(feed), reference.run(nudged(feed)))
+                for feed in feeds
+            ]
+            found["ONNX Runtime's own errors"] = [worst_error(own, want) for want, _, own in pairs]
+            spectra = [[*map(_spectra, each)] for each in pairs]
+            found["spectra's errors, and its own"] = [
+                [worst_error(x, want) for x in rest] for want, *rest in spectra
+            ]
         if name == "distilgpt2":
-            ours, theirs = ([*decoders.greedy(s, PROMPT, TOKENS)] for s in (session, reference))
+            ours, theirs = ([*decoder.greedy(s, PROMPT, TOKENS)] for s in (session, reference))
             found |= {
                 "tokens equal": int(np.cumprod(np.equal(ours, theirs)).sum()),
                 "distinct": len({*ours}),
             }
             for key, each in (("ms", session), ("ONNX Runtime's ms", reference)):
-                found[key] = _milliseconds(lambda s=each: [*decoders.greedy(s, PROMPT, TOKENS)], 3)
+                found[key] = _milliseconds(lambda s=each: [*decoder.greedy(s, PROMPT, TOKENS)], 3)
     return found
 
 

@@ -109,6 +109,20 @@ def silero(file: str = "silero_vad.onnx") -> Path:
     return cached(file, _from_a_wheel("silero-vad==6.3", lambda name: name.endswith(f"/{file}")))
 
 
+def distilgpt2() -> Path:
+    """With its KV cache."""
+
+    def make(path: Path) -> None:
+        from transformers import AutoModelForCausalLM
+
+        from examples.generation.decoder import export
+
+        with warnings.catch_warnings(action="ignore"):
+            export(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), path)
+
+    return cached("distilgpt2-with-past.onnx", make)
+
+
 def piper() -> Path:
     from huggingface_hub import hf_hub_download
 

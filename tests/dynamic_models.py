@@ -169,7 +169,7 @@ CASES = {
         h = MatMul(path, x)  t = Transpose(h)  u = Unsqueeze(t, first)  y = Conv(u, k) }""",
         [durations(4, 5), durations(3, 3, 4.5, 2)],
         [durations(9, 9, 7), durations(1, 2)],
-        "ttt",
+        "tt",
         {"zero": 0.0, "one": 1.0, "last": [1], "first": [0], "axis": 0, "k": noise(8, 8, 3)},
     ),
     "a window whose ends are data": Case(

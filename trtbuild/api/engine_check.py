@@ -38,7 +38,7 @@ def check_engine(staging: StagingFolder, staged: StagedEngine, runner: Runner) -
         )
         verdicts = [reference.judge(numbers[n // 2], x, rounds=True) for n, x in enumerate(results)]
         verdict = joined(verdicts)
-        notes = [*checked.unchecked, *map(excuse, sorted(verdict.excused))]
+        notes = [*checked.unchecked, *reference.notes, *map(excuse, sorted(verdict.excused))]
         notes += [f"the engine{' on further samples' if results else ''}, as {why}"] if why else []
         gpu = str(require_gpu(options.device)) if results else None
         found = replace(checked, unchecked=list(dict.fromkeys(notes)))

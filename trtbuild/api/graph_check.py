@@ -59,7 +59,7 @@ class GraphCheck:
         scores = (answer.get("det_scores") for answer in self.reference.answers)
         if self._options.append_nms and any(x is not None and x.max(initial=0) > 1 for x in scores):
             log.warning("--append-nms gives scores above 1; see --nms-classes")
-        self._notes += [f"{name}, which is random" for name in self.reference.random_outputs]
+        self._notes += self.reference.notes
         self._notes += [excuse(name) for name in sorted(verdict.excused)]
         checked = Checked(
             len(self._order),

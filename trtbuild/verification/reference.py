@@ -23,10 +23,12 @@ from trtbuild.precisions import TF32_TOLERANCE, Precision
 from trtbuild.shapes.feeds import Array, Feed, is_float
 from trtbuild.verification.compare import Difference, compare
 from trtbuild.verification.detections import compare_detections
-from trtbuild.verification.sensitivity import is_quantised, quantised_tolerance, shaken
+from trtbuild.verification.sensitivity import is_quantised, nudged, quantised_tolerance, shaken
 
 _SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
 _MOST_RESELECTED, _MOST_UNMATCHED, _FEW_DETECTIONS = 0.25, 0.5, 8
+_UNSTABLE = 0.02
+"""An output that the last bit of the inputs moves by more is noise, as a vocoder's phase can be."""
 
 
 @dataclass
@@ -86,11 +88,9 @@ class Reference:
         self._model = model
         self._executor: Executor | None = None
         self._shaken: Executor | None = None
+        self._nudged: dict[int, Feed] = {}
+        self.unstable: dict[str, float] = {}
         expose(model.graph, self.watched)
-
-    @property
-    def random_outputs(self) -> list[str]:
-        return [name for name in self._outputs if name in self._random]
 
     def answer(self, number: int, deadline: float) -> Feed:
         """Return the original's answer to a sample. They are asked for in order."""
@@ -128,10 +128,38 @@ class Reference:
                 if may_move and self._is_near(name, got, want, as_sets.get(name)):
                     verdict.excused.update([name] if is_output else [])
                     continue
+            if found.fault and name not in self._selected and self._is_unstable(number, name, got):
+                continue
             verdict.error = max(verdict.error, 0.0 if name in as_sets else found.error)
             if found.fault:
                 verdict.faults.append(f"{self.samples[number].source}: {name}: {found.fault}")
         return verdict
+
+    def _is_unstable(self, number: int, name: str, got: Array) -> bool:
+        """Return whether the model itself does not keep that output, and `got` is as loud."""
+        want = self.answers[number][name]
+        if self.spread is not None or not is_float(want.dtype) or got.shape != want.shape:
+            return False
+        if number not in self._nudged:
+            feed = nudged(self.samples[number].feed)
+            self._nudged[number] = Executor(self._model, literal=True).run(feed)
+        moved = _compare(self._nudged[number][name], want, self.tolerance).error
+        ours, theirs = (np.linalg.norm(array.astype(np.float64)) for array in (got, want))
+        if (
+            is_unstable := max(self.tolerance, _UNSTABLE) < moved < np.inf
+            and theirs / 2 < ours < theirs * 2
+        ):
+            self.unstable[name] = max(moved, self.unstable.get(name, 0))
+        return bool(is_unstable)
+
+    @property
+    def notes(self) -> list[str]:
+        """The outputs that cannot be checked, and why."""
+        return [f"{name}, which is random" for name in self._outputs if name in self._random] + [
+            f"{name}, but for its shape and loudness: the model's own answer moves by {moved:.2g} "
+            "when the last bit of its inputs does"
+            for name, moved in self.unstable.items()
+        ]
 
     def _is_near(self, name: str, got: Array, want: Array, as_set: Difference | None) -> bool:
         if is_float(got.dtype) and np.isfinite(want).all() and not np.isfinite(got).all():

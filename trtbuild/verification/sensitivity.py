@@ -1,16 +1,18 @@
-"""How far a quantised model's own answers move under rounding.
+"""How far a model's own answers move under rounding.
 
-A value that is rounded otherwise may take the next level, which moves others to theirs. In a deep
-model that grows until it is a good part of the error of quantising it at all, on any device.
+In a quantised one, a value that is rounded otherwise may take the next level, which moves others to
+theirs. In a deep one that grows to much of the error of quantising it at all, on any device.
 """
 
 from __future__ import annotations
 
+import numpy as np
 import onnx_ir as ir
 
 from trtbuild.model.edit import Editor, clone
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, constant
+from trtbuild.shapes.feeds import Feed
 
 _NOISE = 2.0**-11
 """What TF32 and FP16 round away."""
@@ -43,3 +45,11 @@ def shaken(original: ir.Model) -> ir.Model:
 def quantised_tolerance(spread: float) -> float:
     """Return the error allowed of a model whose answers that noise moves by `spread`."""
     return min(max(round(2 * spread, 2), _LEAST), _MOST)
+
+
+def nudged(feed: Feed) -> Feed:
+    """Return it with each float32 moved to the next one, but for whole numbers, which may count."""
+    return {
+        name: np.where(x == np.rint(x), x, np.nextafter(x, np.inf)) if x.dtype == np.float32 else x
+        for name, x in feed.items()
+    }

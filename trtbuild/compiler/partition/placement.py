@@ -151,7 +151,8 @@ class Partition:
         return {
             length
             for length in sizes.inner_symbols(shapes[0])
-            if sizes.limits.get(length, (0,))[0] == 0
+            for low, high in [sizes.limits.get(length, (0, None))]
+            if low == 0 and (length.op == "dim" or high is not None)  # Or its range is learnt.
             if all(exact_quotient(product(dims), length) is not None for dims in shapes)
         }
 
