@@ -14,7 +14,7 @@ from trtbuild.artifact.backends import Backend
 from trtbuild.compiler.analysis.matching import NoMatchError
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.normalise import prune, raise_opset
-from trtbuild.compiler.passes.faults import arithmetic, control, geometry
+from trtbuild.compiler.passes.faults import arithmetic, control, geometry, resizing
 from trtbuild.compiler.passes.faults.site import MENDED, Site
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
@@ -61,6 +61,8 @@ FAULTS = (
           geometry.steps_back_to_no_end, geometry.end_before_the_start),
     Fault("Resize", "it rounds a coordinate between two pixels otherwise than ONNX Runtime",
           geometry.may_meet_ties, geometry.gather_pixels),
+    Fault("Resize", "with a fractional scale it spoils another Resize of the same tensor",
+          resizing.scales_by_a_fraction_beside_others, resizing.gather_each_axis),
     Fault("GridSample", "it takes opset 20's mode linear for nearest",
           geometry.names_its_default_mode, geometry.default_mode, _TENSORRT),
     Fault("GridSample", "it takes opset 20's mode cubic for nearest",
