@@ -261,7 +261,7 @@ def test_a_total_length_that_is_an_input_becomes_a_shape_input():
     assert manifest.checked.cpu_error < 1e-5 and manifest.profiles[0]["total"].values
 
 
-@pytest.mark.parametrize("name", ["attention, past", "RMS norms", "GELUs", "grouped, rotary"])
+@pytest.mark.parametrize("name", ["attention, padding", "RMS norms", "GELUs", "grouped, rotary"])
 def test_a_model_in_fp16_is_rewritten_in_fp16(name):
     def halved(arrays):
         return {n: np.float16(x) if np.asarray(x).dtype == "f" else x for n, x in arrays.items()}

@@ -9,6 +9,7 @@ import onnx_ir as ir
 
 from trtbuild.compiler.passes.legalise.contrib.parts import measured, number
 from trtbuild.compiler.passes.legalise.rewrite import Place
+from trtbuild.compiler.precision.marks import FP16_FILL
 from trtbuild.model.emit import Emitter
 
 
@@ -49,7 +50,8 @@ class Heads:
             is_token = emit("Greater", mask, np.int32(0))
         if rank < 4:
             is_token = emit("Unsqueeze", is_token, [1] if rank == 3 else [1, 2])
-        level = max(self.place.attribute("mask_filter_value", -10000.0), self.dtype.min)
+        floor = FP16_FILL if self.dtype == ir.DataType.FLOAT16 else float(self.dtype.min)
+        level = max(self.place.attribute("mask_filter_value", -10000.0), floor)
         offset = emit("Where", is_token, number(0, self.dtype), number(level, self.dtype))
         return emit("Add", scores, offset)
 
