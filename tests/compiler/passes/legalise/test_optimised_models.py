@@ -22,7 +22,7 @@ ERRORS = {
 def test_a_stock_plan_builds_from_a_graph_that_is_right_at_unseen_sizes(name, tmp_path):
     optimised.prepare(name, tmp_path)
     manifest = optimised.build(tmp_path, "fp32", save_onnx="saved.onnx")
-    assert [segment.kind for segment in manifest.segments] == ["plan"]
+    assert [segment.kind for segment in manifest.segments] == ["tensorrt"]
     assert manifest.checked.samples and not manifest.checked.dropped
     with trtbuild.load("saved.onnx") as ours, trtbuild.load("model.onnx") as theirs:
         for feed in optimised.unseen(tmp_path):
