@@ -13,13 +13,14 @@ from onnx_ir.passes import common
 from trtbuild.errors import InputError
 from trtbuild.model.inference import infer_types
 from trtbuild.model.save import skeleton
-from trtbuild.model.structure import all_nodes, op
+from trtbuild.model.structure import all_nodes, constant, input_at, op
 
 
 def normalise(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 4)  # Older ones list initializers as inputs.
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _drop_identities(model.graph)
+    _drop_unit_splits(model.graph)
     prune(model)
     _forget_declared_shapes(model.graph)
     infer_types(model)
@@ -45,6 +46,14 @@ def _drop_identities(graph: ir.Graph) -> None:
             source = node.inputs[0]
             assert source is not None
             ir.convenience.replace_all_uses_with(node.outputs[0], source)
+
+
+def _drop_unit_splits(graph: ir.Graph) -> None:
+    """Spell PyTorch's unbind so that ONNX's inference drops its axis, as ONNX Runtime does."""
+    for node in all_nodes(graph):
+        split = constant(input_at(node, 1)) if op(node) == "SplitToSequence" else None
+        if split is not None and split.tolist() == 1:
+            node.resize_inputs(1)
 
 
 def _forget_declared_shapes(graph: ir.Graph) -> None:

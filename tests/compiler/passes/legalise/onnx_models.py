@@ -221,11 +221,15 @@ def _sequences():
     bodies = {
         "listed": """s = SplitToSequence<axis=1>(x, parts)  a = SequenceAt(s, back)  e = SequenceErase(s, one)  n = Neg(a)
             i = SequenceInsert(e, n, back)  y0 = ConcatFromSequence<axis=1>(i)  y1 = SequenceLength(i)
-            u = SplitToSequence<axis=1, keepdims=0>(x)  y2 = SequenceAt(u, at)  y3 = ConcatFromSequence<axis=0, new_axis=1>(u)
+            u = SplitToSequence<axis=1, keepdims=0>(x, one)  y2 = SequenceAt(u, at)  y3 = ConcatFromSequence<axis=0, new_axis=1>(u)
             m = SequenceMap<body = b (float[] p, float[] q) => (float[] r) { r = Mul(p, q) }>(u, y2)  y4 = SequenceAt(m, two)
             o = Optional(x)  y5 = OptionalGetElement(o)  y6 = OptionalHasElement(o)""",
         "of_varying_length": """s = SplitToSequence<keepdims=0>(x)  y0 = SequenceAt(s, at)  y1 = SequenceLength(s)
             y2 = ConcatFromSequence<axis=1, new_axis=1>(s)  t = SplitToSequence(x, two)  y3 = SequenceAt(t, back)""",
+        "stacked_by_a_loop": """e = SequenceEmpty()  u = SplitToSequence<keepdims=0>(x)  n = SequenceLength(u)  first = Gather(x, back)
+            s, y0 = Loop<body = b (int64 i, bool go, seq(float[]) list, float[6] v) => (bool on, seq(float[]) longer, float[6] next) {
+                on = Identity(go)  p = SequenceAt(u, i)  m = MatMul(v, w)  a = Add(m, p)  next = Tanh(a)  longer = SequenceInsert(list, next)
+            }>(n, true, e, first)  y1 = ConcatFromSequence<axis=1, new_axis=1>(s)""",
         "filled_by_a_loop": """e = SequenceEmpty()  u = SplitToSequence<axis=1>(x, two)
             s, h = Loop<body = b (int64 i, bool go, seq(float[]) list, float[N,6] v) => (bool on, seq(float[]) longer, float[N,6] next) {
                 on = Identity(go)  next = MatMul(v, w)  p = SequenceAt(u, i)  c = Concat<axis=1>(p, next)  longer = SequenceInsert(list, c)

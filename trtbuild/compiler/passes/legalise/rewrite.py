@@ -45,6 +45,8 @@ class Place(Site):
         """Return an input's contents, if they are the same throughout the profile."""
         if (value := self.input(index)) is None or (array := constant(value)) is not None:
             return None if value is None else array
+        if value.dtype and self.sizes().static(value) == (0,):
+            return np.zeros(0, value.dtype.numpy())
         array = self.sizes().contents.get(value)
         if array is None or array.dtype != object or value.dtype is None:
             return array

@@ -16,7 +16,7 @@ def _split_of(place: Place) -> Place | None:
     if not node or op(node) != "SplitToSequence":
         return None
     split = Place(node, place.opset, place.sizes, unit=place.unit)
-    if (each := split.input(1)) and split.rank(each):
+    if (each := split.input(1)) and (split.rank(each) or not split.attribute("keepdims", 1)):
         return None
     is_listed = split.fixed(split.dims()[split.attribute("axis", 0)]) is not None
     return None if is_listed and (not each or split.settled(1) is not None) else split

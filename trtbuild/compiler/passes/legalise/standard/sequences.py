@@ -91,6 +91,7 @@ def _split(place: Place, emit: Emitter) -> Results:
             emit("SequenceConstruct", *emit.many("Split", count or 0, place.x, sizes, axis=axis))
         ]
     each = place.number(1, "split") if split else 1
+    expect(not split or place.attribute("keepdims", 1), "ONNX and its runtime differ on its rank")
     expect(each > 0, "its parts are empty")
     count = place.fixed((place.dims()[axis] + each - 1) // each)
     expect(count and count <= MOST_ELEMENTS, "the number of its parts varies, or is large")
