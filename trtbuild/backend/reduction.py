@@ -57,6 +57,8 @@ class Reducer:
                 self.builder.build(ir.from_onnx_text(_SOUND), [{"x": Range.exactly((4,))}])
             except BuilderError:
                 return None  # The fault is in the machine or the options.
+            if self._failure(nodes) != error.message:
+                return None
             end = bisect.bisect_left(range(len(nodes)), True, key=lambda n: fails(nodes[:n]))
             if self._failure(nodes[end - 1 : end]) == error.message:
                 return self._culprit(nodes[end - 1 : end])

@@ -13,6 +13,7 @@ from trtbuild.compiler.analysis.shape_rules import Dims
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.normalise import prune
 from trtbuild.compiler.partition.placement import Partition
+from trtbuild.model.dependence import reads_contents
 from trtbuild.model.edit import Editor, extract
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, name_of, op, reads
@@ -62,7 +63,9 @@ def plan_of(
     needs = dict.fromkeys(value for node in nodes for value in partition.needs(node))
     inputs = [v for v in needs if v.producer() not in own and not v.is_initializer()]
     made = [value for node in nodes for value in node.outputs]
-    outputs = [v for v in made if v.is_graph_output() or not own.issuperset(v.consumers())]
+    outputs = [  # No more than a real cut would have, as an output parts what TensorRT would fuse.
+        v for v in made if v.is_graph_output() or any(map(reads_contents, {*v.consumers()} - own))
+    ]
     piece, held = Piece("tensorrt", [*nodes], inputs, outputs), partition.with_floating(nodes)
     _extract(model, sizes, [n for n in model.graph if n in held], piece, Editor(model.graph))
     return piece
