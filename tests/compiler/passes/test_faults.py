@@ -7,6 +7,7 @@ import numpy as np
 import onnx
 import pytest
 
+import trtbuild
 from benchmarks import node_tests
 from benchmarks.node_sweeps import sweeps
 from tests import models
@@ -45,7 +46,14 @@ def test_each_remedy_keeps_the_answers_of_the_sweeps():
         _, avoided, left = remedied(f"{name}.onnx", [feed], TENSORRT)
         met += avoided + " ".join(left.values())
     unmet = {fault.operators for fault in FAULTS if fault.what not in met}
-    assert unmet == {"Attention", "Clip", "TensorScatter", "NonMaxSuppression", "RNN GRU LSTM"}
+    assert unmet == {
+        "Add Sub",
+        "Attention",
+        "Clip",
+        "TensorScatter",
+        "NonMaxSuppression",
+        "RNN GRU LSTM",
+    }
 
 
 @pytest.mark.parametrize("counts", [0, 1])
@@ -107,3 +115,15 @@ def test_a_seeded_part_of_onnxs_node_tests_builds():
     results = [node_tests.build(name, Path()).partition(":")[0] for name in chosen]
     assert not set(results) & set(node_tests.FAULTS)
     assert results.count("on the GPU") >= 8
+
+
+@pytest.mark.parametrize(
+    "shift",
+    ["y = Add(c, k)", "y = Sub(k, c)", "s = Shape(c)  z = ConstantOfShape(s)  y = Add(c, z)"],
+)
+def test_a_1d_convolution_plus_one_number_builds(shift):
+    text = f"(float[1,8,T] x) => (float[1,8,U] y) {{ c = Conv(x, w)  {shift} }}"
+    feeds = [{"x": noise(1, 8, n)} for n in (4, 9)]
+    manifest = trtbuild.build(models.save(text, w=noise(8, 8, 3), k=2.0), "m.engine", data=feeds)
+    assert "plus one number" in " ".join(manifest.avoided)
+    assert manifest.checked.cpu_error == 0

@@ -14,7 +14,7 @@ from trtbuild.artifact.backends import Backend
 from trtbuild.compiler.analysis.matching import NoMatchError
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.normalise import prune, raise_opset
-from trtbuild.compiler.passes.faults import arithmetic, control, geometry, resizing
+from trtbuild.compiler.passes.faults import arithmetic, control, fills, geometry, resizing
 from trtbuild.compiler.passes.faults.site import MENDED, Site
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
@@ -55,6 +55,8 @@ FAULTS = (
           geometry.may_overhang, geometry.pool_rounding_down),
     Fault("ConvTranspose", "it takes an odd row off the wrong side to reach output_shape",
           geometry.crops_unevenly, geometry.explicit_pads),
+    Fault("Add Sub", "its builder fails on a 1-D convolution plus one number",
+          fills.shifts_a_1d_convolution, fills.one_number_a_channel),
     Fault("Pad", "it wraps before it crops", geometry.wraps_and_may_crop, geometry.crop_then_wrap),
     Fault("Slice",
           "stepping back to the largest integer gives nothing, not the elements to the start",
