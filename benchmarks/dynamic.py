@@ -6,12 +6,13 @@ python -m benchmarks.dynamic check NAME FOLDER [PRECISION]
 With MEGABYTES, only that much of the weights is kept, and `check` seeds the rest.
 """
 
+import functools
 import json
 import shutil
 import statistics
 import sys
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -92,10 +93,14 @@ def prepare(name: str, folder: Path, megabytes: int | None = None) -> None:
         seeded.hollow(MODELS[name].fetch(), folder / f"{name}.onnx", megabytes << 20)
 
 
+def engine_of(name: str) -> Path:
+    return Path(f"{name}.engine" if name == "distilgpt2" else f"{name}.trtb")
+
+
 def build(name: str, model: Path, precision: str = "fp32", **options) -> trtbuild.Manifest:
-    engine = Path(f"{name}.engine" if name == "distilgpt2" else f"{name}.trtb")
+    """FP32 is without TF32."""
     options = {"precision": precision, "tf32": precision != "fp32"} | options
-    return trtbuild.build(model, engine, data=MODELS[name].shown(model), **options)
+    return trtbuild.build(model, engine_of(name), data=MODELS[name].shown(model), **options)
 
 
 def worst_error(results: dict, expected: dict) -> float:
@@ -112,44 +117,61 @@ def _milliseconds(call, repeats: int = 7) -> float:
     return round(1e3 * statistics.median(timeit.repeat(call, number=1, repeat=repeats + 2)[2:]), 3)
 
 
-def check(name: str, folder: Path, precision: str = "fp32") -> dict:
-    model = Path(f"{name}.whole.onnx")
-    is_seeded = seeded.fill(folder / f"{name}.onnx", model)
+def _tokens(session: trtbuild.Session) -> list[int]:
+    return [*decoder.greedy(session, PROMPT, TOKENS)]
+
+
+def accuracy(name: str, session: trtbuild.Session, model: Path) -> dict:
+    """At sizes that the build was not shown."""
+    reference, feeds = trtbuild.load(model), MODELS[name].unseen(model)
+    pairs = [(session.run(feed), reference.run(feed)) for feed in feeds]
+    found = {"errors": [worst_error(*pair) for pair in pairs]}
+    if name == "distilgpt2":
+        found["tokens equal"] = int(
+            np.cumprod(np.equal(_tokens(session), _tokens(reference))).sum()
+        )
+    if (
+        name == "kokoro"
+    ):  # The last bit of its inputs moves its phases, so spectra are compared too.
+        own = [(reference.run(nudged(f)), want) for f, (_, want) in zip(feeds, pairs, strict=True)]
+        found["its own errors"] = [worst_error(*pair) for pair in own]
+        for key, each in (("spectra's errors", pairs), ("its own spectra's", own)):
+            found[key] = [worst_error(*map(_spectra, pair)) for pair in each]
+    return found
+
+
+def times(name: str, session: trtbuild.Session, model: Path) -> dict:
+    """Of a whole call from NumPy at an unseen size, or of generating all the tokens."""
+    feed, peer = MODELS[name].unseen(model)[-1], onnxruntime.InferenceSession(model)
+    calls = [lambda: session.run(feed), lambda: peer.run(None, feed)]
+    if name == "distilgpt2":
+        calls = [functools.partial(_tokens, each) for each in (session, _Peer(peer, session))]
+    return {"ms": _milliseconds(calls[0]), "ONNX Runtime's ms": _milliseconds(calls[1], 3)}
+
+
+class _Peer(trtbuild.Session):
+    """ONNX Runtime with its own defaults."""
+
+    def __init__(self, peer: onnxruntime.InferenceSession, like: trtbuild.Session) -> None:
+        self._peer, self.inputs, self.outputs = peer, like.inputs, like.outputs
+
+    def run(self, inputs: dict) -> dict:
+        return dict(zip((s.name for s in self.outputs), self._peer.run(None, inputs), strict=True))
+
+    def close(self) -> None:
+        del self._peer
+
+
+def check(name: str, folder: Path, precision: str = "fp32") -> Iterator[dict]:
+    is_seeded = seeded.fill(folder / f"{name}.onnx", model := Path(f"{name}.whole.onnx"))
     manifest = build(name, model, precision, no_check=True)
-    reference, peer = trtbuild.load(model), onnxruntime.InferenceSession(model)
-    feeds = MODELS[name].unseen(model)
-    with trtbuild.load(
-        next(p for s in (".engine", ".trtb") if (p := Path(name + s)).exists())
-    ) as session:
-        found = {
+    with trtbuild.load(engine_of(name)) as session:
+        yield {
             "weights": "seeded" if is_seeded else "real",
             "segments": "".join(segment.kind[0] for segment in manifest.segments),
             "share on the GPU": 1 - (manifest.host_cost.share if manifest.host_cost else 0),
-            "errors": [worst_error(session.run(feed), reference.run(feed)) for feed in feeds],
-            "ms": _milliseconds(lambda: session.run(feeds[-1])),
-            "ONNX Runtime's ms": _milliseconds(lambda: peer.run(None, feeds[-1]), 3),
-        }
-        if (
-            name == "kokoro"
-        ):  # The last bit of its inputs moves its phases, so spectra are compared.
-            pairs = [
-                (reference.run(feed), session.run(feed), reference.run(nudged(feed)))
-                for feed in feeds
-            ]
-            found["ONNX Runtime's own errors"] = [worst_error(own, want) for want, _, own in pairs]
-            spectra = [[*map(_spectra, each)] for each in pairs]
-            found["spectra's errors, and its own"] = [
-                [worst_error(x, want) for x in rest] for want, *rest in spectra
-            ]
-        if name == "distilgpt2":
-            ours, theirs = ([*decoder.greedy(s, PROMPT, TOKENS)] for s in (session, reference))
-            found |= {
-                "tokens equal": int(np.cumprod(np.equal(ours, theirs)).sum()),
-                "distinct": len({*ours}),
-            }
-            for key, each in (("ms", session), ("ONNX Runtime's ms", reference)):
-                found[key] = _milliseconds(lambda s=each: [*decoder.greedy(s, PROMPT, TOKENS)], 3)
-    return found
+        } | accuracy(name, session, model)
+        yield times(name, session, model)
 
 
 if __name__ == "__main__":
@@ -157,4 +179,5 @@ if __name__ == "__main__":
     if command == "prepare":
         prepare(name, Path(folder), *map(int, rest))
     else:
-        print(name, *rest, json.dumps(check(name, Path(folder), *rest)))
+        for row in check(name, Path(folder), *rest):
+            print(name, *rest, json.dumps(row))

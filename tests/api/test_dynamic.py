@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 import trtbuild
 from tests import models
 from tests.dynamic_models import CASES, cached
+from tests.dynamic_networks import NETWORKS
 from tests.models import noise
 from trtbuild.compiler.analysis.relations import fit_profiles
 from trtbuild.compiler.analysis.runnable import Runnable
@@ -101,3 +102,20 @@ def test_feedback_equals_feeding_by_hand_and_refuses_wrong_names():
     ):
         with pytest.raises(trtbuild.InputError, match=words):
             session.feedback(fed)
+
+
+def built_network(name, precision):
+    """Return the samples that the build was not shown."""
+    pytest.importorskip("transformers")
+    shown, unseen = NETWORKS[name]()
+    options = {"precision": precision, "plugins": "all" if precision == "fp16" else "auto"}
+    manifest = trtbuild.build("model.onnx", "m.trtb", data=shown, save_onnx="saved.onnx", **options)
+    assert manifest.host_cost is None
+    assert (manifest.fp32_share or 0) < 0.05
+    return unseen
+
+
+@pytest.mark.parametrize("name", NETWORKS)
+def test_exported_networks(name):
+    unseen = built_network(name, "fp32" if name == "fastspeech" else "fp16")
+    assert trtbuild.verify("saved.onnx", unseen, model="model.onnx")

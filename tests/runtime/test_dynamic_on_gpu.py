@@ -1,8 +1,9 @@
 import pytest
 
 import trtbuild
-from tests.api.test_dynamic import built, starting
+from tests.api.test_dynamic import built, built_network, starting
 from tests.dynamic_models import CASES, durations, rows
+from tests.dynamic_networks import NETWORKS
 from tests.models import noise
 from trtbuild.verification.compare import compare
 
@@ -59,3 +60,11 @@ def test_sequences_keep_their_own_state_on_the_device_while_the_engine_grows():
                 assert_near(ours.run(feed), theirs.run(feed))
         assert session.rebuilds == 1
         assert hasattr(pairs[0][0]._state["past"], "__cuda_array_interface__")
+
+
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+@pytest.mark.parametrize("name", NETWORKS)
+def test_exported_networks(name, precision):
+    unseen = built_network(name, precision)
+    result = trtbuild.verify("m.trtb", unseen, model="model.onnx")
+    assert result, result.faults()

@@ -20,6 +20,7 @@ from trtbuild.files import PathLike
 from trtbuild.options.build import BuildOptions
 from trtbuild.precisions import PRECISIONS, TF32_TOLERANCE
 from trtbuild.progress import Progress, silent
+from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.opening import open_session
 from trtbuild.runtime.session import Session, Specialization, run_sample
 from trtbuild.shapes.feeds import Feed, synthesise
@@ -120,7 +121,10 @@ def verify(
             except InputError as error:
                 log.warning("%s has no reference: %s", sample.source, " ".join(error.details))
                 answers = None
-            cases.add(session, sample, answers, corner=True)
+            try:
+                cases.add(session, sample, answers, corner=True)
+            except OutOfRangeError as error:  # Made-up data may decide any size inside.
+                log.warning("%s is not verified: %s", sample.source, " ".join(error.details))
     loads = loads or (2 if _specialises(session, specialization) else 1)
     for done in range(1, loads):
         if cases.first_failure is None:

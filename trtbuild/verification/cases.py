@@ -87,9 +87,9 @@ class Cases:
 
     def add(self, session: Session, sample: Sample, expected: Feed | None, *, corner: bool) -> None:
         is_new = sample.point(session.shape_inputs) not in self._met
-        if is_new and (corner or len(self._kept) < _KEPT_SHAPES):
-            self._kept.append((len(self.results), _copied(sample), expected))
         self.results.append(self._run(session, sample, expected))
+        if is_new and (corner or len(self._kept) < _KEPT_SHAPES):
+            self._kept.append((len(self.results) - 1, _copied(sample), expected))
 
     def repeat(self, session: Session) -> None:
         """Run the kept samples on a further load, in the opposite order to the last."""
