@@ -40,7 +40,8 @@ def _piper(count: int, pace: float = 1.0) -> dict:
     return {"input": _phonemes(count), "input_lengths": np.array([count]), "scales": scales}
 
 
-def _kokoro(count: int, speed: float = 1.0) -> dict:
+def _kokoro(model: Path, count: int, speed: float = 1.0) -> dict:
+    speed *= 8 if model.stem.endswith("seeded") else 1  # Seeded weights speak that slowly.
     style = np.random.default_rng(0).normal(0, 0.1, (1, 256)).astype(np.float32)
     return {"input_ids": _phonemes(count), "style": style, "speed": np.float32([speed])}
 
@@ -74,8 +75,8 @@ MODELS = {
     ),
     "kokoro": Model(
         zoo.kokoro,
-        lambda _: [*map(_kokoro, (8, 20, 40))],
-        lambda _: [_kokoro(37, 0.8), _kokoro(29)],
+        lambda model: [_kokoro(model, count) for count in (8, 20, 40)],
+        lambda model: [_kokoro(model, 37, 0.8), _kokoro(model, 29)],
     ),
     "silero": Model(
         zoo.silero,
@@ -163,11 +164,11 @@ class _Peer(trtbuild.Session):
 
 
 def check(name: str, folder: Path, precision: str = "fp32") -> Iterator[dict]:
-    is_seeded = seeded.fill(folder / f"{name}.onnx", model := Path(f"{name}.whole.onnx"))
+    model = seeded.filled(folder / f"{name}.onnx")
     manifest = build(name, model, precision, no_check=True)
     with trtbuild.load(engine_of(name)) as session:
         yield {
-            "weights": "seeded" if is_seeded else "real",
+            "weights": "seeded" if model.stem.endswith("seeded") else "real",
             "segments": "".join(segment.kind[0] for segment in manifest.segments),
             "share on the GPU": 1 - (manifest.host_cost.share if manifest.host_cost else 0),
         } | accuracy(name, session, model)

@@ -18,13 +18,15 @@ def hollow(source: Path, target: Path, budget: int) -> None:
     onnx.save(model, target)
 
 
-def fill(source: Path, target: Path) -> bool:
-    """Write the model whole, and return whether any of its weights are seeded."""
+def filled(source: Path) -> Path:
+    """Return the model itself if it is whole, or else NAME.seeded.onnx in the current folder."""
     model, random = onnx.load(source), np.random.default_rng(0)
     empty = [t for t in model.graph.initializer if t.doc_string.startswith("seeded ")]
+    if not empty:
+        return source
     for tensor in empty:
         mean, deviation = map(np.float32, tensor.doc_string.split()[1:])
         noise = random.standard_normal(tuple(tensor.dims), np.float32)
         tensor.raw_data = (mean + deviation * noise).tobytes()
-    onnx.save(model, target)
-    return bool(empty)
+    onnx.save(model, target := Path(f"{source.stem}.seeded.onnx"))
+    return target

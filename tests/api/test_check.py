@@ -1,5 +1,6 @@
 """What `build` checks by default, and how it mends what differs."""
 
+import time
 from pathlib import Path
 
 import numpy as np
@@ -12,8 +13,11 @@ from tests.models import noise, relative_error
 from trtbuild.artifact.storage import read_manifest
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.sample import Sample
+from trtbuild.compiler.normalise import normalise
 from trtbuild.compiler.passes import gelu
 from trtbuild.compiler.precision.named import BY_THE_CHECK
+from trtbuild.model.load import load_model
+from trtbuild.verification.reference import Reference
 
 FEEDS = [{"x": noise(n, 32, seed=n)} for n in (5, 1, 9, 3)]
 AGES = """(double[2,8] now, double[2,8] then) => (float[2,4] y) {
@@ -153,3 +157,13 @@ def test_coordinates_and_large_integers_stay_exact():
     assert BY_THE_CHECK not in manifest.kept_in_fp32
     assert error_of(path, feed) == 0
     assert (trtbuild.load("m.onnx").run(feed)["z"] == feed["id"] % 1000003 + 2**41 + 1).all()
+
+
+def test_an_output_that_the_last_bit_of_the_inputs_moves_is_checked_only_for_its_loudness():
+    text = "(float[N,8] x) => (float[N,8] y) { h = Mul(x, huge)  y = Sin(h) }"
+    normalise(model := load_model(models.save(text, huge=1e7)).ir)
+    reference = Reference(model, [Sample("it", {"x": noise(9, 8)})], 5e-3)
+    want = reference.answer(0, time.monotonic() + 60)["y"]
+    for got, passes in ((want[::-1], True), (want / 9, False), (want * np.nan, False)):
+        assert bool(reference.judge(0, {"y": got}, rounds=False).faults) != passes
+    assert "when the last bit of its inputs does" in reference.notes[0]

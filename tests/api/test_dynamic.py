@@ -111,6 +111,7 @@ def built_network(name, precision):
     options = {"precision": precision, "plugins": "all" if precision == "fp16" else "auto"}
     manifest = trtbuild.build("model.onnx", "m.trtb", data=shown, save_onnx="saved.onnx", **options)
     assert manifest.host_cost is None
+    assert len(manifest.profiles) == 1
     assert (manifest.fp32_share or 0) < 0.05
     return unseen
 

@@ -28,7 +28,7 @@ CHANGES_THE_ENGINE = {
     }.items()},
     **{key: (value, BASE) for key, value in {
         "data": "b.npy", "profiles": 2, "headroom": "25%", "batch": 8, "precision": "bf16", "plugins": "nms",
-        "keep-fp32": "h", "no-check": True, "check-seconds": 5.0, "verify-data": "b.npy", "tolerance": 0.5,
+        "keep-fp32": "h", "on-host": "h", "no-check": True, "check-seconds": 5.0, "verify-data": "b.npy", "tolerance": 0.5,
         "tune": True, "verify": True, "append-nms": True, "backend": "tensorrt", "workspace": "1GiB",
         "optimization-level": 0, "target": "sm89", "version-compatible": True, "no-tf32": True,
         "hardware-compatibility": "ampere-plus", "plugin-library": "a.npy", "resize": "8x8", "pad-to-multiple": 32,

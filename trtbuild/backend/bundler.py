@@ -33,6 +33,7 @@ from trtbuild.compiler.partition.cut_ranges import CutRanges
 from trtbuild.compiler.partition.cutting import Piece, cut
 from trtbuild.compiler.partition.learnt import Evidence, Learner
 from trtbuild.compiler.partition.placement import Partition
+from trtbuild.compiler.passes.faults.neighbours import needing_a_later_plan
 from trtbuild.compiler.passes.faults.table import faulty_nodes
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.ort import UnrunnableError
@@ -79,6 +80,7 @@ class Bundler:
     def build(self, model: ir.Model, profiles: Sequence[Ranges]) -> Built:
         graph, builder = model.graph, self._builder
         asked = {n: "--on-host asks for it" for n in graph if is_named(n.outputs, self._on_host)}
+        self._cut_before.update(needing_a_later_plan(graph, builder.backend))
         known = faulty_nodes(model, builder.backend)
         known |= dict.fromkeys(float64_nodes(graph), "TensorRT has no float64")
         sizes = ShapeAnalysis(model, fetching=True)

@@ -67,11 +67,12 @@ def learn_relations(model: ir.Model, dry_run: DryRun, points: Sequence[Point]) -
     def is_needed(relation: Relation) -> bool:
         if len(relation.terms) > 1 and len(points) >= len(relation.terms) + 3:
             return True
-        off = relation.target.set(point, relation.at(point) + 1)
+        off = (relation.target.set(point, max(relation.at(point) + n, 0)) for n in (-1, 1))
         along = (
             related(dim.set(point, dim.get(point) + 1), [relation]) for _, dim in relation.terms
         )
-        return bool(dry_run.trace(off).fault) and not any(dry_run.trace(p).fault for p in along)
+        is_binding = any(dry_run.trace(p).fault for p in off)
+        return is_binding and not any(dry_run.trace(p).fault for p in along)
 
     shown = (relation for relation in _from_the_graph(model, groups) if relation.holds(points))
     return _consistent(itertools.chain(shown, filter(is_needed, _from_samples(groups, points))))
