@@ -94,7 +94,7 @@ def test_a_loop_that_stops_early_is_kept_from_tensorrt(cli):
     refusal = cli("build model.onnx --data data -o m.engine", status=3).stderr
     assert "scan outputs do not end" in refusal
     assert "build a bundle" in refusal
-    assert "TensorRT gets it wrong" in cli("build model.onnx --data data -o m.trtb").stdout
+    assert "1 loop" in cli("build model.onnx --data data -o m.trtb").stdout
 
 
 def test_build_says_what_it_rewrote(cli):
