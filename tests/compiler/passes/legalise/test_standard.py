@@ -155,3 +155,11 @@ def test_a_forward_layer_with_lengths_builds_in_fp16():
     case = CASES["lstm_forward_fp16"]
     manifest = trtbuild.build(case.save(), "m.engine", data=case.feeds, precision="fp16")
     assert any("just upcast" in fault for fault in manifest.avoided)
+
+
+def test_a_scan_inside_an_if_is_collected():
+    path = models.save("""(float[T,4] x, float[4] h, bool go) => (float[4] y) { y = If(go) <
+        then_branch = a () => (p) { p = Scan<num_scan_inputs=1, body = s (u, v) => (w) { m = MatMul(u, k)  w = Add(m, v) }>(h, x) },
+        else_branch = b () => (q) { q = Relu(h) }> }""", k=noise(4, 4))  # fmt: skip
+    manifest = trtbuild.build(path, "m.trtb", data=[{"x": noise(3, 4), "h": noise(4), "go": True}])
+    assert manifest.checked.samples == 1
