@@ -340,11 +340,11 @@ def _operators():
     spaces = "half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners"
     calls = [
         f'Resize<mode="{mode}", coordinate_transformation_mode="{space}">(x, "", {scales})'
-        for mode, scales in (("nearest", "half"), ("linear", "mixed"))
+        for mode, scales in (("nearest", "half"), ("linear", "mixed"), ("linear", '"", size'))
         for space in spaces
     ]
     constants = {"half": np.float32([1, 1, 0.5, 0.25]), "mixed": np.float32([1, 1, 1.7, 0.6])}
-    yield "pyramid", Case(17, image, each(*calls), images, constants)
+    yield "pyramid", Case(17, image, each(*calls), images, constants | {"size": [1, 4, 9, 1]})
 
 
 CASES = dict([*_types(), *_transforms(), *_recurrences(), *_sequences(), *_operators()])

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.passes.faults.arithmetic import Results
@@ -10,6 +9,7 @@ from trtbuild.compiler.passes.faults.site import Site
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import op
 from trtbuild.shapes.feeds import Array
+from trtbuild.shapes.symbolic import Size, exact_quotient
 
 _FLOAT, _INT64 = ir.DataType.FLOAT, ir.DataType.INT64
 _SPACES = ("half_pixel", "pytorch_half_pixel", "asymmetric", "align_corners")
@@ -23,22 +23,40 @@ def _space(site: Site) -> str:
     return str(site.attribute("coordinate_transformation_mode", "half_pixel"))
 
 
+def _is_multiple(old: Size, new: Size) -> bool:
+    if isinstance(old, int) and isinstance(new, int):
+        return old == 0 or new % old == 0
+    return exact_quotient(new, old) is not None
+
+
 def scales_by_a_fraction_beside_others(site: Site) -> bool:
     if sum(op(user) == "Resize" for user in site.x.consumers()) < 2:
         return False
     is_plain = site.attribute("mode") != "cubic" and _space(site) in _SPACES
     is_plain &= not site.attribute("antialias") and site.dtype.is_floating_point()
+    if site.input(3):
+        is_plain &= site.attribute("keep_aspect_ratio_policy", "stretch") == "stretch"
+        known = site.sizes().dims
+        pairs = zip(known.get(site.x, ()), known.get(site.node.outputs[0], ()), strict=False)
+        return is_plain and not all(_is_multiple(old, new) for old, new in pairs)
     return is_plain and (scales := _scales(site)) is not None and bool((scales % 1).any())
 
 
 def gather_each_axis(site: Site, emit: Emitter) -> Results:
-    x, scales, real = site.x, np.asarray(_scales(site)).tolist(), emit.typed(_FLOAT)
-    rank = len(site.dims() if site.attribute("axes") else scales)
-    for axis, scale in zip(site.attribute("axes", range(rank)), scales, strict=True):
-        if scale == 1:
-            continue
+    x, sizes, scales, real = site.x, site.input(3), _scales(site), emit.typed(_FLOAT)
+    rank = len(site.dims() if scales is None or site.attribute("axes") else scales)
+    for index, axis in enumerate(site.attribute("axes", range(rank))):
         old = emit.cast(emit.length(site.x, axis), _FLOAT)
-        new = emit.cast(real("Mul", old, scale), _INT64)
+        if scales is not None:
+            if scales[index] == 1:
+                continue
+            scale = emit.value(scales[index])
+            new = emit.cast(real("Mul", old, scale), _INT64)
+        else:
+            if site.dims()[axis] == site.dims(site.node.outputs[0])[axis]:
+                continue
+            new = emit("Gather", sizes, index)
+            scale = emit("Div", emit.cast(new, _FLOAT), old)
         at, last = emit.cast(emit("Range", 0, new, 1), _FLOAT), real("Sub", old, 1)
         at = _coordinates(site, real, at, scale, last, real("Sub", emit.cast(new, _FLOAT), 1))
         at = real("Min", real("Max", at, 0), last)
@@ -54,7 +72,7 @@ def gather_each_axis(site: Site, emit: Emitter) -> Results:
 
 
 def _coordinates(
-    site: Site, real: Emitter, at: ir.Value, scale: float, old_last: ir.Value, new_last: ir.Value
+    site: Site, real: Emitter, at: ir.Value, scale: ir.Value, old_last: ir.Value, new_last: ir.Value
 ) -> ir.Value:
     if _space(site) == "asymmetric":
         return real("Div", at, scale)
