@@ -162,6 +162,36 @@ CASES = {
         "tt",
         {"zero": 0, "one": 1, "three": 3, "four": 4, "last": [1]},
     ),
+    "a mask from the longest length, in a batch of fixed size": Case(
+        """(float[2,T] x, int64[2] lengths) => (float[2,T] y) {
+        most = ReduceMax<keepdims=0>(lengths)  at = Range(zero, most, one)
+        column = Unsqueeze(lengths, last)  is = Less(at, column)  mask = Cast<to=1>(is)
+        y = Mul(x, mask) }""",
+        [padded(4, 2), padded(3, 9)],
+        [padded(7, 1), padded(9, 9)],
+        "t",
+        {"zero": 0, "one": 1, "last": [1]},
+    ),
+    "padding that may be none": Case(
+        """(float[N,8] x, float[2] at) => (float[A,8] y) {
+        top = ReduceMax(at)  more = Cast<to=7>(top)  pads = Concat<axis=0>(none, none, more, none)
+        longer = Pad(x, pads)  y = MatMul(longer, w) }""",
+        [window(2, 1, 3), window(5, 5, 2)],
+        [window(3, 0, 0), window(4, 9, 0)],
+        "tt",
+        {"w": W, "none": [0]},
+    ),
+    "a branch inside a loop, which may lengthen its state": Case(
+        """(float[N,8] x) => (float[A,8] y) {
+        y = Loop(six, yes, x) <body = b(int64 i, bool c, float[A,8] h) => (bool d, float[B,8] g) {
+          m = ReduceMean<keepdims=0>(h)  is = Greater(m, zero)  d = Less(m, nine)
+          g = If(is) <then_branch = t() => (float[A,8] u) { u = MatMul(h, w) },
+                      else_branch = e() => (float[B,8] v) { v = Concat<axis=0>(h, x) }> }> }""",
+        [rows(2), rows(4), rows(5)],
+        [rows(3)],
+        "ltbtt",
+        {"w": W, "six": 6, "yes": True, "zero": 0.0, "nine": 9.0},
+    ),
     "frames that the model predicts, before a convolution": Case(
         """(float[N,8] x, float[N] d) => (float[1,8,A] y) {
         ends = CumSum(d, axis)  total = ReduceSum<keepdims=0>(d)  at = Range(zero, total, one)

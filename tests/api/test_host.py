@@ -23,21 +23,23 @@ def between_products(nodes, **weights):
     return models.save(text, w=noise(8, 8), **weights)
 
 
-def fails_in_the_builder():
-    """It parses, though TensorRT needs the axis to be a constant."""
+@pytest.fixture
+def failing(monkeypatch):
+    """It parses, though TensorRT needs the axis to be a constant. Our rewrite of it is left out."""
+    monkeypatch.setattr("trtbuild.compiler.passes.legalise.standard.table.REWRITES", ())
     nodes = "m = ReduceMin<keepdims=0>(b)  z = Mul(m, zero)  k = Cast<to=7>(z)  c = CumSum(b, k)"
     return between_products(nodes, zero=0.0)
 
 
-def test_a_bundle_goes_on_with_only_the_faulty_node_on_the_host(caplog):
-    manifest = trtbuild.build(fails_in_the_builder(), "m.trtb", data=FEEDS)
+def test_a_bundle_goes_on_with_only_the_faulty_node_on_the_host(failing, caplog):
+    manifest = trtbuild.build(failing, "m.trtb", data=FEEDS)
     assert [segment.kind for segment in manifest.segments] == ["tensorrt", "host", "tensorrt"]
     assert list(manifest.segments[1].reasons) == ["c (CumSum)"]
     assert "c (CumSum) goes to the host" in caplog.text
 
 
-def test_a_plan_names_the_faulty_nodes_and_saves_a_model_that_fails_alike(cli):
-    fails_in_the_builder(), models.samples(FEEDS)
+def test_a_plan_names_the_faulty_nodes_and_saves_a_model_that_fails_alike(failing, cli):
+    models.samples(FEEDS)
     said = cli("build model.onnx --data data -o m.engine", status=3).stderr
     assert "it fails on m (ReduceMin), z (Mul), k (Cast), c (CumSum)\n" in said
     _, *words = shlex.split(re.search(r"weights: (trtbuild .*)", said)[1])

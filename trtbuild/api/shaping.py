@@ -22,6 +22,7 @@ from trtbuild.compiler.analysis.relations import (
     learn_relations,
     may_be_related,
     obeying,
+    pooled,
 )
 from trtbuild.compiler.analysis.runnable import Runnable
 from trtbuild.compiler.normalise import normalise
@@ -136,11 +137,14 @@ def _fitted(
     counts = statistics.counts() if statistics else {}
     points = [*counts] or [Point.at(profile, "opt")]
     corners = [Point.at(profile, corner) for corner in CORNERS]
-    if not collection or not may_be_related(model.graph, profile, [*points, *corners]):
+    wider = pooled(model.graph, profile)
+    is_related = wider != profile or may_be_related(model.graph, profile, [*points, *corners])
+    if not (collection and is_related):
         return [(profile, [])]
     relations = learn_relations(model := runnable().model, runnable().dry_run, points)
-    for own in (relations, []):  # A range file may be wider than its samples, so it comes first.
-        whole = obeying(profile, own)
+    # A range file may be wider than its samples, so it comes first.
+    for ranges, own in ((wider, relations), (profile, relations), (profile, [])):
+        whole = obeying(ranges, own)
         if not any(runnable().fault(Point.at(whole, corner)) for corner in CORNERS):
             fitted = [(whole, own)]
             break

@@ -11,8 +11,9 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.dry_run import DryRun
 from trtbuild.compiler.analysis.runnable import FreeDim, Runnable, free_dims, together
 from trtbuild.compiler.analysis.shapes import shapes_of
-from trtbuild.shapes.ranges import CORNERS, Point, Ranges, between, envelope, typical
-from trtbuild.shapes.symbolic import Expr, linear_terms, parts
+from trtbuild.model.structure import name_of, op
+from trtbuild.shapes.ranges import CORNERS, Point, Range, Ranges, between, envelope, typical
+from trtbuild.shapes.symbolic import Expr, linear_terms, parts, substitute, symbols
 
 _MOST_TERMS, _MOST_AXES = 3, 12
 """Of the sums that are looked for in the samples, and of the axes that they are drawn from."""
@@ -26,8 +27,13 @@ class Relation:
     target: FreeDim
     terms: tuple[tuple[int, FreeDim], ...]
     constant: int = 0
+    formula: Expr | None = None
+    """What it is instead of their sum, as when it follows from the longest of some lengths."""
 
     def at(self, point: Point) -> int:
+        if self.formula:
+            tables = {"dim": point.shapes, "value": point.values}
+            return int(substitute(self.formula, lambda s: tables[s.op][s.args[0]][s.args[1]]))
         return self.constant + sum(factor * dim.get(point) for factor, dim in self.terms)
 
     def holds(self, points: Iterable[Point]) -> bool:
@@ -36,7 +42,7 @@ class Relation:
     def __str__(self) -> str:
         terms = [f"{factor} x " * (factor != 1) + str(dim) for factor, dim in self.terms]
         offset = f" {'+-'[self.constant < 0]} {abs(self.constant)}" if self.constant else ""
-        return f"{self.target} = {' + '.join(terms)}{offset}"
+        return f"{self.target} = {self.formula or ' + '.join(terms)}{offset}"
 
 
 def related(point: Point, relations: Iterable[Relation]) -> Point:
@@ -47,6 +53,17 @@ def related(point: Point, relations: Iterable[Relation]) -> Point:
 
 def obeying(profile: Ranges, relations: Sequence[Relation]) -> Ranges:
     return between(*(related(Point.at(profile, corner), relations) for corner in CORNERS))
+
+
+def pooled(graph: ir.Graph, profile: Ranges) -> Ranges:
+    """Give the elements of a shape tensor one range, from 1, if their largest is taken."""
+    found = dict(profile)
+    for value in graph.inputs:
+        bounds = profile[name_of(value)]
+        if (own := bounds.values) and own.opt[1:] and "ReduceMax" in map(op, value.consumers()):
+            low, high = ((end,) * len(own.opt) for end in (min(1, *own.min), max(own.max)))
+            found[name_of(value)] = replace(bounds, values=Range(low, own.opt, high))
+    return found
 
 
 def may_be_related(graph: ir.Graph, profile: Ranges, points: Sequence[Point]) -> bool:
@@ -135,6 +152,9 @@ def _from_the_graph(model: ir.Model, groups: Sequence[FreeDim]) -> Iterator[Rela
             if all(symbol in homes and factor > 0 for symbol, factor in factors.items()):
                 terms = tuple((factor, homes[symbol]) for symbol, factor in factors.items())
                 yield Relation(homes[lone], terms, constant)
+            elif all(symbol.op == "value" and symbol in homes for symbol in symbols([other])):
+                terms = tuple((1, homes[symbol]) for symbol in symbols([other]))
+                yield Relation(homes[lone], terms, formula=other)
 
 
 def _from_samples(groups: Sequence[FreeDim], points: Sequence[Point]) -> Iterator[Relation]:

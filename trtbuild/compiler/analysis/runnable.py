@@ -14,7 +14,7 @@ from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.ort import RunError, UnrunnableError
 from trtbuild.errors import InputError
 from trtbuild.model.bodies import hides_sizes
-from trtbuild.model.dependence import analyse, size_tensors
+from trtbuild.model.dependence import analyse, known_only_on_the_device, shape_operands
 from trtbuild.model.structure import signature
 from trtbuild.shapes.feeds import synthesise
 from trtbuild.shapes.ranges import CORNERS, Corner, Point, Range, Shape
@@ -76,7 +76,8 @@ class Runnable:
     @functools.cached_property
     def _executor(self) -> Executor | None:
         graph = self.model.graph
-        if self._on_data and (size_tensors(graph) or any(map(hides_sizes, graph))):
+        data = known_only_on_the_device(graph) if self._on_data else set()
+        if any(hides_sizes(n) or not data.isdisjoint(shape_operands(n)) for n in graph if data):
             return None  # On made-up data, its sizes could be anything.
         try:
             return Executor(self.model)

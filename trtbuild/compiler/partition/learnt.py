@@ -111,13 +111,22 @@ class Learner:
             wanted = Span(given.min[index], given.opt[index], given.max[index])
             return Span(*[wanted.opt] * 3), wanted
         seen, factor = ranges.seen(symbol), self._evidence.factor
-        least = (
-            min(seen.min * factor, 1)
-            if low is None
-            else min(seen.min, max(ranges.span(low).min, 1))
-        )
+        floor = 1 if self._empties(symbol, ranges) else 0
+        least = min(seen.min * factor if low is None else seen.min, floor)
         most = min(max((seen.max + (low == 0 and symbol.op == "value")) * factor, 1), LARGEST_DIM)
         return seen, Span(least, seen.opt, most)
+
+    def _empties(self, symbol: Expr, ranges: CutRanges) -> bool:
+        """Return whether at 0 it may leave a tensor empty, on which TensorRT can fail."""
+        sizes, at_zero = self._sizes, ranges.choosing({symbol: Span(0, 0, 0)})
+        dims = {dim for own in sizes.dims.values() for dim in own}
+        if symbol.op == "value" and sizes.origins[symbol].producer() is None:
+            return False  # A Loop's counter.
+        return any(
+            found != {symbol} or at_zero.span(dim).min < 1
+            for dim in dims
+            if symbol in (found := sizes.inner_symbols([dim]))
+        )
 
     def _tied(self, symbol: Expr, ranges: CutRanges) -> Span | None:
         """Return the range at which it matches a size that it is broadcast with, as a mask does."""
