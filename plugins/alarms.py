@@ -5,11 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator
 from contextvars import ContextVar
+from typing import Any
 
 import numpy as np
 
 from trtbuild.errors import InputError
-from trtbuild.gpu.driver import PinnedBuffer
 from trtbuild.shapes.feeds import Array
 
 
@@ -17,14 +17,16 @@ class Alarms:
     """The alarms of one session, a word for each message."""
 
     def __init__(self) -> None:
-        self._words: dict[str, tuple[PinnedBuffer, Array]] = {}
+        self._words: dict[str, tuple[Any, Array]] = {}
 
     def address(self, message: str) -> int:
         if message not in self._words:
+            from trtbuild.gpu.driver import PinnedBuffer  # `collect` must not need CUDA.
+
             buffer = PinnedBuffer(4)
             self._words[message] = buffer, (word := buffer.view((1,), np.dtype(np.int32)))
             word[0] = 0
-        return self._words[message][0].pointer
+        return int(self._words[message][0].pointer)
 
     @contextlib.contextmanager
     def listening(self) -> Iterator[None]:

@@ -172,10 +172,10 @@ CASES = {
         {"one": 1, "second": [1]},
     ),
     "sequences, doubles and a constant output": Case(
-        """(float[N,8] x) => (double[N,4] y, float[8,8] w) {
-            r = Relu(x)  q = SplitToSequence<axis=1>(r, four)  e = SequenceAt(q, one)
-            y = Cast<to=11>(e)  }""",
-        "t",
+        """(float[N,8] x) => (double[4,8] y, float[8,8] w) {
+            r = Relu(x)  q = SplitToSequence(r, four)  e = SequenceAt(q, one)
+            d = Cast<to=11>(e)  y = Sqrt(d) }""",
+        "th",
         VECTORS,
         {"four": 4, "one": 1, "w": noise(8, 8)},
     ),

@@ -46,7 +46,9 @@ def programs(architecture):
     return set(found.values())
 
 
-@pytest.mark.parametrize("architecture", [75, 80, 89, 90, 120])
+@pytest.mark.parametrize(
+    "architecture", [75, 80, 90, *(pytest.param(n, marks=pytest.mark.full) for n in (89, 120))]
+)
 def test_every_kernel_compiles(architecture):
     sources = {str(p.relative_to(compiler.FOLDER)) for p in compiler.FOLDER.glob("*/*.cu")}
     assert {program.source for program in programs(90)} == sources

@@ -122,7 +122,8 @@ def test_an_odd_name_stays_text_everywhere(cli):
 def test_the_page(cli):
     models.samples(CASES["a filter"].feeds)
     CASES["a filter"].save()
-    cli("build model.onnx --data data --backend rtx --precision fp16 -o m.trtb --save-onnx m.onnx")
+    options = "--backend rtx --plugins none --precision fp16"
+    cli(f"build model.onnx --data data {options} -o m.trtb --save-onnx m.onnx")
     Path("v.json").write_text(cli("verify m.onnx data --model model.onnx --json").stdout)
     assert "Sizes collected" in cli("inspect m.trtb --html page.html --verification v.json").stdout
     page = Page("page.html")

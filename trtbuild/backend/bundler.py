@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -26,9 +25,9 @@ from trtbuild.backend.segments import (
 )
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.analysis.support import float64_nodes
-from trtbuild.compiler.analysis.work import is_product, multiply_adds, typical_shapes
 from trtbuild.compiler.partition.buffers import share_buffers
 from trtbuild.compiler.partition.control import OpenBody, must_open, open_bodies
+from trtbuild.compiler.partition.cost import work_of
 from trtbuild.compiler.partition.cut_ranges import CutRanges
 from trtbuild.compiler.partition.cutting import Piece, cut
 from trtbuild.compiler.partition.learnt import Evidence, Learner
@@ -41,7 +40,7 @@ from trtbuild.errors import InputError, MachineError
 from trtbuild.files import write_bytes
 from trtbuild.model.bodies import can_open
 from trtbuild.model.operators import is_ours, operator_of
-from trtbuild.model.structure import all_nodes, describe, is_named, name_of
+from trtbuild.model.structure import describe, is_named, name_of, reads
 from trtbuild.progress import Progress
 from trtbuild.shapes import symbolic
 from trtbuild.shapes.ranges import Ranges, envelope
@@ -112,13 +111,10 @@ class Bundler:
             model, sizes, faults, read, self._cut_before.intersection(model.graph)
         )
         pieces = cut(model, sizes, partition)
-        for piece in (piece for piece in pieces if piece.kind == "tensorrt"):
-            if unranked := [value for value in piece.inputs if value not in sizes.dims]:
-                why = f"the rank of {unranked[0].name} is not known, and the model is cut there"
-                if users := {n for n in unranked[0].consumers() if n.graph is model.graph} - {
-                    *faults
-                }:
-                    raise _RetryError(dict.fromkeys(users, why))
+        if stranded := {
+            n: why for n, why in _reading_unknown_ranks(pieces, sizes) if n not in faults
+        }:
+            raise _RetryError(stranded)
         needed = [size for own in bodies.values() for body in own for size in body.sizes_read()]
         learner = Learner(sizes, pieces, self._evidence, needed)
         ranges = [
@@ -134,16 +130,7 @@ class Bundler:
         for number, piece in enumerate(pieces):
             self._progress("Building segments", number, len(pieces))
             self._add(piece, layout, built)
-        shape_of = typical_shapes(sizes, self._evidence.collected | profiles[0])
-        for piece in (piece for piece in pieces if piece.nodes[0] not in bodies):
-            work = sum(multiply_adds(n, shape_of) for n in all_nodes(piece.nodes) if is_product(n))
-            built.work["all"] += work
-            if piece.kind == "host":
-                ends = [
-                    v for v in (*piece.inputs, *piece.outputs) if _crosses(v, partition.reasons)
-                ]
-                built.work["copied"] += sum(math.prod(shape_of(v)) * _bytes(v) for v in ends)
-                built.work["host"] += work
+        built.work += work_of(pieces, sizes, self._evidence.collected | profiles[0])
         return built
 
     def _add(self, piece: Piece, layout: _Layout, built: Built) -> None:
@@ -230,10 +217,10 @@ class Bundler:
             ) from error
 
 
-def _crosses(value: ir.Value, on_host: Collection[ir.Node]) -> bool:
-    """Return whether the device makes or reads a tensor that the host also does."""
-    return any(node and node not in on_host for node in (value.producer(), *value.consumers()))
-
-
-def _bytes(value: ir.Value) -> int:
-    return 0 if value.dtype in (None, ir.DataType.STRING) else math.ceil(value.dtype.itemsize)
+def _reading_unknown_ranks(
+    pieces: Sequence[Piece], sizes: ShapeAnalysis
+) -> Iterator[tuple[ir.Node, str]]:
+    for piece in (piece for piece in pieces if piece.kind == "tensorrt"):
+        for value in (value for value in piece.inputs if value not in sizes.dims):
+            why = f"the rank of {value.name} is not known, and the model is cut there"
+            yield from ((node, why) for node in piece.nodes if value in reads(node))
