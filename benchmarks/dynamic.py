@@ -76,7 +76,7 @@ MODELS = {
     "kokoro": Model(
         zoo.kokoro,
         lambda model: [_kokoro(model, count) for count in (8, 20, 40)],
-        lambda model: [_kokoro(model, 37, 0.8), _kokoro(model, 29)],
+        lambda model: [_kokoro(model, 13, 0.9), _kokoro(model, 29)],
     ),
     "silero": Model(
         zoo.silero,

@@ -167,3 +167,14 @@ def test_an_output_that_the_last_bit_of_the_inputs_moves_is_checked_only_for_its
     for got, passes in ((want[::-1], True), (want / 9, False), (want * np.nan, False)):
         assert bool(reference.judge(0, {"y": got}, rounds=False).faults) != passes
     assert "when the last bit of its inputs does" in reference.notes[0]
+
+
+def test_a_length_from_rounded_durations_may_move_a_little():
+    text = """(float[N] d) => (float[K] y) {
+        c = Ceil(d)  n = ReduceSum<keepdims=0>(c)  r = Range(zero, n, one)  y = Cos(r) }"""
+    normalise(model := load_model(models.save(text, zero=0.0, one=1.0)).ir)
+    reference = Reference(model, [Sample("it", {"d": np.float32([19.5, 20.5])})], 5e-3)
+    want = reference.answer(0, time.monotonic() + 60)["y"]
+    for got, passes in ((want[1:], True), (want[9:], False), (-want, False), (9 * want[1:], False)):
+        assert bool(reference.judge(0, {"y": got}, rounds=True, resizes=True).faults) != passes
+    assert reference.judge(0, {"y": want[1:]}, rounds=True).faults

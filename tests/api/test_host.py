@@ -64,3 +64,19 @@ def test_a_node_is_put_on_the_host_by_hand_and_its_cost_is_told(cli):
     assert re.search(r"50.0% of the multiply-adds, \d+ bytes copied and 1 wait", said)
     assert "did you mean 'first'" in cli(f"{build} frist -o m.trtb", status=2).stderr
     assert "needs a bundle" in cli(f"{build} first -o m.engine", status=2).stderr
+
+
+@pytest.mark.parametrize("transform", ["STFT(x, step, , length)", "DFT<axis=1, onesided=1>(x)"])
+def test_a_transform_whose_phase_is_taken_stays_with_onnx_runtime(transform, caplog):
+    def build(use, output="m.trtb"):
+        text = f"""(float[N,20,1] x) => (float[] y) {{
+            f = {transform}  imaginary = Gather<axis=-1>(f, one)  {use} }}"""
+        model = models.save(text, step=5, length=20, one=1, zero=0.0)
+        return trtbuild.build(model, output, data=[noise(2, 20, 1)], no_check=True)
+
+    signs = "is = Greater(imaginary, zero)  y = Cast<to=1>(is)"
+    (reason,) = build(signs).segments[0].reasons.values()
+    assert "a phase is taken" in reason
+    assert build("y = Abs(imaginary)").host_cost is None
+    build(signs, "m.engine")
+    assert "a bundle keeps it on the host" in caplog.text

@@ -65,7 +65,7 @@ def test_going_past_a_range_that_could_not_be_proved():
     case = CASES["a size with no bound"]
     trtbuild.build(case.save(), "m.trtb", data=case.feeds)
     with trtbuild.load("m.trtb") as session:
-        with pytest.raises(trtbuild.OutOfRangeError, match=r"axis 0 of r is \d+, above the max"):
+        with pytest.raises(trtbuild.OutOfRangeError, match=r"of r/Max is \d+, above the max"):
             session.run(noise(20, 8, scale=50))
         assert len(session.run(case.feeds[0])["y"])
 

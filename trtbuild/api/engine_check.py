@@ -36,7 +36,10 @@ def check_engine(staging: StagingFolder, staged: StagedEngine, runner: Runner) -
             specialization=specialization,
             plugin_libraries=list(options.plugin_libraries),
         )
-        verdicts = [reference.judge(numbers[n // 2], x, rounds=True) for n, x in enumerate(results)]
+        verdicts = [
+            reference.judge(numbers[n // 2], x, rounds=True, resizes=True)
+            for n, x in enumerate(results)
+        ]
         verdict = joined(verdicts)
         notes = [*checked.unchecked, *reference.notes, *map(excuse, sorted(verdict.excused))]
         notes += [f"the engine{' on further samples' if results else ''}, as {why}"] if why else []

@@ -166,7 +166,7 @@ class GraphCheck:
 
 
 def excuse(name: str) -> str:
-    return f"{name} in full, as rounding reorders near ties before it"
+    return f"{name} in full, as rounding reorders near ties before it, or moves its length"
 
 
 def joined(verdicts: list[Verdict]) -> Verdict:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import logging
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -40,7 +40,7 @@ from trtbuild.errors import InputError, MachineError
 from trtbuild.files import write_bytes
 from trtbuild.model.bodies import can_open
 from trtbuild.model.operators import is_ours, operator_of
-from trtbuild.model.structure import describe, is_named, name_of, reads
+from trtbuild.model.structure import collected_as, describe, name_of, reads
 from trtbuild.progress import Progress
 from trtbuild.shapes import symbolic
 from trtbuild.shapes.ranges import Ranges, envelope
@@ -68,9 +68,9 @@ class _RetryError(Exception):
 
 class Bundler:
     def __init__(
-        self, builder: Builder, evidence: Evidence, progress: Progress, on_host: Collection[str]
+        self, builder: Builder, evidence: Evidence, progress: Progress, on_host: Mapping[str, str]
     ) -> None:
-        """Prepare to build. `on_host` has the tensors whose makers the user puts on the host."""
+        """Prepare to build. `on_host` has the tensors whose makers go there, and why."""
         self._builder, self._evidence, self._progress = builder, evidence, progress
         self._on_host, self._numbers, self._failures = on_host, itertools.count(), 0
         self._depth, self._cut_before = 0, set[ir.Node]()
@@ -78,7 +78,8 @@ class Bundler:
 
     def build(self, model: ir.Model, profiles: Sequence[Ranges]) -> Built:
         graph, builder = model.graph, self._builder
-        asked = {n: "--on-host asks for it" for n in graph if is_named(n.outputs, self._on_host)}
+        named = ((n, name) for n in graph for value in n.outputs for name in collected_as(value))
+        asked = {node: self._on_host[name] for node, name in named if name in self._on_host}
         self._cut_before.update(needing_a_later_plan(graph, builder.backend))
         known = faulty_nodes(model, builder.backend)
         known |= dict.fromkeys(float64_nodes(graph), "TensorRT has no float64")

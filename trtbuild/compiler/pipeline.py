@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 _ORDER = (
     "precision.named:resolve_names",
     "passes.on_host:resolve_on_host",
+    "passes.on_host:keep_phases",
     "passes.legalise.standard.table:legalise_old",
     "passes.legalise.contrib.table:legalise_contrib",
     "passes.legalise.quantised.table:legalise_quantised",
@@ -63,7 +64,7 @@ _ORDER = (
     "pipeline:compile_bodies",
     "passes.faults.table:avoid_faults",
 )
-_WHOLE_MODEL = ("resolve-names", "resolve-on-host", "append-nms", "avoid-faults")
+_WHOLE_MODEL = ("resolve-names", "resolve-on-host", "keep-phases", "append-nms", "avoid-faults")
 """The passes that a body is not put through by itself."""
 
 

@@ -68,8 +68,8 @@ class Unit:
     """Nodes that are named for FP32, with their tensors, by reason."""
     spared: Collection[str] = ()
     """The names of the nodes and tensors that no rewrite may merge away."""
-    on_host: Collection[str] = ()
-    """The tensors whose makers the user puts on the host."""
+    on_host: Mapping[str, str] = field(default_factory=dict)
+    """The tensors whose makers go to the host though TensorRT could take them, and why."""
     report: Report = field(default_factory=Report)
 
     @property
@@ -129,7 +129,7 @@ def fusion(family: str, **details: Any) -> Callable[[Callable[[Unit], Iterator[R
             own, name = region.family or family, describe(region.node)
             is_fused, reason = policy.choose(own, name, region.needed, region.faster)
             if any(is_named(node.outputs, unit.on_host) for node in (region.node, *region.parts)):
-                is_fused, reason = False, "--on-host names part of it"
+                is_fused, reason = False, "part of it is put on the host"
             try:
                 if is_fused:
                     region.replace()

@@ -15,7 +15,14 @@ import onnx_ir as ir
 from trtbuild.calibration.sample import Sample
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.rounding import own_precision
-from trtbuild.model.dependence import RANDOM, detection_outputs, made_from_data
+from trtbuild.model.dependence import (
+    RANDOM,
+    detection_outputs,
+    known_only_on_the_device,
+    made_from_data,
+    reads_contents,
+    shape_operands,
+)
 from trtbuild.model.edit import expose
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, input_at, name_of, op, reads
@@ -27,6 +34,7 @@ from trtbuild.verification.sensitivity import is_quantised, nudged, quantised_to
 
 _SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
 _MOST_RESELECTED, _MOST_UNMATCHED, _FEW_DETECTIONS = 0.25, 0.5, 8
+_MOST_RESIZED = 0.1
 _UNSTABLE = 0.02
 """An output that the last bit of the inputs moves by more is noise, as a vocoder's phase can be."""
 
@@ -57,6 +65,30 @@ def _is_random(node: ir.Node) -> bool:
     return op(node) in RANDOM and (op(node) != "Dropout" or input_at(node, 2) is not None)
 
 
+def _sized_by_rounding(graph: ir.Graph) -> set[str]:
+    """Return the tensors whose sizes follow from rounded floats, as predicted durations do."""
+    data, rounded, sized = known_only_on_the_device(graph), set[ir.Value](), set[ir.Value]()
+    for node in graph:
+        given = reads(node)
+        if not (rounded.isdisjoint(shape_operands(node)) and sized.isdisjoint(given)):
+            sized.update(node.outputs)
+        is_rounding = op(node) in ("Round", "Ceil", "Floor") and not data.isdisjoint(given)
+        if is_rounding or (reads_contents(node) and not rounded.isdisjoint(given)):
+            rounded.update(node.outputs)
+    return {*map(name_of, sized)}
+
+
+def _is_a_little_resized(got: Array, want: Array) -> bool:
+    if got.shape == want.shape or got.ndim != want.ndim or not is_float(got.dtype):
+        return False
+    return np.allclose(got.shape, want.shape, rtol=_MOST_RESIZED) and _is_as_loud(got, want)
+
+
+def _is_as_loud(got: Array, want: Array) -> bool:
+    ours, theirs = (np.linalg.norm(array.astype(np.float64)) for array in (got, want))
+    return bool(theirs / 2 < ours < theirs * 2)
+
+
 class Reference:
     def __init__(
         self, model: ir.Model, samples: Sequence[Sample], tolerance: float, *, adapts: bool = False
@@ -84,6 +116,7 @@ class Reference:
                     axis = node.attributes.get_int("axis", -1) if op(node) == "TopK" else None
                     self._choices[name_of(node.outputs[-1])] = axis
         self._selected, self._random = ({*map(name_of, each)} for each in (selected, random))
+        self._rounded = _sized_by_rounding(model.graph)
         self.watched += self._choices
         self._model = model
         self._executor: Executor | None = None
@@ -107,8 +140,13 @@ class Reference:
                 self._executor = self._shaken = None  # Their copies of the weights are freed.
         return self.answers[number]
 
-    def judge(self, number: int, results: Feed, *, rounds: bool, share: float = 1.0) -> Verdict:
-        """Judge results at a `share` of the tolerance. With `rounds`, near ties may move."""
+    def judge(
+        self, number: int, results: Feed, *, rounds: bool, share: float = 1.0, resizes: bool = False
+    ) -> Verdict:
+        """Judge results at a `share` of the tolerance.
+
+        With `rounds`, near ties may move, and with `resizes`, so may lengths from rounded floats.
+        """
         expected, tolerance, verdict = self.answers[number], self.tolerance * share, Verdict()
         as_sets = compare_detections(results, expected, self._detections, self.tolerance)
         is_same_choice = bool(self._choices) and all(
@@ -128,6 +166,9 @@ class Reference:
                 if may_move and self._is_near(name, got, want, as_sets.get(name)):
                     verdict.excused.update([name] if is_output else [])
                     continue
+            if resizes and name in self._rounded and _is_a_little_resized(got, want):
+                verdict.excused.update([name] if is_output else [])
+                continue
             if found.fault and name not in self._selected and self._is_unstable(number, name, got):
                 continue
             verdict.error = max(verdict.error, 0.0 if name in as_sets else found.error)
@@ -144,13 +185,10 @@ class Reference:
             feed = nudged(self.samples[number].feed)
             self._nudged[number] = Executor(self._model, literal=True).run(feed)
         moved = _compare(self._nudged[number][name], want, self.tolerance).error
-        ours, theirs = (np.linalg.norm(array.astype(np.float64)) for array in (got, want))
-        if (
-            is_unstable := max(self.tolerance, _UNSTABLE) < moved < np.inf
-            and theirs / 2 < ours < theirs * 2
-        ):
-            self.unstable[name] = max(moved, self.unstable.get(name, 0))
-        return bool(is_unstable)
+        if not (max(self.tolerance, _UNSTABLE) < moved < np.inf and _is_as_loud(got, want)):
+            return False
+        self.unstable[name] = max(moved, self.unstable.get(name, 0))
+        return True
 
     @property
     def notes(self) -> list[str]:
