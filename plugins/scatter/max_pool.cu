@@ -38,7 +38,8 @@ KERNEL(256) pool(const T* x, T* y, long long* indices, int size, int area, Axes 
     int rest = offset;
     offset = 0;
 #pragma unroll
-    for (int a = RANK - 1; a >= 0; --a) offset = offset * axes.at[a].size + rest % axes.at[a].size, rest /= axes.at[a].size;
+    for (int a = RANK - 1; a >= 0; --a)
+      offset = offset * axes.at[a].size + rest % axes.at[a].size, rest /= axes.at[a].size;
   }
   store(y[number], best.value);
   indices[number] = offset < 0 ? -1 : first + offset;
