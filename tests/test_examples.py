@@ -70,6 +70,7 @@ def test_ocr(is_real):
     assert "profile 1: min" in Path("out/report.html").read_text()
 
 
+@pytest.mark.full
 def test_the_detector():
     pytest.importorskip("torch")
     Path("photos").mkdir()

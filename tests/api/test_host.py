@@ -3,6 +3,7 @@
 import re
 import shlex
 
+import numpy as np
 import onnx
 import pytest
 
@@ -80,3 +81,12 @@ def test_a_transform_whose_phase_is_taken_stays_with_onnx_runtime(transform, cap
     assert build("y = Abs(imaginary)").host_cost is None
     build(signs, "m.engine")
     assert "a bundle keeps it on the host" in caplog.text
+
+
+def test_a_resize_after_a_recurrent_layer_starts_a_plan_of_its_own():
+    text = """(float[T,1,8] x) => (float[1,8,U] y) {
+        h = LSTM<hidden_size=8>(x, w, w)  s = Squeeze(h, one)  t = Transpose<perm=[1,2,0]>(s)
+        y = Resize(t, , twice) }"""
+    model = models.save(text, w=noise(1, 32, 8), one=[1], twice=np.float32([1, 1, 2]))
+    manifest = trtbuild.build(model, "m.trtb", data=[noise(n, 1, 8) for n in (3, 9)], backend="rtx")
+    assert [segment.kind for segment in manifest.segments] == ["tensorrt", "tensorrt"]

@@ -90,6 +90,7 @@ def test_narrow_mask_rcnn_is_one_plan():
     assert (manifest.fusions["nms"], manifest.fusions["fpn"]) == (2, 3)
 
 
+@pytest.mark.full
 def test_with_the_fpn_fusion_off_the_pooling_goes_to_the_host():
     model = detectors.exported("maskrcnn", True, **SMALL)
     manifest, _ = check(model, few_images("maskrcnn"), plugins="nms,topk")

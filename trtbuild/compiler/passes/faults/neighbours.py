@@ -10,9 +10,9 @@ from trtbuild.model.structure import op, reads
 
 
 def needing_a_later_plan(graph: ir.Graph, target: Backend) -> list[ir.Node]:
-    """Return each first Resize after a recurrent layer, on which TensorRT-RTX 1.6 fails."""
+    """Return each first Resize after a recurrent layer, on which TensorRT-RTX's builder fails."""
     found, recurrent = [], set[ir.Value]()
-    for node in graph if target.is_rtx and target.release < (1, 7) else ():
+    for node in graph if target.is_rtx else ():
         follows = reads_contents(node) and not recurrent.isdisjoint(reads(node))
         if follows and op(node) == "Resize":
             found.append(node)
