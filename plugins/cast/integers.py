@@ -10,11 +10,10 @@ import numpy as np
 
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensors
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, blocks
 from trtbuild.shapes.feeds import Array
 
 _TYPES = [f"{sign}int{bits}" for bits in (8, 16, 32, 64) for sign in ("", "u")]
-_THREADS = 256
 
 
 @dataclass(frozen=True)
@@ -39,7 +38,7 @@ class CastIntegers(Operator):
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         size = inputs[0].size
-        gpu("cast_integers", -(-size // _THREADS), _THREADS, *inputs, *outputs, size)
+        gpu("cast_integers", blocks(size), 256, *inputs, *outputs, size)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

@@ -81,10 +81,8 @@ def grow(
         profiles = [*old.profiles]
         profiles[number] = envelope([profiles[number], grown])
         log.info("rebuilding %s for %s, up to %s", engine, point, Point.at(grown, "max"))
-        recipe, options = (
-            replace(Recipe.of(old), profiles=profiles),
-            _options(old, device, plugin_libraries),
-        )
+        recipe = replace(Recipe.of(old), profiles=profiles)
+        options = _options(old, device, plugin_libraries)
         with _rebuilt(engine, model, replace(old, grown_from=first), recipe, options) as staged:
             accept(staged.path)
             new = staged.manifest

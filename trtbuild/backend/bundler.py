@@ -60,6 +60,8 @@ class _Layout:
     partition: Partition
     bodies: Mapping[ir.Node, Sequence[OpenBody]]
     ranges: Sequence[CutRanges]
+    is_checked: bool
+    """Whether the plans' profiles are compared with the collected ranges."""
 
 
 class _RetryError(Exception):
@@ -122,10 +124,13 @@ class Bundler:
             learner.choose(CutRanges(model, sizes, profile, self._evidence.collected))
             for profile in profiles
         ]
-        layout = _Layout(model, sizes, partition, bodies, ranges)
         built = Built(buffers=share_buffers(pieces, sizes, ranges[-1]))
         built.learnt = envelope([learner.learnt(own) for own in ranges])
         built.fetches = bool(sizes.fetched or bodies)
+        is_padded = any(getattr(operator_of(node), "padded", False) for node in model.graph)
+        # The collected ranges span all the profiles, and all the calls of a body.
+        is_checked = not (is_padded or ranges[1:] or built.fetches or self._depth)
+        layout = _Layout(model, sizes, partition, bodies, ranges, is_checked)
         for piece in (piece for piece in pieces if piece.kind == "host"):
             self._check_runs_on_the_host(piece, partition.reasons)
         for number, piece in enumerate(pieces):
@@ -151,10 +156,7 @@ class Bundler:
             reasons = layout.partition.reasons
             details["reasons"] = {describe(n): explained(n, reasons[n]) for n in piece.nodes}
         elif piece.kind == "tensorrt":
-            is_padded = any(getattr(operator_of(n), "padded", False) for n in layout.model.graph)
-            # The collected ranges span all the profiles, and all the calls of a body.
-            is_checked = not (is_padded or layout.ranges[1:] or built.fetches or self._depth)
-            own = [ranges.of_piece(piece, is_checked=is_checked) for ranges in layout.ranges]
+            own = [ranges.of_piece(piece, is_checked=layout.is_checked) for ranges in layout.ranges]
             file, dtypes = self._plan(piece, own, layout)
             built.dtypes |= dtypes
             details["outputs"] = [replace(s, dtype=dtypes[s.name]) for s in details["outputs"]]

@@ -29,9 +29,11 @@ def bodies(node: ir.Node) -> list[ir.Graph]:
 
 def can_open(node: ir.Node) -> bool:
     """Return whether it is an If or a Loop that takes and gives only tensors of numbers."""
+    if op(node) not in ("If", "Loop"):
+        return False
     if any(op(inner) == "Scan" for inner in all_nodes([node])):
         return False  # ONNX Runtime runs a Scan only with the ranks that the whole model gives.
-    return op(node) in ("If", "Loop") and all(
+    return all(
         isinstance(value.type, ir.TensorType) and value.dtype != ir.DataType.STRING
         for value in (*reads(node), *node.outputs)
     )

@@ -56,6 +56,10 @@ class Span(NamedTuple):
     opt: int
     max: int
 
+    @classmethod
+    def of(cls, bounds: Range, index: int) -> Span:
+        return cls(bounds.min[index], bounds.opt[index], bounds.max[index])
+
 
 Ranges = dict[str, Range]
 """By tensor name. A profile is the ranges of a model's inputs."""

@@ -6,6 +6,7 @@ selects, as TopK and NMS do, it is judged by what it selects from, and by how mu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -116,7 +117,6 @@ class Reference:
                     axis = node.attributes.get_int("axis", -1) if op(node) == "TopK" else None
                     self._choices[name_of(node.outputs[-1])] = axis
         self._selected, self._random = ({*map(name_of, each)} for each in (selected, random))
-        self._rounded = _sized_by_rounding(model.graph)
         self.watched += self._choices
         self._model = model
         self._executor: Executor | None = None
@@ -124,6 +124,10 @@ class Reference:
         self._nudged: dict[int, Feed] = {}
         self.unstable: dict[str, float] = {}
         expose(model.graph, self.watched)
+
+    @functools.cached_property
+    def _rounded(self) -> set[str]:
+        return _sized_by_rounding(self._model.graph)
 
     def answer(self, number: int, deadline: float) -> Feed:
         """Return the original's answer to a sample. They are asked for in order."""

@@ -13,7 +13,7 @@ from trtbuild.compiler.analysis.runnable import FreeDim, Runnable, free_dims, to
 from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.model.structure import name_of, op
 from trtbuild.shapes.ranges import CORNERS, Point, Range, Ranges, between, envelope, typical
-from trtbuild.shapes.symbolic import Expr, linear_terms, parts, substitute, symbols
+from trtbuild.shapes.symbolic import Expr, Size, linear_terms, substitute, symbols
 
 _MOST_TERMS, _MOST_AXES = 3, 12
 """Of the sums that are looked for in the samples, and of the axes that they are drawn from."""
@@ -27,7 +27,7 @@ class Relation:
     target: FreeDim
     terms: tuple[tuple[int, FreeDim], ...]
     constant: int = 0
-    formula: Expr | None = None
+    formula: Size | None = None
     """What it is instead of their sum, as when it follows from the longest of some lengths."""
 
     def at(self, point: Point) -> int:
@@ -144,10 +144,8 @@ def _from_the_graph(model: ir.Model, groups: Sequence[FreeDim]) -> Iterator[Rela
     homes = {
         Expr("value" if dim.is_value else "dim", *axis): dim for dim in groups for axis in dim.axes
     }
-    found = parts(dim for dims in shapes_of(model).dims.values() for dim in dims)
-    pairs = [e.args for e in sorted(found, key=lambda e: e.serial) if e.op == "broadcast"]
-    for lone, other in (side for pair in pairs for side in (pair, pair[::-1])):
-        if lone in homes and (linear := linear_terms(other)):
+    for lone, other in shapes_of(model).broadcasts:
+        if isinstance(lone, Expr) and lone in homes and (linear := linear_terms(other)):
             factors, constant = linear
             if all(symbol in homes and factor > 0 for symbol, factor in factors.items()):
                 terms = tuple((factor, homes[symbol]) for symbol, factor in factors.items())

@@ -6,6 +6,7 @@ symbol of its own, named after the first tensor that has it.
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
@@ -27,7 +28,7 @@ from trtbuild.model.structure import all_nodes, constant, name_of, op, subgraphs
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.intervals import Bounds, maximum, minimum
 from trtbuild.shapes.ranges import Range, Shape, Span
-from trtbuild.shapes.symbolic import Expr, Size, substitute, symbols
+from trtbuild.shapes.symbolic import Expr, Size, parts, substitute, symbols
 
 _CACHE = "trtbuild.shapes"
 _FOLDED = 1 << 16
@@ -115,6 +116,13 @@ class ShapeAnalysis:
     def inner_symbols(self, sizes: Iterable[Size]) -> set[Expr]:
         """Return the symbols that the model's inputs do not give."""
         return {symbol for symbol in symbols(sizes) if self.origins[symbol] not in self._inputs}
+
+    @functools.cached_property
+    def broadcasts(self) -> list[tuple[Size, Size]]:
+        """Each pair of sizes that are broadcast together, both ways round."""
+        found = parts(dim for dims in self.dims.values() for dim in dims)
+        pairs = [e.args for e in sorted(found, key=lambda e: e.serial) if e.op == "broadcast"]
+        return [pair for a, b in pairs for pair in ((a, b), (b, a))]
 
     def bounds(
         self,

@@ -58,15 +58,15 @@ class CutRanges:
         """Return the range in which an inner symbol was collected, or else probed."""
         value, index = self._sizes.origins[symbol], symbol.args[1]
         if symbol.op == "value" and (known := self._collected.get(name_of(value))) and known.values:
-            return _axis(known.values, index)
+            return Span.of(known.values, index)
         for other, dims in self._sizes.dims.items():  # A rewrite may have made the tensor.
             known = self._collected.get(name_of(other)) if symbol in dims else None
             if known and len(known.min) == len(dims):
-                return _axis(known, dims.index(symbol))
+                return Span.of(known, dims.index(symbol))
         whole = self._observed(value)
         if (probed := whole.values if symbol.op == "value" else whole) is None:
             raise _unknown(value)
-        return _axis(probed, index)
+        return Span.of(probed, index)
 
     def of_piece(self, piece: Piece, *, is_checked: bool = False) -> Ranges:
         """Return a plan's profile. With `is_checked`, it also holds all that was collected."""
@@ -134,10 +134,6 @@ class CutRanges:
             ):  # Made-up data may not suit the model.
                 found.append(probe.observe(feed, time.monotonic() + _PROBE_SECONDS).ranges)
         return found
-
-
-def _axis(bounds: Range, index: int) -> Span:
-    return Span(bounds.min[index], bounds.opt[index], bounds.max[index])
 
 
 def _unknown(value: ir.Value) -> InputError:

@@ -16,7 +16,7 @@ from trtbuild.compiler.partition.cutting import Piece
 from trtbuild.model.structure import name_of, op
 from trtbuild.shapes.intervals import LARGEST_DIM
 from trtbuild.shapes.ranges import Corner, Point, Ranges, Span
-from trtbuild.shapes.symbolic import Expr, Size, parts, symbols
+from trtbuild.shapes.symbolic import Expr, Size, symbols
 
 _ROOM = 2
 """How many times the largest size that was seen an engine takes, before any `--headroom`."""
@@ -108,7 +108,7 @@ class Learner:
         value, index = self._sizes.origins[symbol], symbol.args[1]
         earlier = self._evidence.earlier.get(name_of(value))
         if earlier and (given := earlier.values if symbol.op == "value" else earlier):
-            wanted = Span(given.min[index], given.opt[index], given.max[index])
+            wanted = Span.of(given, index)
             return Span(*[wanted.opt] * 3), wanted
         seen, factor = ranges.seen(symbol), self._evidence.factor
         floor = 1 if self._empties(symbol, ranges) else 0
@@ -131,7 +131,7 @@ class Learner:
     def _tied(self, symbol: Expr, ranges: CutRanges) -> Span | None:
         """Return the range at which it matches a size that it is broadcast with, as a mask does."""
         sizes = self._sizes
-        for a, b in self._broadcasts:
+        for a, b in sizes.broadcasts:
             if symbols([a]) == {symbol} and not sizes.inner_symbols([b]):
 
                 def size(guess: int, a: Size = a) -> int:
@@ -144,12 +144,6 @@ class Learner:
                 if [*map(size, (least, usual, most))] == [low, opt, high] and most < guesses[-1]:
                     return Span(least, usual, most)
         return None
-
-    @functools.cached_property
-    def _broadcasts(self) -> list[list[Size]]:
-        found = parts(dim for dims in self._sizes.dims.values() for dim in dims)
-        pairs = (e for e in sorted(found, key=lambda e: e.serial) if e.op == "broadcast")
-        return [pair for e in pairs for pair in ([*e.args], [*e.args[::-1]])]
 
     def _reach(
         self, ranges: CutRanges, safe: dict[Expr, Span], wanted: Mapping[Expr, Span], corner: Corner
