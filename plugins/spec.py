@@ -9,9 +9,10 @@ import math
 import typing
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
+from typing_extensions import Self
 
 from trtbuild.errors import InputError, suggest
 from trtbuild.plugins.arguments import DType as DType

@@ -150,8 +150,11 @@ def sidecar(path: Path) -> Path:
 
 def file_digest(path: Path) -> str:
     try:
+        digest = hashlib.sha256()
         with path.open("rb") as file:
-            return hashlib.file_digest(file, "sha256").hexdigest()
+            while block := file.read(1 << 18):
+                digest.update(block)
+        return digest.hexdigest()
     except OSError as error:
         raise os_error(f"read {path}", error) from error
 

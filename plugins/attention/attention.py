@@ -3,9 +3,9 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from trtbuild.plugins.arguments import Address, struct
 from trtbuild.plugins.attention import tiling

@@ -3,9 +3,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from trtbuild.plugins import headers
 from trtbuild.plugins.arguments import struct

@@ -2,9 +2,9 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Self
 
 import numpy as np
+from typing_extensions import Self
 
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import C_TYPES, Program

@@ -3,9 +3,10 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from trtbuild.plugins.compiler import C_TYPES, Program
 from trtbuild.plugins.launch import Launcher

@@ -4,9 +4,10 @@ import abc
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
+from typing_extensions import Self
 
 from trtbuild.plugins.alarms import bad_data
 from trtbuild.plugins.arguments import array

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import os
-import tomllib
+import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,6 +15,11 @@ from trtbuild.artifact.storage import ENGINE_SUFFIXES
 from trtbuild.errors import InputError, suggest
 from trtbuild.files import read_text
 from trtbuild.options.build import BuildOptions
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 _AXES = ("precision", "target")
 

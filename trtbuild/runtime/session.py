@@ -5,7 +5,9 @@ from __future__ import annotations
 import abc
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal
+
+from typing_extensions import Self
 
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.calibration.sample import Sample
