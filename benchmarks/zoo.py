@@ -87,6 +87,30 @@ def vit() -> Path:
     return classifier("google/vit-base-patch16-224", any_size=False)
 
 
+SENTIMENT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
+
+
+def text_classifier(repository: str = SENTIMENT) -> Path:
+    """A Hugging Face text classifier, from `input_ids` and `attention_mask` to `logits`."""
+
+    def make(path: Path) -> None:
+        import torch
+        from transformers import AutoModelForSequenceClassification
+
+        names, mask = ["input_ids", "attention_mask"], torch.ones(2, 9, dtype=torch.int64)
+        mask[1, 5:] = 0
+        export(
+            AutoModelForSequenceClassification.from_pretrained(repository),
+            (torch.ones_like(mask), mask),
+            path,
+            input_names=names,
+            output_names=["logits"],
+            dynamic_axes={n: {0: "batch", 1: "length"} for n in names} | {"logits": {0: "batch"}},
+        )
+
+    return cached(repository.replace("/", "--") + ".onnx", make)
+
+
 def _from_a_wheel(requirement: str, is_wanted: Callable[[str], bool]) -> Callable[[Path], None]:
     def make(path: Path) -> None:
         with tempfile.TemporaryDirectory() as folder:

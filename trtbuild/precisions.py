@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
@@ -19,6 +19,12 @@ class Precision:
     """Whether its range is so much less than FP32's that collected magnitudes matter."""
     has_convolution: bool = False
     """Whether our tensor-core convolutions take it."""
+    levels: str | None = None
+    """The type to which products' operands are quantised. All else is then in `dtype`."""
+    largest: float = 0
+    """The highest of those levels."""
+    capability: tuple[int, int] = (0, 0)
+    """Of the first GPU that has it."""
 
     @property
     def is_reduced(self) -> bool:
@@ -28,11 +34,16 @@ class Precision:
 FP32 = Precision("fp32", "float32", 1e-4)
 FP16 = Precision("fp16", "float16", 2e-2, needs_magnitudes=True, has_convolution=True)
 BF16 = Precision("bf16", "bfloat16", 1e-1, opset=22)
-PRECISIONS = {precision.name: precision for precision in (FP32, FP16, BF16)}
+ERROR_BUDGET = 0.1
+"""The error that quantising may give an output by default. One sample is allowed twice that."""
+INT8 = Precision("int8", "float16", 2 * ERROR_BUDGET, 19, True, levels="int8", largest=127)
+FP8 = replace(INT8, name="fp8", levels="float8_e4m3fn", largest=448, capability=(8, 9))
+_FLOATS = (FP32, FP16, BF16)
 """From the finest to the coarsest."""
+PRECISIONS = {precision.name: precision for precision in (*_FLOATS, INT8, FP8)}
 TF32_TOLERANCE = 5e-3
 
 
 def coarsest(dtypes: Collection[str]) -> Precision:
     """Return the coarsest precision whose type is among `dtypes`, or else FP32."""
-    return next((p for p in reversed(PRECISIONS.values()) if p.dtype in dtypes), FP32)
+    return next((p for p in reversed(_FLOATS) if p.dtype in dtypes), FP32)

@@ -14,7 +14,7 @@ import onnx_ir as ir
 
 from trtbuild.api.graph_check import GraphCheck
 from trtbuild.api.recipe import Recipe, Request
-from trtbuild.api.shaping import settle_shapes
+from trtbuild.api.shaping import needs_calibration, settle_shapes
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.bundle import SUFFIX, is_bundle
 from trtbuild.artifact.manifest import FORMAT, PLACES, Checked, Coverage, Manifest
@@ -28,7 +28,8 @@ from trtbuild.compiler.analysis.outputs import extends_an_input, output_specs
 from trtbuild.compiler.dump import dumping
 from trtbuild.compiler.partition.learnt import Evidence, room_factor
 from trtbuild.compiler.partition.padded_outputs import leave_padded
-from trtbuild.compiler.pipeline import PASSES, run_passes
+from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
+from trtbuild.compiler.quantisation.insertion import quantise
 from trtbuild.compiler.unit import Report, Unit
 from trtbuild.model.dependence import detection_outputs
 from trtbuild.model.edit import clone, expose
@@ -74,7 +75,7 @@ def assemble(
         if is_bundle(output) or options.is_checked:  # Both rely on the profiles, and take long.
             check_profiles()
         expose(model.ir.graph, recipe.exposed)
-        unit, recipe, checked = _compile(model.ir, request, recipe, builder, is_first)
+        unit, recipe, checked = _compile(model, request, recipe, builder, is_first)
         whole, profile, report = unit.model, unit.profile, unit.report
         progress("Parsing", 0, None)
         counts = leave_padded(graph := clone(whole))
@@ -137,36 +138,62 @@ def assemble(
         inexact=[*report.inexact] or None,
         learnt=built.learnt or None,
         host_cost=built.host_cost,
+        quantisation=recipe.quantised,
     )
     return manifest, built.files, recipe
 
 
 def _compile(
-    model: ir.Model, request: Request, recipe: Recipe, builder: Builder, is_first: bool
+    model: Model, request: Request, recipe: Recipe, builder: Builder, is_first: bool
 ) -> tuple[Unit, Recipe, Checked | None]:
     options, statistics = request.options, recipe.collection and recipe.collection.statistics
     if options.plugin_libraries:
         builder.load_plugins(options.settings().plugin_libraries)
     lacks = functools.cache(functools.partial(support.lacks, builder))
     unit = Unit(
-        model, envelope(recipe.profiles), options, builder.backend, is_bundle(request.output), lacks
+        model.ir,
+        envelope(recipe.profiles),
+        options,
+        builder.backend,
+        is_bundle(request.output),
+        lacks,
     )
-    unit.magnitudes, unit.decisions = statistics.magnitudes if statistics else None, recipe
+    picks, quantiser, planned = recipe.picks, None, recipe.quantised
+    if needs_calibration(model.ir, options) and not planned:
+        from trtbuild.api.quantising import Quantiser
+
+        quantiser = Quantiser(model, request, recipe)
+        statistics = statistics or (quantiser.collection and quantiser.collection.statistics)
+        if options.is_checked and options.verify_data is None:
+            picks = held_out if (held_out := quantiser.picks(model.ir, recipe)).offered else picks
+    elif is_first and options.number_format.levels and not planned:
+        log.info("the model is quantised already, so it keeps its own scales, with FP16 around")
+    unit.magnitudes = statistics.magnitudes if statistics else None
+    unit.decisions = replace(recipe, quantised=None)  # It is checked and mended in FP16 first.
     is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
     if unit.precision.needs_magnitudes and not is_known:
         log.warning(
             "no magnitudes were collected, so only the graph's structure guards against FP16 "
             "overflow; build with --data, or with --ranges from `trtbuild collect`"
         )
-    picks = None if recipe.exposed or recipe.traced else recipe.picks
-    check = GraphCheck(unit, picks) if picks and picks.offered else None
+    is_checked = picks and picks.offered and not (recipe.exposed or recipe.traced)
+    check, checked = GraphCheck(unit, picks) if picks and is_checked else None, None
     with dumping(options.dump_passes if is_first else None, unit) as observe:
-        run_passes(unit, PASSES, request.progress, observe)
-    if check is None:
-        return unit, recipe, None
-    unit, checked = check.run(unit, request.progress)
-    mended, dropped = unit.decisions.mended, unit.decisions.dropped
-    return unit, replace(recipe, mended=mended, dropped=dropped, reference=check.reference), checked
+        run = functools.partial(run_passes, progress=request.progress, observe=observe)
+        if quantiser:
+            quantiser.run_to_rounding(unit, run)
+        run(unit, PASSES[ROUNDING:] if quantiser else PASSES)
+        if check:
+            unit, checked = check.run(unit, request.progress)
+            mended, dropped = unit.decisions.mended, unit.decisions.dropped
+            recipe = replace(recipe, mended=mended, dropped=dropped, reference=check.reference)
+        if quantiser:
+            planned = quantiser.plan(unit, checked.cpu_error if checked else 0.0)
+        if planned:
+            unit.decisions = recipe = replace(recipe, quantised=planned, picks=picks)
+            run(unit, [quantise])
+            checked = check.run_quantised(unit, checked) if check and checked else None
+    return unit, recipe, checked
 
 
 def _describe(

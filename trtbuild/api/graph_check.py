@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import logging
+import math
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -71,6 +72,29 @@ class GraphCheck:
             spread=self.reference.spread,
         )
         return unit, checked
+
+    def run_quantised(self, unit: Unit, checked: Checked) -> Checked:
+        """Run the unit, which has since been quantised, and set what the engine is allowed."""
+        reference, told = self.reference, self._options.tolerance
+        reference.tolerance = (
+            max(2 * self._options.budget, checked.tolerance) if told is None else told
+        )
+        self._deadline = time.monotonic() + self._options.check_seconds
+        self._order, self._notes = sorted(self._order), []
+        verdict = self._first_verdict(unit)
+        if verdict.faults and told is None and verdict.error < math.inf:
+            # The budget is for the samples together, and one with a small answer may be beyond it.
+            reference.tolerance = round(2 * max(verdict.error, reference.tolerance), 2)
+            log.warning("%s; the engine is allowed %g", verdict.faults[0], reference.tolerance)
+        elif verdict.faults:
+            raise CheckError(
+                "the quantised graph does not give the model's answers, so no engine is written",
+                *verdict.faults[:_LISTED],
+                hint="lower --error-budget, or raise --tolerance if that error is harmless",
+            )
+        notes = [*checked.unchecked, *self._notes, *map(excuse, sorted(verdict.excused))]
+        found = replace(checked, samples=len(self._order), unchecked=[*dict.fromkeys(notes)])
+        return replace(found, tolerance=reference.tolerance, cpu_error=verdict.error)
 
     def _first_verdict(self, unit: Unit) -> Verdict:
         """Judge the samples that there is time for, and that the original can run."""

@@ -44,7 +44,9 @@ class Recipe(Decisions):
             name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
         }
         dropped = manifest.checked.dropped if manifest.checked else ()
-        recipe = cls(manifest.kept_in_fp32, tuned=tuned, dropped=dropped)
+        recipe = cls(
+            manifest.kept_in_fp32, tuned=tuned, dropped=dropped, quantised=manifest.quantisation
+        )
         return replace(
             recipe, profiles=manifest.profiles, inputs=manifest.inputs, learnt=manifest.learnt or {}
         )

@@ -38,6 +38,7 @@ from trtbuild.shapes.ranges import CORNERS, Point, Ranges, nearest_excesses, var
 from trtbuild.shapes.signature import TensorSpec, dynamic_axes
 from trtbuild.shapes.splitting import split
 from trtbuild.shapes.statistics import Collection, Statistics
+from trtbuild.verification.sensitivity import is_quantised
 
 log = logging.getLogger(__name__)
 
@@ -195,8 +196,15 @@ def _collection(
     if (data := options.samples()) is not None:
         from trtbuild.calibration.run import observe
 
-        return observe(model, data, progress, picks=picks, instead=spelt_out(model.ir))(None)
+        instead, calibrate = spelt_out(model.ir), needs_calibration(model.ir, options)
+        return observe(model, data, progress, picks=picks, instead=instead, calibrate=calibrate)(
+            None
+        )
     return None
+
+
+def needs_calibration(model: ir.Model, options: BuildOptions) -> bool:
+    return options.number_format.levels is not None and not is_quantised(model.graph)
 
 
 def _separate_unequal_axes(model: Model, statistics: Statistics) -> None:

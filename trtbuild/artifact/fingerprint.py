@@ -43,11 +43,13 @@ def of_ranges(
     """Return the digests of what a build with those recorded options uses of a range file."""
     used = {n: r for n, r in collection.ranges.items() if n in inputs or is_bundle(output)}
     statistics, counts, fits = collection.statistics, None, None
+    calibration: list[str | None] = []
     if statistics and statistics.model_digest == model_digest:
         counts = statistics.histogram if {"profiles", "tune"} & options.keys() else None
         if PRECISIONS[options["precision"]].needs_magnitudes:
             fits = {name: fits_fp16(size) for name, size in statistics.magnitudes.items()}
-    return {"ranges": digest_of(used), "statistics": digest_of([counts, fits])}
+        calibration = [statistics.calibration] if PRECISIONS[options["precision"]].levels else []
+    return {"ranges": digest_of(used), "statistics": digest_of([counts, fits, *calibration])}
 
 
 def of_data(data: Data) -> str:

@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 from trtbuild import serial
 from trtbuild.artifact.backends import Backend
+from trtbuild.artifact.quantisation import Quantisation
 from trtbuild.artifact.segments import KINDS, Segment, check_flow
 from trtbuild.plugins import FUSIONS
 from trtbuild.precisions import PRECISIONS
@@ -167,6 +168,7 @@ class Manifest:
     learnt_growth: int | None = None
     """The factor by which rebuilds at run time have widened those."""
     host_cost: HostCost | None = None
+    quantisation: Quantisation | None = None
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtbuild.calibration.calibrator import Calibrator
 from trtbuild.calibration.data import Data
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.probe import Observation, Probe
@@ -48,17 +49,20 @@ def observe(
     keep: Callable[[Finish, bool], None] | None = None,
     picks: Picks | None = None,
     instead: ir.Model | None = None,
+    calibrate: bool = False,
 ) -> Finish:
     """Run each new combination of input shapes, and up to `magnitude_samples` of the repeats.
 
     Every real sample runs if that is None, or if any shape depends on the data. `keep` is given
     what has been seen so far: now and then, and with True if the run is interrupted. `instead` is
-    a model with the same answers, which is run in its place.
+    a model with the same answers, which is run in its place. With `calibrate`, every real sample
+    also counts towards the calibration.
     """
     dependence = analyse(model.ir.graph)
     samples = Samples(data, model.inputs, dependence.shape_inputs, shard=shard)
     progress("Loading the model", 0, None)
     runs, saved = _Runs(model, instead or model.ir, jobs), time.monotonic()
+    runs.calibrator = Calibrator(instead or model.ir) if calibrate else None
     try:
         with runs.pool, tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
             repeats, started = Spread(Path(folder), magnitude_samples or 1), dict[Point, bool]()
@@ -73,6 +77,8 @@ def observe(
                     runs.start(sample, point)
                 elif magnitude_samples and sample.is_real:
                     repeats.offer(sample)
+                if runs.calibrator and sample.is_real:
+                    runs.calibrator.offer(sample)
                 progress("Collecting", done, samples.total)
                 if keep and time.monotonic() > saved + CHECKPOINT_SECONDS and runs.tally.has_any():
                     keep(runs.collection, False)
@@ -96,6 +102,7 @@ class _Runs:
         self._probe, self._on_data = Probe(probed, jobs), sized_by_data(probed.graph)
         self._running: deque[tuple[Point, Future[tuple[Observation, int]]]] = deque()
         self.tally, self.pool = Tally(), ThreadPoolExecutor(jobs)
+        self.calibrator: Calibrator | None = None
 
     def start(self, sample: Sample, point: Point) -> None:
         if self._jobs == 1:
@@ -136,6 +143,11 @@ class _Runs:
 
     def collection(self, earlier: Collection | None) -> Collection:
         found = self.tally.finish(self._model.digest, earlier, self._made_up)
+        found = replace(found, calibration=earlier.calibration if earlier else None)
+        if self.calibrator and (whole := self.calibrator.calibration).samples:
+            if found.calibration:
+                whole = self.calibrator.trimmed(whole + found.calibration())
+            found = replace(found, calibration=lambda: whole)
         is_fixed = all(spec.static_shape() is not None for spec in self._model.inputs)
         if found.statistics and is_fixed and not any(p.values for p in self.tally.counts):
             return replace(found, statistics=replace(found.statistics, is_static=True))

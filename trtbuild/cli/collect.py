@@ -25,6 +25,11 @@ def _shard(context: click.Context, param: click.Parameter, text: str) -> tuple[i
 )
 @click.option("--append", is_flag=True, help="Add to what the range file holds.")
 @click.option(
+    "--calibrate",
+    is_flag=True,
+    help="Also keep what --precision int8 and fp8 need, with a few whole samples, beside it.",
+)
+@click.option(
     "--magnitude-samples",
     type=click.IntRange(0),
     default=64,

@@ -10,6 +10,7 @@ from rich.cells import cell_len
 
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES
+from trtbuild.artifact.quantisation import HEADINGS, Quantisation
 from trtbuild.artifact.segments import ControlSegment, HostSegment, KernelSegment
 from trtbuild.errors import printable
 from trtbuild.shapes.distributions import alike, binned, distributions
@@ -70,7 +71,9 @@ def collection_summary(collection: Collection, *, everything: bool = False) -> s
     lines = [
         f"{count(len(ranges), 'tensor')}, from {count(statistics.samples, 'sample')} "
         f"of {count(len(statistics.histogram), 'distinct shape')}; "
-        f"magnitudes from {statistics.measured_samples:,} of them",
+        f"magnitudes from {statistics.measured_samples:,} of them"
+        + "; calibrated"
+        * bool(collection.calibration),
         range_table(ranges, "tensor") if everything else range_table(inputs),
         *sparklines(distributions(statistics.counts())),
     ]
@@ -104,6 +107,7 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
         kinds = ", ".join(f"{number} {kind}" for kind, number in manifest.legalised.items())
         lines.append(printable(f"Rewritten into what TensorRT has: {kinds}"))
     lines += [printable(f"  {note}") for note in manifest.inexact or ()]
+    lines += _quantisation(manifest.quantisation) if manifest.quantisation else []
     lines += map(printable, checks(manifest))
     if manifest.backend.is_rtx and manifest.options.get("tf32") is False:
         lines.append("To run it without trtbuild.load, set NVIDIA_TF32_OVERRIDE=0.")
@@ -132,6 +136,11 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
         if manifest.fp32_cause and manifest.fp32_share >= 0.0005:
             lines.append(printable(f"  first cause: {manifest.fp32_cause}"))
     return "\n".join(lines)
+
+
+def _quantisation(done: Quantisation) -> list[str]:
+    rows = [HEADINGS, *(layer.cells for layer in done.layers)]
+    return [table(rows), *done.headline()]
 
 
 def _coverage(family: str, coverage: Coverage, everything: bool) -> list[str]:

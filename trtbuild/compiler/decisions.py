@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from trtbuild.artifact.quantisation import Quantisation
+
 
 @dataclass(frozen=True)
 class Decisions:
@@ -19,3 +21,4 @@ class Decisions:
     tuned: Mapping[str, bool] = field(default_factory=dict)
     dropped: Sequence[str] = ()
     """Rewrites that the check leaves out."""
+    quantised: Quantisation | None = None

@@ -55,6 +55,7 @@ _ORDER = (
     "passes.legalise.standard.table:legalise_remaining",
     "passes.legalise.types.table:legalise_types",
     "passes.legalise.types.ends:fuse_casts",
+    "quantisation.layers:fold_weights",
     "passes.patches:patches_as_matmul",
     "passes.gelu:gelu_as_tanh",
     "fusions.conv.fusion:simplify_convolutions",
@@ -63,8 +64,16 @@ _ORDER = (
     "fusions.conv.fusion:fuse_convolutions",
     "pipeline:compile_bodies",
     "passes.faults.table:avoid_faults",
+    "quantisation.insertion:quantise",
 )
-_WHOLE_MODEL = ("resolve-names", "resolve-on-host", "keep-phases", "append-nms", "avoid-faults")
+_WHOLE_MODEL = (
+    "resolve-names",
+    "resolve-on-host",
+    "keep-phases",
+    "append-nms",
+    "avoid-faults",
+    "quantise",
+)
 """The passes that a body is not put through by itself."""
 
 

@@ -33,6 +33,7 @@ class Executor:
         *,
         literal: bool = False,
         jobs: int = 1,
+        keeps_memory: bool = True,
         opens: Callable[[ir.Node], bool] = _holds_ours,
         start_body: Callable[[ir.Model], Part] | None = None,
     ) -> None:
@@ -51,7 +52,7 @@ class Executor:
             round_each_node(model.graph)
             literal = True
         self._outputs = [name_of(value) for value in model.graph.outputs]
-        start = functools.partial(OrtSession, literal=literal, jobs=jobs)
+        start = functools.partial(OrtSession, literal=literal, jobs=jobs, keeps_memory=keeps_memory)
         start_body = start_body or (lambda body: Executor(body, literal=literal, jobs=jobs).run)
         own: dict[ir.Node, Part] = {}
         for node in () if is_plain else model.graph:

@@ -35,7 +35,9 @@ class UnrunnableError(InputError):
 
 
 class OrtSession:
-    def __init__(self, model: ir.Model, *, literal: bool, jobs: int = 1) -> None:
+    def __init__(
+        self, model: ir.Model, *, literal: bool, jobs: int = 1, keeps_memory: bool = True
+    ) -> None:
         """Load a model. With `literal`, each node runs as written and in that order.
 
         `jobs` is how many threads will call `run` at once, and so share the cores.
@@ -52,6 +54,7 @@ class OrtSession:
         options.log_severity_level = 4
         if jobs > 1:
             options.intra_op_num_threads = max((os.cpu_count() or 1) // jobs, 1)
+        options.enable_cpu_mem_arena = keeps_memory
         options.enable_mem_pattern = False  # It keeps a plan for every input shape.
         options.add_session_config_entry("session.intra_op.allow_spinning", "0")
         if literal:

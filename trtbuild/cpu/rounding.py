@@ -13,8 +13,10 @@ import onnx_ir as ir
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, op, subgraphs
-from trtbuild.precisions import Precision, coarsest
+from trtbuild.precisions import PRECISIONS, Precision, coarsest
 
+QUANTISED_AS = "trtbuild.precision"
+"""In the metadata of a graph that a build has quantised."""
 _REDUCED = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _EXACT = {"Cast", "CastLike", "Constant", "ConstantOfShape", "Identity", "Shape", "Size", "Gather"}
 
@@ -66,4 +68,6 @@ def _is_plain(node: ir.Node) -> bool:
 
 def own_precision(graph: ir.Graph) -> Precision:
     """Return the coarsest precision in which a graph computes."""
+    if quantised := PRECISIONS.get(graph.metadata_props.get(QUANTISED_AS, "")):
+        return quantised
     return coarsest({dtype.numpy().name for dtype in reduced_types(graph)})

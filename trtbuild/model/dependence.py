@@ -47,6 +47,7 @@ _SIZE_ARITHMETIC = {
 }  # fmt: skip
 _ORDERED = {"Reshape", "Squeeze", "Unsqueeze", "Flatten", "Identity", "Cast", "Sub", "Div"}
 SIZE_TYPES = (ir.DataType.INT32, ir.DataType.INT64)
+_SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
 RANDOM = {
     "RandomNormal", "RandomNormalLike", "RandomUniform", "RandomUniformLike", "Bernoulli",
     "Multinomial", "Dropout",
@@ -222,3 +223,15 @@ def _fits_a_shape(value: ir.Value) -> bool:
     if value.dtype not in SIZE_TYPES or shape is None:
         return False
     return shape.is_static() and math.prod(shape.numpy()) <= MAX_SHAPE_TENSOR
+
+
+def selects(node: ir.Node) -> bool:
+    """Return whether it chooses among its input's elements, so that near ties matter."""
+    operator = operator_of(node)
+    if op(node) == "MaxPool":
+        return any(indices.uses() or indices.is_graph_output() for indices in node.outputs[1:])
+    return op(node) in _SELECTING or (operator is not None and operator.family in ("nms", "topk"))
+
+
+def is_random(node: ir.Node) -> bool:
+    return op(node) in RANDOM and (op(node) != "Dropout" or input_at(node, 2) is not None)

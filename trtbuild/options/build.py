@@ -19,11 +19,12 @@ from trtbuild.artifact.manifest import Manifest
 from trtbuild.calibration.data import Data, with_image_options
 from trtbuild.calibration.image_options import ImageOptions
 from trtbuild.errors import InputError, suggest
-from trtbuild.files import PathLike, file_digest
+from trtbuild.files import PathLike, file_digest, sidecar
 from trtbuild.options.builder import BuilderSettings, builder
 from trtbuild.plugins import FUSIONS
-from trtbuild.precisions import FP32, PRECISIONS, Precision
+from trtbuild.precisions import ERROR_BUDGET, FP32, PRECISIONS, Precision
 from trtbuild.shapes.ranges import CORNERS, Corner, Shape
+from trtbuild.shapes.statistics import is_calibration, stored_digest
 from trtbuild.shapes.syntax import parse_shape, parse_shapes, share
 from trtbuild.version import __version__
 
@@ -39,6 +40,7 @@ shapes = functools.partial(
 )
 profile = flags.section("Profiles")
 graph = flags.section("Graph")
+quantising = flags.section("INT8 and FP8")
 checking = flags.section("Checking")
 gpu = flags.section("With a GPU")
 head = functools.partial(flags.section("A raw YOLO-style head"), recorded=None)
@@ -99,6 +101,19 @@ class BuildOptions(BuilderSettings, ImageOptions):
     dump_passes: PathLike | None = graph(
         None, "Write the graph after each pass here.", metavar="DIR", path="output", recorded=None
     )
+    error_budget: float | None = quantising(
+        None, f"The outputs' error that quantising may cause; by default {ERROR_BUDGET}.", float,
+        limits=(0, math.inf),
+    )  # fmt: skip
+    calib_method: str = quantising(
+        "auto", "How a scale is set; auto measures which is best for each layer.",
+        choices=("auto", "max", "percentile", "entropy", "least-squares"),
+    )  # fmt: skip
+    smoothing: bool = quantising(True, "Move outliers into the weights where that helps.", bool)
+    calib: PathLike | None = quantising(
+        None, "TensorRT's calibration cache, or a range file from `collect --calibrate`.",
+        path="input", recorded=None,
+    )  # fmt: skip
     no_check: bool = checking(False, "Do not compare with the model on a few of the samples.", bool)
     check_seconds: float = checking(
         120, "For each of checking the graph, mending it and running the engine.", float,
@@ -165,7 +180,20 @@ class BuildOptions(BuilderSettings, ImageOptions):
 
     @property
     def is_checked(self) -> bool:
-        return not self.no_check and (self.data is not None or self.verify_data is not None)
+        has_samples = self.data is not None or self.verify_data is not None
+        return not self.no_check and (has_samples or self.number_format.levels is not None)
+
+    @property
+    def budget(self) -> float:
+        return ERROR_BUDGET if self.error_budget is None else self.error_budget
+
+    @property
+    def calib_ranges(self) -> Path | None:
+        """The range file that `calib` names, by itself or by its calibration. None for a cache."""
+        path = Path(self.calib or "")
+        if path.suffix == ".calib" and is_calibration(path):
+            return path.with_suffix("")
+        return path if self.calib and (path.suffix == ".pbtxt" or sidecar(path).exists()) else None
 
     def _check_shaping(self) -> None:
         self.batch_range()
@@ -264,6 +292,8 @@ class BuildOptions(BuilderSettings, ImageOptions):
         }
         for library in self.plugin_libraries:
             parts[f"plugin library {os.path.basename(library)}"] = file_digest(Path(library))
+        if self.calib and self.number_format.levels:
+            parts["calibration"] = stored_digest(self.calib_ranges or Path(self.calib))
         given = {"data": self.data, "verify data": self.verify_data}
         return parts | {name: of_data(data) for name, data in given.items() if data is not None}
 

@@ -11,6 +11,7 @@ from trtbuild import serial
 from trtbuild.api.inputs import files_read
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES, Manifest
+from trtbuild.artifact.quantisation import HEADINGS
 from trtbuild.artifact.segments import ControlSegment, HostSegment, KernelSegment
 from trtbuild.errors import printable
 from trtbuild.files import write_bytes
@@ -151,6 +152,9 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
         kept, share = _by_reason(manifest.kept_in_fp32) or "<p>None.</p>", manifest.fp32_share
         lead = "" if share is None else f"<p>They do {share:.1%} of the multiply-adds.</p>"
         yield "Nodes kept in FP32", lead + kept
+    if quantised := manifest.quantisation:
+        lead = "".join(f"<p>{_text(line)}.</p>" for line in quantised.headline())
+        yield "Quantisation", lead + _table(HEADINGS, (layer.cells for layer in quantised.layers))
     if manifest.avoided:
         yield (
             "Rewritten around TensorRT's faults",

@@ -63,7 +63,15 @@ def merge(collections: Sequence[Collection]) -> Collection:
             magnitudes[name] = max(magnitude, magnitudes.get(name, 0.0))
     measured = sum(statistics.measured_samples for statistics in known)
     joined = replace(known[0], histogram=to_bins(counts), measured_samples=measured)
-    return Collection(ranges, replace(joined, magnitudes=dict(sorted(magnitudes.items()))))
+    joined = replace(joined, magnitudes=dict(sorted(magnitudes.items())), calibration=None)
+    if not (calibrations := [c.calibration() for c in collections if c.calibration]):
+        return Collection(ranges, joined)
+    from trtbuild.shapes.calibration import merged  # It imports NumPy.
+
+    if len(calibrations) < len(collections):
+        log.warning("some files have no calibration, so it comes from the others")
+    whole = merged(calibrations)
+    return Collection(ranges, joined, lambda: whole)
 
 
 @dataclass(frozen=True)

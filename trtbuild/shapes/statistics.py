@@ -1,11 +1,15 @@
-"""What a collection knows beyond the ranges, and the pair of files that stores it all."""
+"""What a collection knows beyond the ranges, and the files that store it all."""
 
 from __future__ import annotations
 
+import functools
+import hashlib
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtbuild import ownership, serial
 from trtbuild.errors import InputError
@@ -13,7 +17,11 @@ from trtbuild.files import file_digest, joint_digest, read_text, replacing, side
 from trtbuild.shapes.pbtxt import format_ranges, read_ranges
 from trtbuild.shapes.ranges import Point, Ranges, Shape
 
+if TYPE_CHECKING:
+    from trtbuild.shapes.calibration import Calibration
+
 FORMAT = 1
+CALIBRATION_MARK = b"trtbuild calibration 1\n"
 LARGEST = 65504 / 4
 """The largest magnitude that is given to FP16. The margin is for data that was not collected."""
 SMALLEST = 2.0**-14
@@ -41,6 +49,8 @@ class Statistics:
     measured_samples: int = 0
     is_static: bool | None = None
     """True if the model fixes every input's shape, and has no shape tensor."""
+    calibration: str | None = None
+    """The digest of the calibration file, if there is one."""
 
     def __post_init__(self) -> None:
         names = {tuple(sorted(entry.shapes)) for entry in self.histogram}
@@ -66,6 +76,10 @@ class Collection:
 
     ranges: Ranges
     statistics: Statistics | None = None
+    calibration: Callable[[], Calibration] | None = field(
+        default=None, compare=False, repr=False, metadata=serial.UNSTORED
+    )
+    """Returns what `--calibrate` kept. Its file is read only then."""
 
     @property
     def inputs(self) -> list[str]:
@@ -89,7 +103,10 @@ class Collection:
             text = read_text(beside)
         hint = "delete it, or run `trtbuild collect` again"
         with serial.parsed(text, newest=FORMAT, source=str(beside), hint=hint) as data:
-            return cls(ranges, serial.convert(data, Statistics))
+            statistics = serial.convert(data, Statistics)
+        if not (digest := statistics.calibration):
+            return cls(ranges, statistics)
+        return cls(ranges, statistics, functools.partial(_read_calibration, path, digest))
 
     @classmethod
     def read_with_digest(cls, path: Path) -> tuple[Collection, str | None]:
@@ -99,14 +116,39 @@ class Collection:
 
     def write(self, path: Path) -> None:
         ownership.check_outputs([(path, ownership.RANGES)])
-        texts = {path: format_ranges(self.ranges)}
+        files, beside = {path: format_ranges(self.ranges).encode()}, calibration_file(path)
         if self.statistics:
-            texts[sidecar(path)] = serial.dumps(self.statistics)
-        with replacing(*texts) as staged_files:
-            for staged, text in zip(staged_files, texts.values(), strict=True):
-                staged.write_bytes(text.encode())
+            digest = None
+            if self.calibration:
+                ownership.require_ours(beside, is_calibration)
+                files[beside] = CALIBRATION_MARK + self.calibration().encoded()
+                digest = hashlib.sha256(files[beside]).hexdigest()
+            files[sidecar(path)] = serial.dumps(
+                replace(self.statistics, calibration=digest)
+            ).encode()
+        with replacing(*files) as staged_files:
+            for staged, data in zip(staged_files, files.values(), strict=True):
+                staged.write_bytes(data)
         if not self.statistics:
             sidecar(path).unlink(missing_ok=True)  # It described the ranges just replaced.
+        if beside not in files and is_calibration(beside):
+            beside.unlink()
+
+
+def calibration_file(path: Path) -> Path:
+    return path.with_name(path.name + ".calib")
+
+
+def is_calibration(path: Path) -> bool:
+    with suppress(OSError), path.open("rb") as file:
+        return file.read(len(CALIBRATION_MARK)) == CALIBRATION_MARK
+    return False
+
+
+def _read_calibration(path: Path, digest: str) -> Calibration:
+    from trtbuild.shapes.calibration import Calibration  # It imports NumPy.
+
+    return Calibration.read(calibration_file(path), digest)
 
 
 def stored_digest(path: Path) -> str:

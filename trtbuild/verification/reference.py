@@ -17,23 +17,22 @@ from trtbuild.calibration.sample import Sample
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.rounding import own_precision
 from trtbuild.model.dependence import (
-    RANDOM,
     detection_outputs,
+    is_random,
     known_only_on_the_device,
     made_from_data,
     reads_contents,
+    selects,
     shape_operands,
 )
 from trtbuild.model.edit import expose
-from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import all_nodes, input_at, name_of, op, reads
-from trtbuild.precisions import TF32_TOLERANCE, Precision
+from trtbuild.model.structure import all_nodes, name_of, op, reads
+from trtbuild.precisions import TF32_TOLERANCE, Precision, coarsest
 from trtbuild.shapes.feeds import Array, Feed, is_float
 from trtbuild.verification.compare import Difference, compare
 from trtbuild.verification.detections import compare_detections
 from trtbuild.verification.sensitivity import is_quantised, nudged, quantised_tolerance, shaken
 
-_SELECTING = {"TopK", "ArgMax", "ArgMin", "Hardmax", "NonZero", "NonMaxSuppression"}
 _MOST_RESELECTED, _MOST_UNMATCHED, _FEW_DETECTIONS = 0.25, 0.5, 8
 _MOST_RESIZED = 0.1
 _UNSTABLE = 0.02
@@ -52,18 +51,9 @@ def default_tolerance(model: ir.Model, precision: Precision) -> float:
     """Return the tolerance of the coarsest type in the build, or in the model itself."""
     if is_quantised(model.graph):
         return quantised_tolerance(0)
-    return max(precision.tolerance, own_precision(model.graph).tolerance, TF32_TOLERANCE)
-
-
-def _selects(node: ir.Node) -> bool:
-    operator = operator_of(node)
-    if op(node) == "MaxPool":
-        return any(indices.uses() or indices.is_graph_output() for indices in node.outputs[1:])
-    return op(node) in _SELECTING or (operator is not None and operator.family in ("nms", "topk"))
-
-
-def _is_random(node: ir.Node) -> bool:
-    return op(node) in RANDOM and (op(node) != "Dropout" or input_at(node, 2) is not None)
+    return max(
+        coarsest([precision.dtype]).tolerance, own_precision(model.graph).tolerance, TF32_TOLERANCE
+    )
 
 
 def _sized_by_rounding(graph: ir.Graph) -> set[str]:
@@ -106,11 +96,11 @@ class Reference:
         live, selected, random = made_from_data(model.graph), set[ir.Value](), set[ir.Value]()
         for node in model.graph:
             given, inside = reads(node), list(all_nodes([node]))
-            if any(map(_is_random, inside)) or not random.isdisjoint(given):
+            if any(map(is_random, inside)) or not random.isdisjoint(given):
                 random.update(node.outputs)
             elif not selected.isdisjoint(given):
                 selected.update(node.outputs)
-            elif any(map(_selects, inside)) and not live.isdisjoint(given):
+            elif any(map(selects, inside)) and not live.isdisjoint(given):
                 selected.update(node.outputs)
                 self.watched += [name_of(value) for value in given if value in live]
                 if op(node) in ("TopK", "ArgMax", "ArgMin", "MaxPool"):

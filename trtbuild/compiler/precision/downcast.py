@@ -15,7 +15,7 @@ from trtbuild.compiler.precision.share import fp32_share
 from trtbuild.compiler.precision.structure import MOVES, is_float
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
-from trtbuild.model.structure import all_nodes, constant, label, name_of, op
+from trtbuild.model.structure import all_nodes, constant, label, name_of, op, stand_for
 
 _FLOAT = ir.DataType.FLOAT
 
@@ -126,6 +126,7 @@ class _Converter:
         graph, name = self._editor.graph, name_of(value)
         cast = self._editor.cast(value, _FLOAT)
         graph.append(cast)
+        stand_for(value, [value])
         value.name, cast.outputs[0].name = self._editor.name(f"{name}/downcast"), name
         for index, output in enumerate(graph.outputs):
             if output is value:

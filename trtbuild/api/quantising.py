@@ -1,0 +1,118 @@
+"""The steps that an INT8 or FP8 build adds to an FP16 one."""
+
+from __future__ import annotations
+
+import logging
+import shlex
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+import onnx_ir as ir
+
+from trtbuild.api.recipe import Recipe, Request
+from trtbuild.api.spelling import spelt_out
+from trtbuild.artifact.quantisation import Quantisation
+from trtbuild.calibration.cache import read_cache
+from trtbuild.calibration.calibrator import Calibrator
+from trtbuild.calibration.picks import Picks
+from trtbuild.calibration.sample import Sample
+from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
+from trtbuild.compiler.quantisation.plan import Evidence, plan
+from trtbuild.compiler.unit import Pass, Unit
+from trtbuild.errors import InputError
+from trtbuild.model.dependence import analyse
+from trtbuild.model.load import Model
+from trtbuild.shapes.calibration import Calibration
+from trtbuild.shapes.feeds import point_of
+from trtbuild.shapes.ranges import nearest_excesses
+from trtbuild.shapes.statistics import Collection
+
+log = logging.getLogger(__name__)
+
+_LITTLE = 0.5
+
+
+class Quantiser:
+    def __init__(self, model: Model, request: Request, recipe: Recipe) -> None:
+        """Finish the calibration of a normalised model, or refuse if there is none."""
+        self._request, options = request, request.options
+        self.collection, cache = recipe.collection, None
+        if options.calib_ranges:
+            self.collection = Collection.read(options.calib_ranges)
+            self.collection.check_model(model.digest, options.calib_ranges)
+        elif options.calib:
+            cache = read_cache(Path(options.calib))
+        stored = self.collection.calibration if self.collection else None
+        if stored is None and cache is None:
+            raise _uncalibrated(request)
+        calibrator = Calibrator(spelt_out(model.ir))
+        if cache is not None and cache.keys().isdisjoint(
+            w.input for w in calibrator.products.values()
+        ):
+            raise InputError(
+                f"{options.calib} has no scale for any layer of {model.path}",
+                hint="give the cache that was made from this very ONNX file, or build with --data",
+            )
+        whole, picked = stored() if stored else Calibration(), recipe.picks or Picks()
+        done = calibrator.settled(whole, request.progress) if cache is None else whole
+        feeds = [kept.feed for kept in (done.kept or whole.kept).values()]
+        feeds = feeds or [sample.feed for sample in picked.samples()]
+        self._is_seen = cache is None and not done.kept
+        counted = done.counted if cache is None else 0
+        self._evidence = Evidence(calibrator.products, done.activations, counted, feeds, cache)
+        if self._is_seen:
+            log.warning(
+                "with one sample, none is held out, so the error that is measured is too low"
+            )
+        if not feeds:
+            if options.error_budget is not None:
+                raise InputError("--error-budget needs samples", hint="add --data, or leave it out")
+            log.warning(
+                "with no samples, the error of quantising is not measured; --data gives some"
+            )
+
+    def picks(self, model: ir.Model, recipe: Recipe) -> Picks:
+        """Return held-out samples for the check, from those in the profiles."""
+        picks, shape_inputs = Picks(), analyse(model.graph).shape_inputs
+        for number, feed in enumerate(self._evidence.held_out, 1):
+            if not nearest_excesses(recipe.profiles, point_of(feed, shape_inputs)):
+                picks.offer(Sample(f"held-out sample {number}", feed))
+        return picks
+
+    def run_to_rounding(self, unit: Unit, run: Callable[[Unit, Sequence[Pass]], Unit]) -> None:
+        """Run the passes before the downcast, and keep the graph as it is then to measure on."""
+        self._original = unit.varied(unit.decisions)
+        self._exact = run(unit, PASSES[:ROUNDING]).varied(unit.decisions)
+
+    def plan(self, rounded: Unit, spent: float) -> Quantisation:
+        """Decide for the unit in FP16, whose error is `spent`."""
+        exact, original = self._exact, self._original
+        if rounded.decisions.dropped != exact.decisions.dropped:
+            exact = run_passes(original.varied(rounded.decisions), PASSES[:ROUNDING])
+        found = plan(exact, rounded, self._evidence, spent, self._request.progress)
+        if found.share < _LITTLE:
+            left: dict[str | None, float] = {}
+            for layer in (layer for layer in found.layers if layer.left):
+                left[layer.left] = left.get(layer.left, 0) + layer.share
+            log.warning(
+                "only %.0f%% of the multiply-adds are quantised, so FP16 may be as fast; "
+                "the chief reason that a layer is left: %s",
+                100 * found.share,
+                max(left, key=left.__getitem__, default="the model has no products"),
+            )
+        return replace(found, held_out=0) if self._is_seen else found
+
+
+def _uncalibrated(request: Request) -> InputError:
+    options = request.options
+    ranges, why = options.calib_ranges or options.ranges, "shapes alone tell no values"
+    if ranges:
+        why = f"{ranges} was not collected on this model with --calibrate, or only from a shape log"
+    collect = shlex.join(["trtbuild", "collect", str(request.model), "DATA", "--calibrate"])
+    return InputError(
+        f"{options.precision.upper()} needs real samples to calibrate on",
+        why,
+        hint=f"run `{collect}`, and give its range file as "
+        f"{'--calib' if options.given_shapes() or options.calib else '--ranges'}",
+    )

@@ -1,0 +1,1 @@
+"""INT8 and FP8: scales from a calibration, and placement by measured error."""
