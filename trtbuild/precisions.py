@@ -30,6 +30,11 @@ class Precision:
     def is_reduced(self) -> bool:
         return self.dtype != "float32"
 
+    @property
+    def oldest(self) -> str:
+        """The first target of an engine that names none."""
+        return "sm{}{}".format(*max(self.capability, (8, 0)))
+
 
 FP32 = Precision("fp32", "float32", 1e-4)
 FP16 = Precision("fp16", "float16", 2e-2, needs_magnitudes=True, has_convolution=True)

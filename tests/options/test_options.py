@@ -23,6 +23,9 @@ CHANGES_THE_ENGINE = {
     "min-shapes": ("x:1x32", SHAPES),
     "opt-shapes": ("x:5x32", SHAPES),
     "max-shapes": ("x:9x32", SHAPES),
+    **{key: (value, BASE | {"precision": "int8"}) for key, value in {
+        "error-budget": 0.5, "calib-method": "max", "no-smoothing": True, "calib": "a.pbtxt",
+    }.items()},
     **{key: (value, NMS) for key, value in {
         "nms-head": "yolov5", "nms-classes": 3, "score-threshold": 0.5, "iou-threshold": 0.5, "max-detections": 7,
     }.items()},
@@ -61,7 +64,7 @@ def entry(keys):
 
 def test_every_option_is_tried_here():
     names = {flag.name for flag in flags.of(BuildOptions).values()}
-    assert names == {"tf32" if key == "no-tf32" else key for key in EVERY}
+    assert names == {key if key == "no-check" else key.removeprefix("no-") for key in EVERY}
     assert {f.name for f in dataclasses.fields(BuildOptions)} - flags.of(BuildOptions).keys() == {
         "more_shapes"
     }

@@ -183,7 +183,7 @@ def test_trtexecs_shapes_alone_fix_the_profile(cli):
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
-        ("--int8", "has no --int8"),
+        ("--int4", "has no --int4"),
         ("--minshapes=x:1x32", "did you mean '--minShapes'"),
         ("--saveEngine m.engine", "--saveEngine=VALUE"),
         ("--memPoolSize=dlaSRAM:1", "dlaSRAM"),

@@ -44,7 +44,7 @@ from trtbuild.plugins.fpn.bilinear import Bilinear
 from trtbuild.plugins.nms.trim import Trim
 from trtbuild.runtime.session import APPENDED_NMS
 from trtbuild.shapes.distributions import distributions
-from trtbuild.shapes.ranges import Ranges, envelope
+from trtbuild.shapes.ranges import Ranges, envelope, larger
 from trtbuild.shapes.signature import TensorSpec
 from trtbuild.shapes.statistics import Collection
 
@@ -163,15 +163,16 @@ def _compile(
         from trtbuild.api.quantising import Quantiser
 
         quantiser = Quantiser(model, request, recipe)
-        statistics = statistics or (quantiser.collection and quantiser.collection.statistics)
+        recipe = replace(recipe, magnitudes=quantiser.magnitudes)
         if options.is_checked and options.verify_data is None:
             picks = held_out if (held_out := quantiser.picks(model.ir, recipe)).offered else picks
     elif is_first and options.number_format.levels and not planned:
         log.info("the model is quantised already, so it keeps its own scales, with FP16 around")
-    unit.magnitudes = statistics.magnitudes if statistics else None
+    if statistics or recipe.magnitudes:
+        unit.magnitudes = larger(statistics.magnitudes if statistics else {}, recipe.magnitudes)
     unit.decisions = replace(recipe, quantised=None)  # It is checked and mended in FP16 first.
     is_known = recipe.kept_in_fp32 is not None or (statistics and statistics.measured_samples)
-    if unit.precision.needs_magnitudes and not is_known:
+    if unit.precision.needs_magnitudes and not (is_known or unit.magnitudes):
         log.warning(
             "no magnitudes were collected, so only the graph's structure guards against FP16 "
             "overflow; build with --data, or with --ranges from `trtbuild collect`"

@@ -48,6 +48,8 @@ def build(
     options = _merge(options or BuildOptions(), changes)
     check_outputs(model, output, options)
     conflict = _conflict(options)
+    if not options.number_format.levels and (unused := options.quantising_flags()):
+        log.warning("only --precision int8 and fp8 use %s", " and ".join(unused))
     with staging_folder(model, output, options, progress) as staging, ExitStack() as stack:
         runner = None if conflict else _runner(options, stack)
         staged = staging.build(Recipe())
@@ -129,6 +131,12 @@ def _conflict(options: BuildOptions) -> MachineError | None:
         backend = choose(options.backend, gpu)
         built_for = targets(backend, options, gpu)
         conflict = gpu_conflict(backend, built_for, gpu, options.hardware_compatibility)
+        if gpu.capability < options.number_format.capability and not options.targets:
+            raise MachineError(
+                f"{options.precision.upper()} needs {options.number_format.oldest} or later, "
+                f"and this is {gpu}",
+                hint="use --precision int8, or build for another GPU with --target",
+            )
     if (options.tune or options.verify) and (conflict or not gpu):
         raise conflict or MachineError(
             f"--{'tune' if options.tune else 'verify'} needs an NVIDIA GPU",
@@ -148,7 +156,7 @@ def check_outputs(model: Path, output: Path, options: BuildOptions) -> None:
 
 
 def check_files(model: Path, output: Path | None, options: BuildOptions) -> None:
-    given = model, options.ranges, *options.plugin_libraries
+    given = model, options.ranges, options.calib_ranges or options.calib, *options.plugin_libraries
     inputs = functools.partial(files_read, *given, data=[options.data, options.verify_data])
     others = (options.save_onnx, ownership.MODEL), (options.timing_cache, ownership.TIMING_CACHE)
     ownership.check_outputs([(output, ownership.ENGINE), *others], inputs())

@@ -37,13 +37,13 @@ class Quantiser:
     def __init__(self, model: Model, request: Request, recipe: Recipe) -> None:
         """Finish the calibration of a normalised model, or refuse if there is none."""
         self._request, options = request, request.options
-        self.collection, cache = recipe.collection, None
+        collection, cache = recipe.collection, None
         if options.calib_ranges:
-            self.collection = Collection.read(options.calib_ranges)
-            self.collection.check_model(model.digest, options.calib_ranges)
+            collection = Collection.read(options.calib_ranges)
+            collection.check_model(model.digest, options.calib_ranges)
         elif options.calib:
             cache = read_cache(Path(options.calib))
-        stored = self.collection.calibration if self.collection else None
+        stored = collection.calibration if collection else None
         if stored is None and cache is None:
             raise _uncalibrated(request)
         calibrator = Calibrator(spelt_out(model.ir))
@@ -55,7 +55,8 @@ class Quantiser:
                 hint="give the cache that was made from this very ONNX file, or build with --data",
             )
         whole, picked = stored() if stored else Calibration(), recipe.picks or Picks()
-        done = calibrator.settled(whole, request.progress) if cache is None else whole
+        done = calibrator.settled(whole, request.progress)
+        self.magnitudes = done.magnitudes
         feeds = [kept.feed for kept in (done.kept or whole.kept).values()]
         feeds = feeds or [sample.feed for sample in picked.samples()]
         self._is_seen = cache is None and not done.kept
@@ -114,5 +115,5 @@ def _uncalibrated(request: Request) -> InputError:
         f"{options.precision.upper()} needs real samples to calibrate on",
         why,
         hint=f"run `{collect}`, and give its range file as "
-        f"{'--calib' if options.given_shapes() or options.calib else '--ranges'}",
+        f"{'--calib' if options.given_shapes() or options.calib else '--ranges, or --calib'}",
     )

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 class Recipe(Decisions):
     collection: Collection | None = None
     """So that the data is run only once."""
+    magnitudes: Mapping[str, float] = field(default_factory=dict)
+    """Those that calibrating measured, beyond the collection's."""
     profiles: Sequence[Ranges] = ()
     inputs: Sequence[TensorSpec] = ()
     learnt: Ranges = field(default_factory=dict)

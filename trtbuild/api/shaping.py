@@ -194,12 +194,14 @@ def _collection(
     model: Model, options: BuildOptions, progress: Progress, picks: Picks | None
 ) -> Collection | None:
     if (data := options.samples()) is not None:
-        from trtbuild.calibration.run import observe
+        from trtbuild.calibration.run import MAGNITUDE_SAMPLES, observe
 
         instead, calibrate = spelt_out(model.ir), needs_calibration(model.ir, options)
-        return observe(model, data, progress, picks=picks, instead=instead, calibrate=calibrate)(
-            None
+        repeats = 0 if calibrate else MAGNITUDE_SAMPLES  # Calibrating measures magnitudes too.
+        finish = observe(
+            model, data, progress, repeats, picks=picks, instead=instead, calibrate=calibrate
         )
+        return finish(None)
     return None
 
 

@@ -200,7 +200,7 @@ class Manifest:
     def headline(self) -> list[str]:
         """Its precision, size, back end and targets, in words."""
         size = sum(segment.size for segment in self.segments) / 2**20
-        targets = ", ".join(self.targets) or "sm80 and later"
+        targets = ", ".join(self.targets) or f"{PRECISIONS[self.precision].oldest} and later"
         return [self.precision.upper(), f"{size:,.1f} MiB", str(self.backend), f"for {targets}"]
 
     @property

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import onnx_ir as ir
 
+from trtbuild.calibration.probe import Probe
 from trtbuild.calibration.sample import Sample
-from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.ort import RunError
 from trtbuild.model.dependence import made_from_data
-from trtbuild.model.edit import clone, expose
+from trtbuild.model.edit import clone
 from trtbuild.model.structure import label, name_of, op
 from trtbuild.progress import Progress, silent
-from trtbuild.shapes.calibration import Activation, Calibration, Kept, added, key
+from trtbuild.shapes.calibration import MOST_SAMPLES, Activation, Calibration, Kept, key
 from trtbuild.shapes.feeds import is_float
 
 CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "MatMul": -1, "Gemm": -1}
@@ -67,11 +68,8 @@ class Calibrator:
         self.calibration, self._sources = Calibration(), dict[str, str]()
 
     @functools.cached_property
-    def _executor(self) -> Executor | None:
-        graph = self._model.graph
-        graph.outputs.clear()
-        expose(graph, (name for name, _ in self._watched))
-        return Executor(self._model, literal=True) if graph.outputs else None
+    def _probe(self) -> Probe:
+        return Probe(self._model, whole={name for name, _ in self._watched})
 
     def offer(self, sample: Sample) -> None:
         kept = Kept.of(sample.feed)
@@ -84,7 +82,9 @@ class Calibrator:
 
     def settled(self, calibration: Calibration, progress: Progress) -> Calibration:
         """Return it with every sample counted, but for those that are to be held out."""
-        beyond = calibration.surplus(max(calibration.samples // _HELD_OUT, 1))
+        totals = itertools.accumulate(kept.count for kept in calibration.kept.values())
+        most = sum(total * _HELD_OUT <= calibration.samples for total in totals)
+        beyond = calibration.surplus(min(max(most, 1), MOST_SAMPLES))
         if not (calibration.counted or beyond):
             beyond = [*calibration.kept][-1:]
         return self._counting(calibration, beyond, progress)
@@ -92,20 +92,20 @@ class Calibrator:
     def _counting(
         self, calibration: Calibration, digests: Sequence[str], progress: Progress = silent
     ) -> Calibration:
-        activations, counted = calibration.activations, calibration.counted
+        whole = calibration.without(digests)
         for done, digest in enumerate(digests):
             progress("Calibrating", done, len(digests))
-            arrays = (kept := calibration.kept[digest]).feed
+            kept = calibration.kept[digest]
             source = self._sources.pop(digest, "a sample that the calibration keeps")
             try:
-                arrays |= self._executor.run(arrays) if self._executor else {}
+                seen = self._probe.observe(kept.feed)
             except RunError as error:
                 message = f"the model does not run on {source}"
                 raise RunError(message, *error.details, hint=error.hint) from error
-            seen = {
-                key(name, axis): Activation.of(arrays[name], axis, kept.count)
+            activations = {
+                key(name, axis): Activation.of(seen.arrays[name], axis, kept.count)
                 for name, axis in self._watched
-                if is_float(arrays[name].dtype)
+                if is_float(seen.arrays[name].dtype)
             }
-            activations, counted = added(activations, seen), counted + kept.count
-        return replace(calibration.without(digests), activations=activations, counted=counted)
+            whole += Calibration(activations, seen.magnitudes or {}, kept.count)
+        return whole

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 
 import onnx_ir as ir
@@ -17,7 +17,7 @@ from trtbuild.model.dependence import (
     shape_operands,
     size_tensors,
 )
-from trtbuild.model.edit import Editor, clone
+from trtbuild.model.edit import Editor, clone, expose
 from trtbuild.model.inference import infer_types
 from trtbuild.model.structure import all_nodes, ancestors, name_of
 from trtbuild.shapes.feeds import Array, Feed
@@ -32,6 +32,8 @@ class Observation:
     """None for made-up data."""
     spans: Ranges = field(default_factory=dict)
     """Of the tensors inside bodies, which run any number of times, and of those that hold sizes."""
+    arrays: Feed = field(default_factory=dict)
+    """The tensors that were asked for whole."""
 
     def add(self, inner: Observation) -> None:
         """Take in one run of a body."""
@@ -51,7 +53,13 @@ class Observation:
 class Probe:
     """A model that also gives its tensors' shapes and magnitudes, and the sizes that some hold."""
 
-    def __init__(self, original: ir.Model, jobs: int = 1, outer: Probe | None = None) -> None:
+    def __init__(
+        self,
+        original: ir.Model,
+        jobs: int = 1,
+        outer: Probe | None = None,
+        whole: Collection[str] = (),
+    ) -> None:
         """Load a model, or with `outer` a body of that probe's, which keeps its outputs."""
         model = clone(original)
         infer_types(model)
@@ -70,7 +78,8 @@ class Probe:
         kept = dict.fromkeys([*(graph.outputs if outer else ()), *sizes])
         graph.outputs.clear()
         graph.outputs.extend(kept)
-        nodes = list(graph)
+        expose(graph, whole)
+        self._whole, nodes = whole, list(graph)
         graph.extend(probe for value in graph.inputs for probe in self._watch(value))
         for node in nodes:
             graph.append(node)  # Moves it after the probes of all that came before.
@@ -105,10 +114,11 @@ class Probe:
 
     def observe(self, feed: Feed, deadline: float | None = None) -> Observation:
         inside = self._running.inside = Observation({}, {})
-        seen = self._read(self._executor.run(feed, deadline))
+        seen = self._read(results := feed | self._executor.run(feed, deadline))
         spans = {name: span for name, span in inside.spans.items() if name not in seen.shapes}
         magnitudes = (inside.magnitudes or {}) | (seen.magnitudes or {})
-        return Observation(seen.shapes, magnitudes, spans | seen.spans)
+        arrays = {name: results[name] for name in self._whole}
+        return Observation(seen.shapes, magnitudes, spans | seen.spans, arrays)
 
     def _run_body(self, feed: Mapping[str, Array], deadline: float | None) -> Feed:
         results = self._executor.run(feed, deadline)

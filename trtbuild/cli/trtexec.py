@@ -12,6 +12,7 @@ def command(flags: tuple[str, ...]) -> None:
     --onnx=FILE  --saveEngine=FILE  --skipInference  --device=N  --verbose
     --minShapes=S  --optShapes=S  --maxShapes=S  --shapes=S  --profile=N
     --fp16  --bf16  --noTF32  --stronglyTyped  --explicitBatch
+    --int8  --fp8  --calib=FILE (TensorRT's cache, or a range file from `collect --calibrate`)
     --memPoolSize=workspace:SIZE  --workspace=MIB  --builderOptimizationLevel=N
     --timingCacheFile=FILE  --staticPlugins=FILE  --plugins=FILE
     --versionCompatible  --hardwareCompatibilityLevel=none|ampere+|sameComputeCapability

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trtbuild import flags, serial
+from trtbuild.artifact.backends import Backend
 from trtbuild.artifact.bundle import is_bundle
 from trtbuild.artifact.fingerprint import digest_of, of_data
 from trtbuild.artifact.manifest import Manifest
@@ -32,6 +33,7 @@ Shapes = str | Mapping[str, Sequence[int]]
 """`"ids:1x8,mask:1x8"`, or `{"ids": (1, 8), "mask": (1, 8)}`."""
 
 
+_QUANTISING = "INT8 and FP8"
 _LONGEST = 1_000_000
 _NMS_SETTINGS = ("nms_head", "score_threshold", "iou_threshold", "max_detections", "nms_classes")
 
@@ -40,7 +42,7 @@ shapes = functools.partial(
 )
 profile = flags.section("Profiles")
 graph = flags.section("Graph")
-quantising = flags.section("INT8 and FP8")
+quantising = flags.section(_QUANTISING)
 checking = flags.section("Checking")
 gpu = flags.section("With a GPU")
 head = functools.partial(flags.section("A raw YOLO-style head"), recorded=None)
@@ -207,6 +209,21 @@ class BuildOptions(BuilderSettings, ImageOptions):
                 "more_shapes goes only with a first profile given by hand",
                 hint="give opt_shapes, and no headroom or batch",
             )
+
+    def check(self, backend: Backend) -> None:
+        super().check(backend)
+        precision, spans = self.number_format, self.hardware_compatibility == "ampere-plus"
+        for target in ("sm80",) if spans else self.targets:
+            if divmod(int(target.removeprefix("sm")), 10) < precision.capability:
+                raise InputError(
+                    f"{precision.name.upper()} needs {precision.oldest} or later, and not {target}",
+                    hint="use --precision int8, or build only for later GPUs",
+                )
+
+    def quantising_flags(self) -> list[str]:
+        """Return the flags of INT8 and FP8 that are given."""
+        own = {n: flag for n, flag in flags.of(BuildOptions).items() if flag.section == _QUANTISING}
+        return [f"--{own[n].name}" for n in own if getattr(self, n) != getattr(BuildOptions, n)]
 
     def headroom_share(self) -> float:
         return share(self.headroom, "--headroom")

@@ -37,7 +37,7 @@ SWITCHES = (
 VALUED = (
     "--onnx", "--saveEngine", "--minShapes", "--optShapes", "--maxShapes", "--shapes", "--profile",
     "--memPoolSize", "--workspace", "--builderOptimizationLevel", "--timingCacheFile",
-    "--staticPlugins", "--plugins", "--hardwareCompatibilityLevel", "--device",
+    "--staticPlugins", "--plugins", "--hardwareCompatibilityLevel", "--device", "--calib",
 )  # fmt: skip
 _CORNERS: dict[str, Corner] = {"--minShapes": "min", "--optShapes": "opt", "--maxShapes": "max"}
 _STAND_INS: dict[Corner, tuple[Corner, ...]] = {
@@ -110,6 +110,7 @@ def parse(arguments: Sequence[str]) -> Request:
         **shapes,
         more_shapes=others,
         precision=_precision(given),
+        calib=given.get("--calib"),
         tf32="--noTF32" not in given,
         workspace=value("--memPoolSize", _workspace, value("--workspace", parse_size)),
         optimization_level=value("--builderOptimizationLevel", int),
@@ -167,6 +168,8 @@ def _precision(given: Iterable[str]) -> str:
     if asked and "--stronglyTyped" in given:
         log.warning("%s has no effect with --stronglyTyped, as in trtexec", " and ".join(asked))
         return FP32.name
+    if quantised := [flag for flag in asked if PRECISIONS[flag[2:]].levels]:
+        asked = [*quantised, *(flag for flag in asked if flag not in (*quantised, "--fp16"))]
     if asked[1:]:
         log.warning(
             "an engine has one reduced type, so of %s the first is used", " and ".join(asked)

@@ -15,6 +15,7 @@ import numpy as np
 from trtbuild.errors import InputError
 from trtbuild.files import os_error
 from trtbuild.shapes.feeds import Array, Feed
+from trtbuild.shapes.ranges import larger
 
 log = logging.getLogger(__name__)
 
@@ -75,10 +76,6 @@ def key(name: str, axis: int) -> str:
     return f"{axis}:{name}"
 
 
-def added(first: Mapping[str, Activation], more: Mapping[str, Activation]) -> dict[str, Activation]:
-    return {**first, **{n: first[n] + own if n in first else own for n, own in more.items()}}
-
-
 @dataclass(frozen=True)
 class Packed:
     dtype: str
@@ -127,6 +124,7 @@ class Calibration:
     """
 
     activations: Mapping[str, Activation] = field(default_factory=dict)
+    magnitudes: Mapping[str, float] = field(default_factory=dict)
     counted: int = 0
     kept: Mapping[str, Kept] = field(default_factory=dict)
     ceiling: str = "z"
@@ -141,8 +139,11 @@ class Calibration:
         for digest, own in other.kept.items():
             earlier = kept[digest].count if digest in kept else 0
             kept[digest] = replace(own, count=own.count + earlier)
+        known = self.activations
+        added = {n: known[n] + own if n in known else own for n, own in other.activations.items()}
         return Calibration(
-            added(self.activations, other.activations),
+            {**self.activations, **added},
+            larger(self.magnitudes, other.magnitudes),
             self.counted + other.counted,
             dict(sorted(kept.items())),
             min(self.ceiling, other.ceiling),
@@ -168,7 +169,9 @@ class Calibration:
             return (*map(Packed.of, (bins, own.counts[bins], own.maxima, own.sums)),)
 
         activations = {name: packed(own) for name, own in sorted(self.activations.items())}
-        stored = _Stored(activations, self.counted, dict(self.kept), self.ceiling)
+        stored = _Stored(
+            activations, dict(self.magnitudes), self.counted, dict(self.kept), self.ceiling
+        )
         return msgspec.msgpack.encode(stored)
 
     @classmethod
@@ -187,12 +190,13 @@ class Calibration:
             raise os_error(f"read {path}", error) from error
         except (ValueError, TypeError, IndexError) as error:
             raise InputError(f"{path} is damaged", str(error), hint=hint) from error
-        return cls(activations, stored.counted, stored.kept, stored.ceiling)
+        return cls(activations, stored.magnitudes, stored.counted, stored.kept, stored.ceiling)
 
 
 @dataclass(frozen=True)
 class _Stored:
     activations: dict[str, tuple[Packed, ...]]
+    magnitudes: dict[str, float]
     counted: int
     kept: dict[str, Kept]
     ceiling: str

@@ -9,7 +9,16 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from trtbuild.errors import InputError
-from trtbuild.shapes.ranges import Corner, Excess, Point, Range, Ranges, nearest_excesses, typical
+from trtbuild.shapes.ranges import (
+    Corner,
+    Excess,
+    Point,
+    Range,
+    Ranges,
+    larger,
+    nearest_excesses,
+    typical,
+)
 from trtbuild.shapes.statistics import FORMAT, Collection, Statistics, to_bins
 
 log = logging.getLogger(__name__)
@@ -57,13 +66,10 @@ def merge(collections: Sequence[Collection]) -> Collection:
         return Collection(ranges)
     if len(known) < len(collections):
         log.warning("some files have no statistics, so opt and magnitudes come from the others")
-    magnitudes: dict[str, float] = {}
-    for statistics in known:
-        for name, magnitude in statistics.magnitudes.items():
-            magnitudes[name] = max(magnitude, magnitudes.get(name, 0.0))
+    magnitudes = functools.reduce(larger, (each.magnitudes for each in known), dict[str, float]())
     measured = sum(statistics.measured_samples for statistics in known)
     joined = replace(known[0], histogram=to_bins(counts), measured_samples=measured)
-    joined = replace(joined, magnitudes=dict(sorted(magnitudes.items())), calibration=None)
+    joined = replace(joined, magnitudes=magnitudes, calibration=None)
     if not (calibrations := [c.calibration() for c in collections if c.calibration]):
         return Collection(ranges, joined)
     from trtbuild.shapes.calibration import merged  # It imports NumPy.

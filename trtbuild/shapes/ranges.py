@@ -176,3 +176,8 @@ def corner_points(profiles: Sequence[Mapping[str, Range]]) -> list[Point]:
 def varies(profiles: Sequence[Ranges]) -> bool:
     """Return whether any of them takes more than one set of shapes."""
     return any(Point.at(profile, "min") != Point.at(profile, "max") for profile in profiles)
+
+
+def larger(first: Mapping[str, float], second: Mapping[str, float]) -> dict[str, float]:
+    """Return each tensor's larger magnitude, in order of name."""
+    return {n: max(first.get(n, 0.0), second.get(n, 0.0)) for n in sorted({*first, *second})}

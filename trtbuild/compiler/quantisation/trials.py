@@ -15,7 +15,7 @@ from trtbuild.model.dependence import analyse
 from trtbuild.shapes.feeds import Feed, point_of
 from trtbuild.shapes.ranges import Range, nearest_excesses
 
-_PIECE, _HARM, _SCALING, _OUTPUTS = 4e9, 3e10, 8e10, 6e11
+_PIECE, _HARM, _SCALING, _OUTPUTS = 2e9, 1.3e10, 3.5e10, 3e11
 """Multiply-adds: of one run, and of all the runs of one measurement."""
 _MOST_HARM = 16
 _ROWS = 1 << 20

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import onnx_ir as ir
 
+from trtbuild.artifact.backends import Backend
 from trtbuild.compiler.passes.legalise.quantised.qdq import level_type
 from trtbuild.compiler.unit import Unit
 from trtbuild.model.structure import all_nodes, constant, input_at, op
@@ -12,13 +13,18 @@ _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _TYPES = {ir.DataType.INT8, ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT4E2M1}
 
 
+def miscomputes_quantised(backend: Backend) -> bool:
+    """Return whether on sm_90 its INT8 and FP8 products give NaN, or do not build."""
+    return backend.is_rtx and backend.release < (1, 7)
+
+
 def is_native(unit: Unit) -> bool:
     """Return whether all of them are symmetric, of TensorRT's types, and in pairs or on weights."""
     nodes = [node for node in all_nodes(unit.model.graph) if node.op_type in _PAIR]
     if any(node.domain == "trt" for node in all_nodes(unit.model.graph)):
         return True  # It was quantised for TensorRT, with operators that only TensorRT has.
-    if unit.backend.is_rtx and unit.backend.release < (1, 7):
-        return not nodes  # On sm_90 its INT8 and FP8 products give NaN, or do not build.
+    if miscomputes_quantised(unit.backend):
+        return not nodes
     return all(map(_is_native, nodes))
 
 
