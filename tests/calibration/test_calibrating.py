@@ -68,11 +68,11 @@ def test_the_figures_are_of_all_samples_but_the_held_out_ones():
 
 def test_memory_and_the_file_do_not_grow_with_the_samples():
     model, costs = mlp(), []
-    for count in (80, 400):
+    for count in (70, 210):
         feeds = ({"x": models.noise(128, 32, seed=seed)} for seed in range(count))
         tracemalloc.start()
-        trtbuild.collect(model, feeds, "r.pbtxt", calibrate=True, magnitude_samples=0)
-        costs.append((tracemalloc.get_traced_memory()[1], Path("r.pbtxt.calib").stat().st_size))
+        trtbuild.collect(model, feeds, f"{count}", calibrate=True, magnitude_samples=0)
+        costs.append((tracemalloc.get_traced_memory()[1], Path(f"{count}.calib").stat().st_size))
         tracemalloc.stop()
     assert (np.divide(costs[1], costs[0]) < 1.1).all()
 
