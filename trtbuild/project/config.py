@@ -21,6 +21,7 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
+NAME = "trtbuild.toml"
 _AXES = ("precision", "target")
 
 
@@ -32,6 +33,8 @@ class Entry:
     model: Path
     output: Path
     options: BuildOptions
+    config: Path | None = None
+    """The file that lists it."""
 
 
 @dataclass(frozen=True)
@@ -89,8 +92,16 @@ def _read_table(table: Any, readers: dict[str, flags.Reader], where: str) -> dic
 def read_project(path: Path) -> Project:
     if not path.is_file():
         raise InputError(f"there is no {path}", hint="write one (see docs/ci.md), or give --config")
+    project = parse_project(read_text(path), path)
+    if not project.entries:
+        raise InputError(f"{path} lists no engines", hint="add a table such as [engines.minilm]")
+    return project
+
+
+def parse_project(text: str, path: Path) -> Project:
+    """Read the text of the file at `path`, which may list no engines."""
     try:
-        document = tomllib.loads(read_text(path))
+        document = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
         raise InputError(
             f"{path} is not valid TOML", str(error)[:300], hint="mend that line"
@@ -117,9 +128,7 @@ def read_project(path: Path) -> Project:
         matrix = {
             axis: values for axis, values in matrices[0].items() if axis not in own
         } | matrices[1]
-        entries += _expand(name, shared | own, matrix, path.parent, where)
-    if not entries:
-        raise InputError(f"{path} lists no engines", hint="add a table such as [engines.minilm]")
+        entries += _expand(name, shared | own, matrix, path, where)
     seen: dict[tuple[str, str], Entry] = {}
     for entry in entries:
         paths = {"output": entry.output, "dump-passes": entry.options.dump_passes}
@@ -132,8 +141,9 @@ def read_project(path: Path) -> Project:
 
 
 def _expand(
-    name: str, keys: dict[str, Any], matrix: dict[str, tuple[str, ...]], folder: Path, where: str
+    name: str, keys: dict[str, Any], matrix: dict[str, tuple[str, ...]], config: Path, where: str
 ) -> Iterator[Entry]:
+    folder = config.parent
     for required in ("model", "output"):
         if required not in keys:
             raise InputError(f"{where} has no {required}", hint=f'add {required} = "..."')
@@ -168,7 +178,7 @@ def _expand(
         except InputError as error:
             error.message = f"{where}: {error.message}"
             raise
-        yield Entry("-".join([name, *choice]), name, model, output, options)
+        yield Entry("-".join([name, *choice]), name, model, output, options, config)
 
 
 def _filled(path: str, words: dict[str, str], axes: Sequence[str]) -> str:
