@@ -12,14 +12,14 @@ from trtbuild import serial
 from trtbuild.artifact.backends import Backend
 from trtbuild.calibration.data import Data
 from trtbuild.calibration.sample import Sample
-from trtbuild.calibration.sources import Samples
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.bench import Timing, time_call
+from trtbuild.runtime.edges import samples_for
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization, is_onnx
-from trtbuild.shapes.feeds import Feed, synthesise
+from trtbuild.shapes.feeds import Feed, conform, synthesise
 from trtbuild.shapes.ranges import Point, Shape, corner_points
 
 log = logging.getLogger(__name__)
@@ -110,7 +110,7 @@ def _commonest(session: GpuSession, data: Data, limit: int) -> list[Feed]:
     """Return a feed for each of the commonest shapes, holding only `limit` samples."""
     counts: Counter[Point] = Counter()
     held: dict[Point, Sample] = {}
-    for sample in Samples(data, session.inputs, session.shape_inputs):
+    for sample in samples_for(session, data):
         point = sample.point(session.shape_inputs)
         counts[point] += sample.count
         held.setdefault(point, sample)
@@ -118,4 +118,5 @@ def _commonest(session: GpuSession, data: Data, limit: int) -> list[Feed]:
             del held[min(held, key=counts.__getitem__)]
     spare = next(iter(held.values())).feed
     points = sorted((point for point, _ in counts.most_common(limit)), key=Point.sort_key)
-    return [held[p].feed if p in held else synthesise(session.inputs, p, spare) for p in points]
+    feeds = (held[p].feed if p in held else synthesise(session.inputs, p, spare) for p in points)
+    return [conform(feed, session.inputs, "a sample") for feed in feeds]

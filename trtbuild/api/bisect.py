@@ -10,7 +10,9 @@ from trtbuild.api.recipe import Recipe
 from trtbuild.api.specialised import TracedEngine
 from trtbuild.api.staging import StagingFolder
 from trtbuild.artifact.backends import choose
+from trtbuild.compiler.edges import edges_asked_for
 from trtbuild.gpu.devices import find_gpu
+from trtbuild.model.load import load_model
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization
 from trtbuild.shapes.feeds import Feed
@@ -30,7 +32,8 @@ def bisect_engine(
     history: Sequence[Point] = (),
 ) -> Mismatch | None:
     """Find the first mismatch on `feed`, which failed after the shapes in `history`."""
-    options, model = staging.options, normalised(staging.model)
+    options = staging.options
+    model = normalised(staging.model, edges_asked_for(load_model(staging.model), options))
     if choose(options.backend, find_gpu(options.device)).is_rtx and varies(recipe.profiles):
         traced = TracedEngine(staging, recipe, feed, tolerance, specialization)
         if not traced.passes_the_other_way():

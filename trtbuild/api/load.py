@@ -57,4 +57,6 @@ def load(
 
     assert isinstance(session, GpuSession)
     again: Any = functools.partial(start, stream=session.stream.handle)
-    return GrowingSession(path, session, again, max_growth, plugin_libraries)
+    growing = GrowingSession(path, session, again, max_growth, plugin_libraries)
+    growing.edges = session.edges
+    return growing

@@ -14,9 +14,9 @@ import numpy as np
 from trtbuild import interrupts, ownership
 from trtbuild.api.inputs import files_read
 from trtbuild.calibration.data import Data
-from trtbuild.calibration.sources import Samples
 from trtbuild.files import check_writable, os_error
 from trtbuild.progress import Progress, silent
+from trtbuild.runtime.edges import samples_for
 from trtbuild.runtime.session import Session, run_sample
 from trtbuild.shapes.feeds import Feed
 
@@ -28,7 +28,7 @@ _RESULT = re.compile(r"\d{6,}\.npz")
 def run_to_folder(session: Session, data: Data, folder: Path, progress: Progress = silent) -> int:
     """Write 000000.npz and so on, replacing an earlier run's only once every sample has run."""
     check_folder(folder, data)
-    samples = Samples(data, session.inputs, session.shape_inputs)
+    samples = samples_for(session, data)
     is_ours = functools.partial(ownership.is_result, outputs=[s.name for s in session.outputs])
     for number in range(samples.total or 0):
         ownership.require_ours(folder / _name(number), is_ours)

@@ -42,6 +42,14 @@ class ImageOptions:
                 "--mean or --std cannot be used", hint="give finite numbers, and no std of 0"
             )
 
+    def as_pixels(self) -> ImageOptions:
+        """Return the options less those that `--preprocess` moves into an engine."""
+        return ImageOptions(
+            resize=self.resize,
+            pad_to_multiple=self.pad_to_multiple,
+            images_per_sample=self.images_per_sample,
+        )
+
     def resized(self, height: int, width: int) -> tuple[int, int]:
         match = _RESIZE.fullmatch(str(self.resize))
         if not match:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import logging
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -30,11 +31,7 @@ class Pictures:
         self.batch = options.images_per_sample or self._fixed.get("n", 1)
         if self.batch != self._fixed.get("n", self.batch):
             raise InputError(f"the model takes {self._spec}", hint="leave --images-per-sample out")
-        if not {len(options.mean), len(options.std)} <= {1, self._fixed["c"]}:
-            raise InputError(
-                f"--mean or --std does not suit {self._spec}",
-                hint="give one number, or one for each channel",
-            )
+        check_channels(self._spec, self._layout, options)
 
     def batch_of(self, own: Sequence[str]) -> Array:
         """Return pictures as a batch, padded with zeros at the bottom and the right."""
@@ -71,12 +68,26 @@ class Pictures:
         return (pixels / np.float32(255) - mean) / std
 
 
-def _layout(inputs: Sequence[TensorSpec]) -> str:
-    shape = inputs[0].shape or () if len(inputs) == 1 else ()
+def check_channels(spec: TensorSpec, layout: str, options: ImageOptions) -> None:
+    if not {len(options.mean), len(options.std)} <= {1, (spec.shape or ())[layout.index("c")]}:
+        raise InputError(
+            f"--mean or --std does not suit {spec}", hint="give one number, or one for each channel"
+        )
+
+
+def layout_of(spec: TensorSpec) -> str | None:
+    """Return the order of an input's axes, if it can take pictures."""
+    shape = spec.shape or ()
     for channels in (3, 1, 4):
         for layout in ("nchw", "nhwc", "chw", "hwc"):
             if len(layout) == len(shape) and shape[layout.index("c")] == channels:
                 return layout
+    return None
+
+
+def _layout(inputs: Sequence[TensorSpec]) -> str:
+    if len(inputs) == 1 and (layout := layout_of(inputs[0])):
+        return layout
     raise InputError(
         "cannot tell how pictures go into the model",
         *(f"it takes {spec}" for spec in inputs),
@@ -92,11 +103,18 @@ def _check_size(width: int, height: int, what: str) -> None:
         )
 
 
+@contextmanager
+def _quietly() -> Iterator[None]:
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield
+
+
 def open_picture(path: str, mode: str) -> Image.Image:
     """Open a picture as a viewer shows it: upright, with white behind what is transparent."""
     try:
         with (
-            warnings.catch_warnings(action="ignore"),
+            _quietly(),
             Image.open(path, formats=sorted(set(picture_formats().values()))) as opened,
         ):
             _check_size(*opened.size, path)

@@ -85,7 +85,7 @@ class GpuSession(Session):
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.precision = manifest.precision
         self.detections = manifest.detections or ()
-        self.appended_nms = manifest.options.get("append_nms")
+        self.appended_nms, self.edges = manifest.options.get("append_nms"), manifest.edges
         if (needed := manifest.options.get("plugin_libraries")) and not plugin_libraries:
             raise InputError(
                 f"{path} was built with plugins from {', '.join(needed)}",
@@ -104,7 +104,7 @@ class GpuSession(Session):
         if record is not None:
             from trtbuild.runtime.recording import Recorder
 
-            self.recorder = Recorder(Path(record), manifest.fingerprint["model"])
+            self.recorder = Recorder(Path(record), manifest.fingerprint["model"], manifest.edges)
         self._lock = threading.Lock()
         self._alarms = Alarms()
         self.shape_inputs = shape_inputs(manifest)

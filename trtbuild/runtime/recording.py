@@ -10,6 +10,7 @@ from collections import Counter
 from pathlib import Path
 
 from trtbuild import ownership
+from trtbuild.artifact.edges import Edges
 from trtbuild.errors import TrtbuildError
 from trtbuild.files import locked
 from trtbuild.shapes.merging import merge, of_inputs
@@ -23,7 +24,8 @@ SECONDS = 60.0
 class Recorder:
     """A recorder of shapes, which saves from its own thread, on closing, and at exit."""
 
-    def __init__(self, path: Path, model_digest: str) -> None:
+    def __init__(self, path: Path, model_digest: str, edges: Edges | None = None) -> None:
+        self._edges = edges
         ownership.check_outputs([(path, ownership.RANGES)])
         if path.exists():
             Collection.read(path).check_model(model_digest, path)
@@ -34,6 +36,7 @@ class Recorder:
         self.close = weakref.finalize(self, _finish, thread, done, save)
 
     def add(self, point: Point) -> None:
+        point = self._edges.point(point, in_model=True) if self._edges else point
         with self._lock:
             self._counts[point] += 1
 

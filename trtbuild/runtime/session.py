@@ -9,6 +9,7 @@ from typing import Any, Literal
 
 from typing_extensions import Self
 
+from trtbuild.artifact.edges import Edges
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
@@ -36,6 +37,8 @@ class Session(abc.ABC):
     """The outputs that come after NMS."""
     appended_nms: Sequence[Any] | None = None
     """The settings of `--append-nms`, if the graph was built with it."""
+    edges: Edges | None = None
+    """What `--outputs`, `--io-precision` and `--preprocess` changed, if it was built with any."""
 
     @abc.abstractmethod
     def run(self, inputs: object) -> Feed:

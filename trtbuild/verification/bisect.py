@@ -12,13 +12,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtbuild.artifact.edges import Edges
+from trtbuild.compiler.edges import apply_edges
 from trtbuild.compiler.normalise import normalise
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.dependence import made_from_data, sized_by_data
 from trtbuild.model.edit import clone, expose
 from trtbuild.model.load import load_model
-from trtbuild.model.structure import ancestors, describe, name_of
-from trtbuild.shapes.feeds import Feed
+from trtbuild.model.structure import ancestors, describe, name_of, signature
+from trtbuild.shapes.feeds import Feed, conform
 from trtbuild.verification.compare import Difference, Mismatch, compare
 
 log = logging.getLogger(__name__)
@@ -29,21 +31,25 @@ Watch = Callable[[Sequence[str]], Feed]
 WATCHED = 16
 
 
-def bisect_graph(rewritten: Path, model: Path, feed: Feed, tolerance: float) -> Mismatch | None:
+def bisect_graph(
+    rewritten: Path, model: Path, feed: Feed, tolerance: float, edges: Edges | None = None
+) -> Mismatch | None:
     """Find the first mismatch on the CPU, among the tensors that kept their names."""
     graph = load_model(rewritten).ir
     names = {value.name for node in graph.graph for value in node.outputs}
     watch = watcher(graph, feed)
-    return search(normalised(model), watch, feed, tolerance, 4 * WATCHED, names.__contains__)
+    return search(normalised(model, edges), watch, feed, tolerance, 4 * WATCHED, names.__contains__)
 
 
-def normalised(path: Path) -> ir.Model:
-    model = load_model(path).ir
-    normalise(model)
-    return model
+def normalised(path: Path, edges: Edges | None = None) -> ir.Model:
+    apply_edges(model := load_model(path), edges)
+    normalise(model.ir)
+    return model.ir
 
 
 def watcher(model: ir.Model, feed: Feed) -> Watch:
+    feed = conform(feed, signature(model.graph.inputs), "the sample")
+
     def watch(names: Sequence[str]) -> Feed:
         copy = clone(model)
         expose(copy.graph, names)
