@@ -1,15 +1,18 @@
 from __future__ import annotations
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from trtbuild.artifact.edges import Edges
 from trtbuild.cli import common
-from trtbuild.errors import CheckError
+from trtbuild.errors import CheckError, InputError
 
 if TYPE_CHECKING:
     from trtbuild.api.bench import Benchmark
+    from trtbuild.runtime.bench import Timing
 
 
 @click.command("bench", cls=common.Sectioned, epilog=common.DATA_HELP)
@@ -33,7 +36,10 @@ if TYPE_CHECKING:
 def command(
     engine: Path, data: tuple[str, ...], as_json: bool, verbose: bool, **options: Any
 ) -> None:
-    """Time an engine on samples, or at its profile's corners."""
+    """Time an engine on samples, or at its profile's corners.
+
+    Further engines among DATA are timed too, and set beside it.
+    """
     from trtbuild import serial
     from trtbuild.api.bench import against, bench, read_benchmark
     from trtbuild.cli.terminal import reporting
@@ -41,6 +47,10 @@ def command(
     from trtbuild.shapes.ranges import Point
     from trtbuild.shapes.syntax import share
 
+    engines = [engine, *(Path(text) for text in data if _is_engine(text))]
+    data = tuple(text for text in data if not _is_engine(text))
+    if engines[1:]:
+        return _side_by_side(engines, data, as_json, verbose, options)
     allowed = share(options.pop("max_regression"), "--max-regression")
     baseline = (path := options.pop("baseline")) and read_benchmark(path)
     report = common.reporter(f"bench {engine}", options, engine, path, data=data)
@@ -68,6 +78,71 @@ def command(
             *slower,
             hint="if that is expected, save a new baseline with --json",
         )
+    return None
+
+
+def _is_engine(text: str) -> bool:
+    from trtbuild.artifact.storage import ENGINE_SUFFIXES
+
+    return Path(text).suffix.lower() in ENGINE_SUFFIXES and not Path(text).is_dir()
+
+
+def _side_by_side(
+    engines: list[Path],
+    data: tuple[str, ...],
+    as_json: bool,
+    verbose: bool,
+    options: dict[str, Any],
+) -> None:
+    from trtbuild import serial
+    from trtbuild.api.bench import bench
+    from trtbuild.artifact.storage import read_manifest
+    from trtbuild.cli.terminal import reporting
+    from trtbuild.project.reports import Outcome
+    from trtbuild.shapes.ranges import Point
+
+    del options["max_regression"]
+    if options.pop("baseline"):
+        raise InputError("--baseline is for one engine", hint="time each against its own")
+    report = common.reporter("bench", options, *engines, data=data)
+    samples = common.samples(data, options) or None
+    edges = {str(e): read_manifest(e).edges for e in engines}  # A missing one is refused at once.
+    with reporting(verbose) as progress:
+        results = {str(e): bench(e, samples, progress=progress, **options) for e in engines}
+    click.echo(serial.dumps(results).rstrip() if as_json else comparison(results, edges))
+    report(
+        [
+            Outcome(f"{name}: {Point(t.shapes)}", f"{t.device.p50} µs", True)
+            for name, result in results.items()
+            for t in result.timings
+        ]
+    )
+
+
+def comparison(results: Mapping[str, Benchmark], edges: Mapping[str, Edges | None]) -> str:
+    """Return a row for each engine at each shape, with its time over that of the first there."""
+    from trtbuild.cli.summaries import table
+    from trtbuild.shapes.ranges import Point
+
+    at: dict[Point, list[tuple[str, Timing]]] = {}
+    for name, result in results.items():
+        own = edges.get(name) or Edges()  # So that one with --preprocess meets one without.
+        for timing in result.timings:
+            at.setdefault(own.point(Point(timing.shapes), in_model=True), []).append((name, timing))
+    rows: list[tuple[object, ...]] = [
+        ("engine", "p50 µs", "ratio", "with copies", "ratio", "shapes")
+    ]
+    for point, timed in at.items():
+        first = timed[0][1]
+        for name, t in timed:
+            pairs = ((t.device.p50, first.device.p50), (t.host.p50, first.host.p50))
+            cells = (
+                c
+                for time, base in pairs
+                for c in (time, f"{time / base:.2f}" if timed[1:] else "-")
+            )
+            rows.append((name, *cells, point))
+    return f"on {next(iter(results.values())).gpu}\n{table(rows, '  ')}"
 
 
 def summary(result: Benchmark) -> str:

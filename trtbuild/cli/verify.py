@@ -19,6 +19,13 @@ _LISTED = 10
 @common.data_argument()
 @click.option("--model", type=common.PATH, help="Compare with this model under ONNX Runtime.")
 @click.option("--expected", type=common.PATH, help="Compare with a folder that `run` wrote.")
+@click.option("--against", type=common.PATH, help="Compare with another engine.")
+@click.option(
+    "--class-axis",
+    type=int,
+    metavar="N",
+    help="For top classes and rows' cosines.  [default: the last, or 1 if there are 4 or more]",
+)
 @click.option(
     "--tolerance",
     type=click.FloatRange(0),
@@ -45,7 +52,8 @@ def command(
     from trtbuild.project.reports import Outcome
 
     folders = [*data, *map(str, filter(None, [options["expected"]]))]
-    report = common.reporter(f"verify {engine}", options, engine, options["model"], data=folders)
+    files = engine, options["model"], options["against"]
+    report = common.reporter(f"verify {engine}", options, *files, data=folders)
     samples = common.samples(data, options)
     with reporting(verbose) as progress:
         result = verify(engine, samples, progress=progress, **options)
@@ -65,13 +73,15 @@ def command(
             *faults[:_LISTED],
             *([f"and {len(faults) - _LISTED} more; --json lists all"] if faults[_LISTED:] else []),
             *(_mismatch(result) if options["bisect"] else ()),
-            hint=_hint(result, options["bisect"]),
+            hint=_hint(result, options["bisect"], options["against"] is None),
         )
 
 
-def _hint(result: Verification, bisected: bool) -> str:
+def _hint(result: Verification, bisected: bool, has_model: bool) -> str:
     if result.mismatch and result.mismatch.remedy:
         return f"use --specialization {result.mismatch.remedy}, or build with --verify"
+    if not has_model:
+        return "with --model, verify says whether this engine is the one at fault"
     remedies = "`build --verify` tries the known remedies"
     return remedies if bisected else f"--bisect finds the faulty node, and {remedies}"
 
@@ -97,7 +107,7 @@ def _summary(result: Verification) -> str:
 
     compared = [case for case in result.cases if case.compared]
     rows = [("output", "worst error", "lowest cosine")]
-    for name in compared[0].outputs:
+    for name in compared[0].outputs if compared else ():
         found = [case.outputs[name] for case in compared if name in case.outputs]
         cosines = [difference.cosine for difference in found if difference.cosine is not None]
         worst = max(difference.error for difference in found)
@@ -106,4 +116,18 @@ def _summary(result: Verification) -> str:
     heading = f"{passed} of {count(len(result.cases), 'case')} within {result.tolerance:g}"
     if unreferenced := len(result.cases) - len(compared):
         heading += f"; {count(unreferenced, 'corner')} only checked to be finite"
-    return f"{heading}\n{table(rows, '  ')}"
+    return "\n".join([heading, table(rows, "  "), *_agreement(result)])
+
+
+def _agreement(result: Verification) -> list[str]:
+    from trtbuild.cli.summaries import table
+
+    rows: list[tuple[object, ...]] = [
+        ("output", "same top class", "lowest cosine of a row", "matched detections")
+    ]
+    for name, found in (result.agreement or {}).items():
+        cosine = None if found.row_cosine is None else f"{found.row_cosine:.6f}"
+        rows.append((name, found.top_class, cosine, found.detections))
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    cells = ([cell or "-" for cell in row] for row in zip(*columns, strict=True))
+    return ["On the samples", table(cells, "  ")] if columns else []

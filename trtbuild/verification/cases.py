@@ -12,6 +12,7 @@ from trtbuild.errors import InputError
 from trtbuild.runtime.session import Session, run_sample
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Point, Shape
+from trtbuild.verification.agreement import agreement
 from trtbuild.verification.compare import Difference, compare
 from trtbuild.verification.detections import compare_detections
 
@@ -40,7 +41,11 @@ class Case:
 
 
 def compare_outputs(
-    results: Feed, expected: Feed | None, detections: Sequence[str], tolerance: float
+    results: Feed,
+    expected: Feed | None,
+    detections: Sequence[str],
+    tolerance: float,
+    class_axis: int | None = None,
 ) -> dict[str, Difference]:
     as_sets = compare_detections(results, expected or {}, detections, tolerance)
 
@@ -48,18 +53,27 @@ def compare_outputs(
         if name not in results:
             return Difference(np.inf, fault="the engine has no such output")
         wanted = None if expected is None else expected[name]
-        return as_sets.get(name) or compare(results[name], wanted, tolerance)
+        found = as_sets.get(name) or compare(results[name], wanted, tolerance)
+        if wanted is None or name in as_sets:
+            return found
+        return replace(found, agreement=agreement(results[name], wanted, class_axis))
 
     return {name: one(name) for name in (results if expected is None else expected)}
 
 
-def _check(session: Session, sample: Sample, expected: Feed | None, tolerance: float) -> Case:
+def _check(
+    session: Session,
+    sample: Sample,
+    expected: Feed | None,
+    tolerance: float,
+    class_axis: int | None,
+) -> Case:
     """Run a sample twice, as a shape's first call is plain, and later ones replay a graph."""
     shapes = {name: array.shape for name, array in sample.feed.items()}
 
     def once() -> Case:
         results = run_sample(session, sample)
-        outputs = compare_outputs(results, expected, session.detections, tolerance)
+        outputs = compare_outputs(results, expected, session.detections, tolerance, class_axis)
         if unchecked := [name for name in results if name not in outputs]:
             raise InputError(
                 f"nothing is expected for {', '.join(unchecked)} on {sample.source}",
@@ -76,12 +90,12 @@ class Cases:
     Whether a specialised kernel is right can depend on the load, and on the shapes before it.
     """
 
-    def __init__(self, tolerance: float) -> None:
+    def __init__(self, tolerance: float, class_axis: int | None = None) -> None:
         self.results: list[Case] = []
         self.first_failure: Feed | None = None
         self.history: list[Point] = []
         """The shapes that its load had met before the first failure, in order."""
-        self._tolerance = tolerance
+        self._tolerance, self._class_axis = tolerance, class_axis
         self._kept: list[tuple[int, Sample, Feed | None]] = []
         self._met: dict[Point, None] = {}
 
@@ -101,7 +115,7 @@ class Cases:
             )
 
     def _run(self, session: Session, sample: Sample, expected: Feed | None) -> Case:
-        case = _check(session, sample, expected, self._tolerance)
+        case = _check(session, sample, expected, self._tolerance, self._class_axis)
         if not case.passed and self.first_failure is None:
             self.first_failure, self.history = _copied(sample).feed, list(self._met)
         self._met[sample.point(session.shape_inputs)] = None

@@ -9,6 +9,7 @@ import numpy as np
 from trtbuild.precisions import TF32_TOLERANCE
 from trtbuild.shapes.feeds import Array, is_float
 from trtbuild.shapes.ranges import format_shape
+from trtbuild.verification.agreement import Agreement
 
 _OUTLIER = 10
 """One element may be this many tolerances off, relative to the largest expected one."""
@@ -21,6 +22,8 @@ class Difference:
     cosine: float | None = None
     fault: str | None = None
     """Why it fails, if it does."""
+    agreement: Agreement | None = None
+    """In the task's terms."""
 
 
 @dataclass(frozen=True)

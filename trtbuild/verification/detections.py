@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from trtbuild.shapes.feeds import Array, Feed, is_float
+from trtbuild.verification.agreement import Agreement, Share
 from trtbuild.verification.compare import Difference
 
 _WIDE = 64
@@ -105,6 +106,7 @@ def compare_detections(
     found: dict[str, Difference] = {}
     for table in _tables(actual, expected, names):
         sides, miscounted = [[side[name] for name in table] for side in (actual, expected)], 0
+        real = None
         batched = next((c.shape[:2] for c in sides[1] if _is_boxes(c) and c.ndim == 3), None)
         if (
             batched and len(sides[0][0]) == batched[0]
@@ -112,6 +114,7 @@ def compare_detections(
             images = np.repeat(np.arange(batched[0]), batched[1])
             counts = [(a, b) for a, b in zip(*sides, strict=True) if b.shape[:2] != batched]
             miscounted = sum(np.abs(a - b).sum() for a, b in counts)
+            real = int(np.maximum(*counts[0]).sum()) if counts else None
             sides = [
                 [
                     images,
@@ -129,5 +132,7 @@ def compare_detections(
         )
         if any(is_float(column.dtype) and np.isnan(column).any() for column in sides[0]):
             share, fault = np.inf, "some detections hold NaN"
-        found |= dict.fromkeys(table, Difference(share, fault=fault))
+        of = rows if real is None else real  # Padding matches too, but is no detection.
+        agreement = Agreement(detections=Share(max(of - int(unmatched), 0), of))
+        found |= dict.fromkeys(table, Difference(share, fault=fault, agreement=agreement))
     return found
