@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from trtbuild.calibration.image_options import ImageOptions, Images
     from trtbuild.errors import CheckError, InputError, MachineError, TrtbuildError
     from trtbuild.options.build import BuildOptions
+    from trtbuild.project.swap.session import InferenceSession
     from trtbuild.runtime.admission import OutOfRangeError
     from trtbuild.runtime.feedback import Feedback
     from trtbuild.runtime.gpu_session import GpuSession
@@ -31,14 +32,15 @@ _HOMES = {
     "api.load": "load", "api.verify": "Verification verify", "artifact.manifest": "Manifest",
     "calibration.image_options": "ImageOptions Images", "options.build": "BuildOptions",
     "errors": "CheckError InputError MachineError TrtbuildError", "runtime.session": "Session",
-    "runtime.feedback": "Feedback",
+    "runtime.feedback": "Feedback", "project.swap.session": "InferenceSession",
     "runtime.admission": "OutOfRangeError", "runtime.gpu_session": "GpuSession",
     "shapes.statistics": "Collection",
 }  # fmt: skip
 __all__ = [
     "BuildOptions", "CheckError", "Collection", "Feedback", "GpuSession", "ImageOptions",
-    "Images", "InputError", "MachineError", "Manifest", "OutOfRangeError", "Session",
-    "TrtbuildError", "Verification", "bench", "build", "collect", "covers", "load", "verify",
+    "Images", "InferenceSession", "InputError", "MachineError", "Manifest", "OutOfRangeError",
+    "Session", "TrtbuildError", "Verification", "bench", "build", "collect", "covers", "load",
+    "verify",
 ]  # fmt: skip
 
 moved.install()

@@ -19,6 +19,7 @@ from trtbuild.ownership import staged_for
 from trtbuild.progress import Progress
 from trtbuild.project.cache import ABANDONED_SECONDS, Cache
 from trtbuild.project.config import Entry
+from trtbuild.project.index import remember
 from trtbuild.project.staleness import Assessment, Wanted, assess, changes
 
 log = logging.getLogger(__name__)
@@ -63,6 +64,8 @@ def sync(
                 if reasons and not check:
                     log.info("%s", "; ".join(reasons))
                     status = _update(entry, found, cache, force, progress)
+                if entry.config and not check:
+                    remember(found.wanted.parts["model"], entry.config)
             except OSError as error:
                 raise os_error(f"use {error.filename or 'a file'}", error) from error
             except MemoryError as error:

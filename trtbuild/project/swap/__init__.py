@@ -1,0 +1,1 @@
+"""`trtbuild.InferenceSession`, which takes the place of ONNX Runtime's."""
