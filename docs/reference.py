@@ -13,7 +13,7 @@ PACKAGE = griffe.load("trtbuild", search_paths=[Path(trtbuild.__file__).parents[
 RESULTS = (
     "api.bench.Benchmark", "runtime.bench.Timing", "shapes.merging.Cover", "shapes.ranges.Range",
     "shapes.signature.TensorSpec", "verification.cases.Case", "verification.compare.Difference",
-    "verification.compare.Mismatch",
+    "verification.compare.Mismatch", "verification.agreement.Agreement",
 )  # fmt: skip
 OPERATORS = ("plugins.spec.Operator", "plugins.launch.Launcher", "plugins.compiler.Program")
 

@@ -33,6 +33,10 @@ def test_the_readme():
     ]
     models.dense()
     models.samples(({"x": noise(n, 32)} for n in (1, 4, 4)), "samples")
+    Path("app.py").write_text(
+        "import numpy, onnxruntime as ort\n"
+        "ort.InferenceSession('model.onnx').run(None, {**numpy.load('samples/0.npz')})"
+    )
     for command in commands:
         if has_gpu() or command.split()[1] not in ("verify", "run", "bench"):
             shell("sh", "-c", command)

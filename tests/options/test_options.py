@@ -36,6 +36,7 @@ CHANGES_THE_ENGINE = {
         "optimization-level": 0, "target": "sm89", "version-compatible": True, "no-tf32": True,
         "hardware-compatibility": "ampere-plus", "plugin-library": "a.npy", "resize": "8x8", "pad-to-multiple": 32,
         "mean": "0.5", "std": "0.5", "bgr": True, "images-per-sample": 2,
+        "outputs": "h", "io-precision": "fp16", "preprocess": True,
     }.items()},
 }  # fmt: skip
 # The GPU that `device` chooses counts as the target, and a timing cache only spares measuring.

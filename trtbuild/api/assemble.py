@@ -12,12 +12,15 @@ from pathlib import Path
 
 import onnx_ir as ir
 
+from trtbuild import serial
 from trtbuild.api.graph_check import GraphCheck
 from trtbuild.api.recipe import Recipe, Request
 from trtbuild.api.shaping import needs_calibration, settle_shapes
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.bundle import SUFFIX, is_bundle
+from trtbuild.artifact.edges import EDGES
 from trtbuild.artifact.manifest import FORMAT, PLACES, Checked, Coverage, Manifest
+from trtbuild.artifact.metadata import Metadata
 from trtbuild.artifact.segments import PlanSegment
 from trtbuild.backend.builder import Builder
 from trtbuild.backend.lowering import lower
@@ -26,6 +29,7 @@ from trtbuild.compiler.analysis import support
 from trtbuild.compiler.analysis.batching import why_not_batched
 from trtbuild.compiler.analysis.outputs import extends_an_input, output_specs
 from trtbuild.compiler.dump import dumping
+from trtbuild.compiler.edges import apply_edges, edges_asked_for
 from trtbuild.compiler.partition.learnt import Evidence, room_factor
 from trtbuild.compiler.partition.padded_outputs import leave_padded
 from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
@@ -58,11 +62,14 @@ def assemble(
     output, options, progress = request.output, request.options, request.progress
     progress("Loading the model", 0, None)
     model = load_model(request.model)
+    metadata, edges = Metadata.of(model.ir), edges_asked_for(model, options)
+    apply_edges(model, edges)
     declared = {spec.name: spec for spec in model.outputs}
     ranges, ranges_digest = (
         Collection.read_with_digest(Path(options.ranges)) if options.ranges else (None, None)
     )
-    is_first, recipe = not recipe.profiles, replace(recipe, collection=recipe.collection or ranges)
+    is_first = not recipe.profiles
+    recipe = replace(recipe, collection=recipe.collection or edges.for_engine(ranges))
     recipe, check_profiles = settle_shapes(model, options, recipe, progress)
     statistics = recipe.collection and recipe.collection.statistics
     collected = recipe.collection.ranges if recipe.collection and statistics else {}
@@ -95,6 +102,8 @@ def assemble(
     if graph_path:
         if options.append_nms:
             whole.metadata_props[APPENDED_NMS] = json.dumps(options.appended_nms())
+        if edges:
+            whole.metadata_props[EDGES] = serial.dumps(edges)
         save_model(whole, graph_path)
     ours = [
         operator
@@ -139,6 +148,8 @@ def assemble(
         learnt=built.learnt or None,
         host_cost=built.host_cost,
         quantisation=recipe.quantised,
+        edges=edges or None,
+        metadata=metadata,
     )
     return manifest, built.files, recipe
 

@@ -22,7 +22,10 @@ from trtbuild.cpu.ort import RunError, UnrunnableError
 from trtbuild.cpu.rounding import round_float64
 from trtbuild.errors import CheckError
 from trtbuild.model.edit import clone, expose
+from trtbuild.model.structure import signature
+from trtbuild.precisions import PRECISIONS
 from trtbuild.progress import Progress
+from trtbuild.shapes.feeds import conform
 from trtbuild.verification.fewest import ever_fewer
 from trtbuild.verification.reference import Reference, Verdict, default_tolerance
 
@@ -39,10 +42,11 @@ class GraphCheck:
         self._original, self._picks = unit.varied(unit.decisions), picks
         options = self._options = unit.options
         model, appended, tolerance = clone(unit.model), options.appended_nms(), options.tolerance
+        ends = PRECISIONS[options.io_precision].tolerance if options.io_precision else 0
         self.reference = Reference(
             with_nms(model, *appended) if appended else model,
             picks.samples(),
-            default_tolerance(model, unit.precision) if tolerance is None else tolerance,
+            max(default_tolerance(model, unit.precision), ends) if tolerance is None else tolerance,
             adapts=tolerance is None,
         )
         self._order = list(range(len(self.reference.samples)))
@@ -120,11 +124,13 @@ class GraphCheck:
             round_float64(model.graph, float64_nodes(model.graph) if unit.is_bundle else ())
         expose(model.graph, self.reference.watched)
         executor, rounds = Executor(model, literal=True), unit.precision.is_reduced
+        rounds |= bool(self._options.io_precision)
         for number in self._order:
             self.reference.answer(number, self._deadline)
             sample = self.reference.samples[number]
+            feed = conform(sample.feed, signature(model.graph.inputs), sample.source)
             try:
-                results = executor.run(sample.feed, self._deadline)
+                results = executor.run(feed, self._deadline)
             except RunError as error:
                 yield Verdict(faults=[f"{sample.source}: {' '.join(error.details)}"])
             else:

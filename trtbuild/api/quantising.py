@@ -38,6 +38,11 @@ class Quantiser:
         """Finish the calibration of a normalised model, or refuse if there is none."""
         self._request, options = request, request.options
         collection, cache = recipe.collection, None
+        if options.preprocess and (options.calib_ranges or (options.ranges and not options.calib)):
+            raise InputError(
+                "--preprocess cannot calibrate from a range file, whose samples are floats",
+                hint="build with --data, and give the pictures",
+            )
         if options.calib_ranges:
             collection = Collection.read(options.calib_ranges)
             collection.check_model(model.digest, options.calib_ranges)

@@ -15,11 +15,13 @@ from trtbuild.api.spelling import spelt_out
 from trtbuild.api.staging import StagedEngine, staging_folder
 from trtbuild.api.verify import verify
 from trtbuild.artifact import fingerprint
+from trtbuild.artifact.edges import Edges
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import read_manifest
 from trtbuild.compiler.analysis.headroom import Widener
 from trtbuild.compiler.analysis.relations import learn_relations, may_be_related, obeying
 from trtbuild.compiler.analysis.runnable import Runnable
+from trtbuild.compiler.edges import apply_edges
 from trtbuild.compiler.normalise import normalise
 from trtbuild.errors import CheckError, InputError
 from trtbuild.files import PathLike, locked
@@ -54,6 +56,7 @@ def source_model(engine: Path, manifest: Manifest) -> Model:
     model = load_model(path)
     if model.digest != manifest.fingerprint.get("model"):
         raise InputError(f"{path} has changed since {engine} was built", hint=hint)
+    apply_edges(model, manifest.edges)
     return model
 
 
@@ -87,9 +90,10 @@ def grow(
             accept(staged.path)
             new = staged.manifest
             if ranges := _range_file(engine, old):
+                sides = ((old.edges or Edges()).ranges(r, in_model=True) for r in (whole, grown))
                 before, after = (
                     fingerprint.of_ranges(state, model.digest, whole, engine, old.options)["ranges"]
-                    for state in _extend_ranges(ranges, whole, grown)
+                    for state in _extend_ranges(ranges, *sides)
                 )
                 if before == old.fingerprint.get("ranges"):  # One that was stale stays so.
                     new = replace(
@@ -157,6 +161,7 @@ def _rebuilt(
 ) -> Iterator[StagedEngine]:
     ranges = _range_file(engine, old)
     collected = Collection.read(ranges) if ranges and ranges.exists() else None
+    collected = (old.edges or Edges()).for_engine(collected)
     with staging_folder(model.path, engine, options, silent) as staging:
         staged = staging.build(replace(recipe, collection=collected))
         made = {name: getattr(staged.manifest, name) for name in _REMADE}

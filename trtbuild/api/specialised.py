@@ -49,9 +49,8 @@ class TracedEngine:
         self._other_way: Specialization = "eager" if specialization == "none" else "none"
         saving = replace(staging, options=replace(staging.options, save_onnx="traced.onnx"))
         self._staged = saving.build(replace(recipe, traced=True))
-        self._expected = CpuSession(staging.model, append_nms=staging.options.appended_nms()).run(
-            feed
-        )
+        nms, edges = staging.options.appended_nms(), self._staged.manifest.edges
+        self._expected = CpuSession(staging.model, append_nms=nms, edges=edges).run(feed)
         self._traces = Traces(staging.folder, tolerance)
 
     def passes_the_other_way(self) -> bool:

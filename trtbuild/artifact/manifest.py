@@ -7,6 +7,8 @@ from typing import Any, Literal
 
 from trtbuild import serial
 from trtbuild.artifact.backends import Backend
+from trtbuild.artifact.edges import Edges
+from trtbuild.artifact.metadata import Metadata
 from trtbuild.artifact.quantisation import Quantisation
 from trtbuild.artifact.segments import KINDS, Segment, check_flow
 from trtbuild.plugins import FUSIONS
@@ -169,6 +171,10 @@ class Manifest:
     """The factor by which rebuilds at run time have widened those."""
     host_cost: HostCost | None = None
     quantisation: Quantisation | None = None
+    edges: Edges | None = None
+    """What `--outputs`, `--io-precision` and `--preprocess` changed."""
+    metadata: Metadata | None = None
+    """The model's own."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

@@ -61,6 +61,7 @@ _ORDER = (
     "fusions.conv.fusion:simplify_convolutions",
     "passes.fold_affine:fold_affine",
     "precision.downcast:downcast",
+    "precision.ends:convert_ends",
     "fusions.conv.fusion:fuse_convolutions",
     "pipeline:compile_bodies",
     "passes.faults.table:avoid_faults",
@@ -71,6 +72,7 @@ _WHOLE_MODEL = (
     "resolve-on-host",
     "keep-phases",
     "append-nms",
+    "convert-ends",
     "avoid-faults",
     "quantise",
 )

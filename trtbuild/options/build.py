@@ -87,6 +87,11 @@ class BuildOptions(BuilderSettings, ImageOptions):
     precision: str = graph(
         FP32.name, "Input and output types do not change.", choices=[*PRECISIONS], recorded="always"
     )
+    outputs: Sequence[str] = graph(
+        (), "Give only these: outputs, or inner tensors.", metavar="NAME", repeats=True
+    )
+    io_precision: str | None = graph(None, "For float inputs and outputs.", choices=["fp16"])
+    preprocess: bool = graph(False, "Take uint8 pictures, and apply --mean, --std and --bgr.", bool)
     plugins: str | Sequence[str] = graph(
         "auto", f"Our operators to use: auto, none, all, or some of {','.join(FUSIONS)}.",
         metavar="LIST", read=flags.words,
@@ -239,7 +244,8 @@ class BuildOptions(BuilderSettings, ImageOptions):
     def samples(self, instead: Data | None = None) -> Data | None:
         """Return `instead` or else `data`, with the options for pictures."""
         data = self.data if instead is None else instead
-        return None if data is None else with_image_options(data, self)
+        pictures = self.as_pixels() if self.preprocess else self
+        return None if data is None else with_image_options(data, pictures)
 
     def families(self) -> frozenset[str] | None:
         """Return the operators of ours that are asked for. None is `auto`."""
@@ -319,6 +325,8 @@ class BuildOptions(BuilderSettings, ImageOptions):
         """Return the options that, with its `Recipe`, make that engine again."""
         names = (n for n, flag in flags.of(cls).items() if flag.section in ("Graph", "Builder"))
         given = {name: manifest.options[name] for name in names if name in manifest.options}
+        if how := manifest.edges and manifest.edges.preprocess:
+            given |= {"mean": how.mean, "std": how.std, "bgr": how.bgr}
         given["plugin_libraries"] = tuple(map(str, plugin_libraries))
         if appended := manifest.options.get("append_nms"):
             given |= dict(zip(_NMS_SETTINGS, appended, strict=False), append_nms=True)
