@@ -94,3 +94,16 @@ def test_a_fault_that_shows_only_in_a_later_load_fails(data):
     result = trtbuild.verify("engine.onnx", "data", model="model.onnx", loads=2, progress=swap)
     assert [case.passed for case in result.cases] == [False] * 3 + [True] * 8
     assert not result
+
+
+@pytest.mark.parametrize(
+    ("actual", "expected", "passes"),
+    [
+        ((0, 4), (0,), True),
+        ((0, 4, 3), (0, 0, 3), True),
+        ((0, 4), (0, 5), False),
+        ((0,), (0, 4), False),
+    ],
+)
+def test_empty_outputs_may_differ_only_where_onnx_runtime_guesses(actual, expected, passes):
+    assert (compare(np.empty(actual), np.empty(expected), 1e-3).fault is None) == passes

@@ -19,7 +19,7 @@ from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.options.build import BuildOptions
-from trtbuild.precisions import PRECISIONS, TF32_TOLERANCE
+from trtbuild.precisions import FP16, PRECISIONS, TF32_TOLERANCE
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.admission import OutOfRangeError
 from trtbuild.runtime.edges import samples_for
@@ -195,8 +195,11 @@ def _corners(session: Session, like: Sample | None) -> Iterator[Sample]:
 
 def _tolerance(session: Session) -> float:
     checked = session.manifest and session.manifest.checked
-    if checked and checked.spread is not None:
-        return checked.tolerance  # That of a quantised model.
+    quantised = session.manifest and session.manifest.quantisation
+    if checked and (quantised or checked.spread is not None):
+        return checked.tolerance
+    if quantised:
+        return max(2 * quantised.budget, FP16.tolerance)
     ends = (session.edges and session.edges.io_precision) or session.precision
     has_tf32 = session.manifest and session.manifest.options.get("tf32")
     own = max(PRECISIONS[name].tolerance for name in (session.precision, ends))

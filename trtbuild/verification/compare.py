@@ -8,7 +8,7 @@ import numpy as np
 
 from trtbuild.precisions import TF32_TOLERANCE
 from trtbuild.shapes.feeds import Array, is_float
-from trtbuild.shapes.ranges import format_shape
+from trtbuild.shapes.ranges import Shape, format_shape
 from trtbuild.verification.agreement import Agreement
 
 _OUTLIER = 10
@@ -43,10 +43,21 @@ class Mismatch:
     """The `specialization` under which this kernel is right."""
 
 
+def _may_be_of_no_iteration(actual: Shape, expected: Shape) -> bool:
+    """Return whether they differ only as a Loop's scan outputs may, if it never ran.
+
+    ONNX Runtime then gives 0 for each size that is not declared, and one axis if the rank is not.
+    """
+    is_alike = len(actual) == len(expected) and all(
+        e in (a, 0) for a, e in zip(actual, expected, strict=False)
+    )
+    return actual[:1] == expected[:1] == (0,) and (is_alike or len(expected) == 1)
+
+
 def compare(actual: Array, expected: Array | None, tolerance: float) -> Difference:
     """Compare two arrays, or with nothing expected, check that every element is finite."""
-    if expected is not None and actual.shape[:1] == expected.shape[:1] == (0,):
-        return Difference(0.0)  # After a Loop that never ran, ONNX Runtime guesses the other dims.
+    if expected is not None and _may_be_of_no_iteration(actual.shape, expected.shape):
+        return Difference(0.0)
     if expected is not None and actual.shape != expected.shape:
         shapes = f"{format_shape(actual.shape)}, not {format_shape(expected.shape)}"
         return Difference(np.inf, fault=f"its shape is {shapes}")

@@ -93,7 +93,7 @@ def test_the_search_ends_on_a_choice_measured_to_be_within_the_budget(harms, all
         assert len(tried) <= 11 and len(set(tried)) == len(tried)
         assert error == measure(count) <= allowed
         assert count or measure(1) > allowed
-        assert power != 2 or measure(count + 1) > allowed * (1 - 1e-9)
+        assert power != 2 or error > 0.9 * allowed or measure(count + 1) > allowed * (1 - 1e-9)
 
 
 def test_an_offset_does_not_hide_an_error_and_nan_is_beyond_any_budget():

@@ -24,6 +24,8 @@ Candidates = Callable[[Layer, Weights | None], Iterable[Scaling]]
 
 _SMOOTHING_GAIN = 0.85
 """Smoothing costs a multiplication, so it must bring a layer's error down to this share."""
+_HOPELESS, _NEAR = 1.3, 0.9
+"""Of the error allowed: beyond one a choice gets no more samples, and from the other it will do."""
 _GUESSES = 4
 
 
@@ -62,8 +64,12 @@ def place(
 
     def error_with(layers: Iterable[Layer]) -> float:
         progress("Measuring the outputs' error", 0, None)
-        chosen = {layer: variants[layer] for layer in fused(layers)}
-        return worst_error(simulation.answers(chosen, trials.outputs), wanted) if chosen else 0.0
+        if not (chosen := {layer: variants[layer] for layer in fused(layers)}):
+            return 0.0
+        got = simulation.answers(chosen, trials.scaling)
+        if worst_error(got, wanted) < _HOPELESS * allowed:
+            got += simulation.answers(chosen, trials.outputs[len(got) :])
+        return worst_error(got, wanted)
 
     chosen, found.error = [*variants], error_with(variants)
     if found.error > allowed:
@@ -117,7 +123,9 @@ def most_within(
     for tries in range(len(harms)):
         ratio = last[1] / sums[last[0]] if 0 < sums[last[0]] < math.inf > last[1] > 0 else 1
         count = int(np.searchsorted(sums * ratio, allowed, "right")) - 1
-        if high - low == 1 or (low and (count <= low or tries >= _GUESSES)):
+        if high - low == 1 or (
+            low and (count <= low or error > _NEAR * allowed or tries >= _GUESSES)
+        ):
             break
         count = min(max(count, low + 1), high - 1) if tries < _GUESSES else (low + high) // 2
         last = count, measure(count)

@@ -20,7 +20,7 @@ from trtbuild.model.structure import constant, input_at, name_of
 from trtbuild.precisions import Precision
 from trtbuild.shapes.feeds import Array, Feed
 
-_MOST_COMPARED = 1 << 18
+_MOST_COMPARED = 1 << 16
 """Elements of one tensor of one sample. More are thinned out evenly."""
 _LEAST_SPREAD = 0.05
 """An output that hardly varies counts as varying by this share of its size."""
