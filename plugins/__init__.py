@@ -5,7 +5,8 @@ from __future__ import annotations
 import pkgutil
 from typing import Any
 
-FUSIONS = tuple(found.name for found in pkgutil.iter_modules(__path__) if found.ispkg)
+_FOLDERS = (found.name for found in pkgutil.iter_modules(__path__) if found.ispkg)
+FUSIONS = tuple(name for name in _FOLDERS if name != "native")
 """The families of operators, which `--plugins` chooses from. Each is a folder."""
 
 

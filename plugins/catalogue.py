@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import functools
 import importlib
-import pkgutil
 from collections.abc import Mapping
 from typing import Any
 
 from trtbuild.errors import InputError
-from trtbuild.plugins.compiler import FOLDER
+from trtbuild.plugins import FUSIONS
 from trtbuild.plugins.spec import Foreign, Operator
 
 
 @functools.cache
 def _listed() -> list[type[Operator]]:
-    folders = (found.name for found in pkgutil.iter_modules([str(FOLDER)]) if found.ispkg)
-    modules = (importlib.import_module(f"trtbuild.plugins.{name}") for name in folders)
+    modules = (importlib.import_module(f"trtbuild.plugins.{name}") for name in FUSIONS)
     return [kind for module in modules for kind in module.OPERATORS]
 
 

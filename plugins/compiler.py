@@ -93,9 +93,24 @@ def sources_digest(folder: str) -> str:
     return digest.hexdigest()
 
 
+def architectures_known() -> list[int]:
+    return list(*_nvrtc("nvrtcGetSupportedArchs"))
+
+
 @functools.cache
 def cubin(program: Program, architecture: int) -> bytes:
     """Return a program's cubin, which processes that want the same one compile once."""
+    return _cached(program, architecture, for_plan=False)
+
+
+@functools.cache
+def cubin_and_ptx(program: Program, architecture: int) -> tuple[bytes, bytes]:
+    """Return the code to put into a plan. It has no line numbers, which would treble its size."""
+    code, _, ptx = _cached(program, architecture, for_plan=True).rpartition(b"\0")
+    return code, ptx
+
+
+def _cached(program: Program, architecture: int, *, for_plan: bool) -> bytes:
     if architecture < program.oldest:
         raise MachineError(
             f"{program.source} needs sm{program.oldest} or later, and this GPU is sm{architecture}",
@@ -103,24 +118,25 @@ def cubin(program: Program, architecture: int) -> bytes:
         )
     key = program, sources_digest(str(Path(program.source).parent)), _nvrtc("nvrtcVersion")
     borrowed = headers.version(headers.cutlass()[0]) if program.headers else b""
-    name = hashlib.sha256(repr(key).encode() + borrowed).hexdigest()[:32]
+    name = hashlib.sha256(repr(key).encode() + borrowed + b"plan" * for_plan).hexdigest()[:32]
     path = cache_folder("kernels", f"{Path(program.source).stem}-{name}-sm{architecture}.cubin")
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(TrtbuildError):  # Saving will say that the folder is unusable.
             stack.enter_context(locked(path))
         if not (code := read_sealed(path)):
-            code = _compile(program, architecture)
+            code = _compile(program, architecture, for_plan)
             write_sealed(path, code)
     return code
 
 
-def _compile(program: Program, architecture: int) -> bytes:
+def _compile(program: Program, architecture: int, for_plan: bool) -> bytes:
+    """Return the cubin, and `for_plan` a NUL and the PTX after it."""
     source = FOLDER / program.source
     target = f"sm_{architecture}{'a' if architecture == 90 else ''}"
     options = [
         f"-arch={target}",
         "-std=c++17",
-        "-lineinfo",
+        *([] if for_plan else ["-lineinfo"]),
         "-diag-suppress=177",
         f"-I{FOLDER}",
         f"-I{source.parent}",
@@ -146,6 +162,10 @@ def _compile(program: Program, architecture: int) -> bytes:
             log.debug("NVRTC: %s", text)
         code = bytes(*_nvrtc("nvrtcGetCUBINSize", handle))
         _nvrtc("nvrtcGetCUBIN", handle, code)
+        if for_plan:
+            ptx = bytes(*_nvrtc("nvrtcGetPTXSize", handle))
+            _nvrtc("nvrtcGetPTX", handle, ptx)
+            code += b"\0" + ptx.rstrip(b"\0")
         return code
     finally:
         _nvrtc("nvrtcDestroyProgram", handle)

@@ -56,6 +56,9 @@ class Traced:
             raise TypeError("it needs the value of an address")
         return self._guards.setdefault(self.expr, self.value)
 
+    def usual(self) -> int:
+        return int(self)
+
     def __eq__(self, other: object) -> bool:
         return self._holds("equal", self, other)
 
@@ -86,6 +89,11 @@ class Traced:
 
     def __repr__(self) -> str:
         return str(int(self))
+
+
+def usual(size: Any) -> Any:
+    """Return a size for a choice that changes only the speed. In a native plugin, it is at opt."""
+    return size.usual() if isinstance(size, Traced) else size
 
 
 def isqrt(size: Any) -> Any:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
+from trtbuild.plugins.traced import usual
 
 
 def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[Program]:
@@ -27,14 +28,13 @@ def _tiles(
 
     Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
     """
+    q, keys, processors = [*map(usual, q)], usual(keys), usual(device.processors)
     small, large = ((1, 64, 2), (2, 128, 1)) if q[3] > 64 else ((1, 128, 3), (3, 128, 1))
     if q[3] <= 64 and (names["PADDED"] or names["BIAS_HAS_ROWS"]):
         # These need more registers, and smaller tiles skip more of the padding.
         return [(1, 128, 2), (1, 64, 4)][:: 1 if names["BIAS_HAS_ROWS"] and keys <= 128 else -1]
     blocks = q[0] * q[1] * -(-q[2] // (64 * large[0]))
-    used = (
-        q[0] * q[1] * q[2] / (-(-blocks // device.processors) * device.processors * 64 * large[0])
-    )
+    used = q[0] * q[1] * q[2] / max(-(-blocks // processors) * processors * 64 * large[0], 1)
     if q[3] > 64:
         is_large = keys >= 512 and used > 0.6
     else:

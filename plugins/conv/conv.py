@@ -15,6 +15,7 @@ from trtbuild.plugins.conv import tiling
 from trtbuild.plugins.conv.window import HALF, Windowed
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import FLOATS, Dims, DType, Tensor, Tensors, may_equal
+from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
 ACTIVATIONS: dict[str, Callable[[Array, float], Array]] = {
@@ -95,7 +96,8 @@ class Conv(Windowed):
         self.require(
             is_stem or not self.channels_first, "few channels and a small window, to read NCHW"
         )
-        pixels = math.prod(outputs[0].shape[:3])
+        pixels = usual(math.prod(outputs[0].shape[:3]))
+        device = Device(device.architecture, usual(device.processors))
         found = [tiling.stem(self, filters.shape, x.dtype, self.channels_first)] if is_stem else []
         if device.architecture == 90 and tiling.suits_hopper(self, filters.shape):
             found += tiling.hopper(device, pixels, filters.shape, self.residual != "none")

@@ -14,30 +14,47 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trtbuild import serial
 from trtbuild.artifact.backends import Backend
+from trtbuild.backend.children import python_command
 from trtbuild.backend.tf32 import write as write_tf32
 from trtbuild.errors import MachineError
 from trtbuild.files import os_error
 from trtbuild.options.build import BuildOptions
+from trtbuild.plugins.native.library import FIELD, NAMESPACE, PLUGIN
 from trtbuild.progress import Progress, silent
 from trtbuild.shapes.ranges import Ranges
 
 if TYPE_CHECKING:
+    import onnx
     import onnx_ir as ir
 
 log = logging.getLogger(__name__)
 _DECOMPOSABLE = "TRT_decomposable"
+_FOR_THE_PARSER = ("plugin_version", "plugin_namespace", "tensorrt_plugin_shape_input_indices")
 
 
 class BuilderError(MachineError):
     """TensorRT failed, crashed or ran out of time on one plan."""
 
     seconds = 0.0
+
+
+def _make_native(graph: onnx.GraphProto, descriptions: Mapping[str, bytes]) -> None:
+    """Respell our nodes for the library's one creator, which reads no other attribute."""
+    for node in graph.node:
+        if node.domain == NAMESPACE and node.output[0] in descriptions:
+            node.op_type = PLUGIN
+            kept = [a for a in node.attribute if a.name in _FOR_THE_PARSER]
+            del node.attribute[:]
+            node.attribute.extend(kept)
+            node.attribute.add(name=FIELD, s=descriptions[node.output[0]], type="STRING")
+        for attribute in node.attribute:
+            _make_native(attribute.g, descriptions)
 
 
 class Builder(contextlib.AbstractContextManager["Builder"]):
@@ -64,6 +81,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         self.attention: dict[str, bool] = {}
         """For each Softmax or Attention node in a plan so far, whether TensorRT fused it."""
         self._candidates: dict[str, str] = {}
+        self.descriptions: dict[str, bytes] = {}
+        """For the native plugin library: each node of ours, by the name of its first output."""
         self.meanwhile: list[Callable[[], object]] = []
         """Work to do while the first plan is built, when this process would only wait."""
         with contextlib.ExitStack() as stack:
@@ -82,7 +101,7 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
         try:
             with (self.folder / "stderr").open("wb") as stderr:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-m", "trtbuild.backend.worker"],
+                    python_command("trtbuild.backend.worker"),
                     stdin=subprocess.PIPE,
                     stdout=subprocess.PIPE,
                     stderr=stderr,
@@ -150,7 +169,11 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
 
     def unknown_operators(self, names: Iterable[str]) -> set[str]:
         """Return those that the parser has never heard of. It may refuse others too."""
-        return set(self._call("unknown_operators", names=sorted(names)))
+        from trtbuild.plugins.catalogue import operators
+
+        spelt = {n: PLUGIN if self.descriptions and n in operators() else n for n in names}
+        unknown = self._call("unknown_operators", names=sorted({*spelt.values()}))
+        return {name for name in spelt if spelt[name] in unknown}
 
     def parse(self, model: ir.Model) -> tuple[int, str] | None:
         """Return the index of the first node that TensorRT refuses, or -1, and why."""
@@ -200,6 +223,8 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
                 given = [attribute.name for attribute in node.attribute]
                 if node.op_type == "Attention" and _DECOMPOSABLE not in given:
                     node.attribute.add(name=_DECOMPOSABLE, i=1, type="INT")
+            if self.descriptions:
+                _make_native(proto.graph, self.descriptions)
             path.write_bytes(proto.SerializeToString())
         except OSError as error:
             raise os_error(f"write to {self.folder} (TMPDIR chooses that folder)", error) from error

@@ -14,6 +14,7 @@ from typing import Any
 from trtbuild.errors import MachineError
 from trtbuild.files import PathLike
 from trtbuild.options.builder import check_libraries
+from trtbuild.plugins.native.library import PLUGIN, is_native
 
 
 def find_library(name: str) -> str:
@@ -44,6 +45,9 @@ def _load(trt: Any, path: str) -> object:
         raise MachineError(
             f"cannot load the plugin library {path}", str(error), hint=hint
         ) from error
+    # Ours has registered itself, or found another copy of itself there.
+    if is_native(path) and any(c.name == PLUGIN for c in trt.get_plugin_registry().all_creators):
+        return library
     lists_plugins = hasattr(library, "getCreators") or hasattr(library, "getPluginCreators")
     if lists_plugins and not trt.get_plugin_registry().load_library(path):
         raise MachineError(f"TensorRT refuses the plugin library {path}", hint=hint)

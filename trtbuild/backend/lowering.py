@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import onnx_ir as ir
 
+from trtbuild.backend import native
 from trtbuild.backend.builder import Builder, BuilderError
 from trtbuild.backend.bundler import Bundler
 from trtbuild.backend.reduction import Reducer
@@ -24,7 +25,6 @@ from trtbuild.errors import MachineError
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import is_ours
 from trtbuild.model.structure import all_nodes, collected_as, describe
-from trtbuild.options.build import BuildOptions
 from trtbuild.progress import Progress
 from trtbuild.shapes.ranges import Ranges
 
@@ -52,7 +52,7 @@ def lower(
         return Bundler(builder, evidence, progress, unit.on_host).build(graph, profiles)
     known = faulty_nodes(graph, builder.backend)
     bind_carriers(graph.graph)
-    _load_ours(graph, unit.options, builder, hint)
+    _load_ours(graph, unit, evidence, builder, progress, hint)
     refuse(graph, refused(graph, unit.profile, builder, [], known), builder, hint)
     if float64 := support.float64_nodes(graph.graph):
         log.warning(
@@ -88,11 +88,20 @@ def _give_outputs_makers(model: ir.Model) -> None:
             model.graph.outputs[index] = node.outputs[0]
 
 
-def _load_ours(model: ir.Model, options: BuildOptions, builder: Builder, hint: str) -> None:
-    if not (ours := [describe(node) for node in model.graph if is_ours(node)]):
+def _load_ours(
+    model: ir.Model, unit: Unit, evidence: Evidence, builder: Builder, progress: Progress, hint: str
+) -> None:
+    options, builder.descriptions = unit.options, {}
+    if not (ours := [describe(node) for node in all_nodes(model.graph) if is_ours(node)]):
         return
     if options.families() == frozenset():
         raise MachineError("--plugins none cannot build trtbuild's operators", *ours, hint=hint)
     if not builder.backend.has_plugins:
         raise MachineError(f"{builder.backend} cannot put plugins in a plan", *ours, hint=hint)
-    builder.load_plugins(ours=True)
+    if options.native_library():
+        wanted = native.architectures(builder.backend, options)
+        builder.descriptions = native.descriptions(
+            model, unit.profile, evidence.collected, wanted, progress
+        )
+    else:
+        builder.load_plugins(ours=True)

@@ -86,8 +86,11 @@ class Worker:
             config.profiling_verbosity = self._trt.ProfilingVerbosity.DETAILED
         if traced:
             network.mark_unfused_tensors_as_debug_tensors()
+        embedded = [*map(os.path.realpath, options.plugin_libraries)] * options.embed_plugins
         if options.version_compatible:  # Some of ONNX's operators are plugins of TensorRT's own.
-            config.plugins_to_serialize = parser.get_used_vc_plugin_libraries()
+            embedded += parser.get_used_vc_plugin_libraries()
+        if embedded:
+            config.plugins_to_serialize = list(dict.fromkeys(embedded))
         for ranges in serial.convert(profiles, list[Ranges]):
             config.add_optimization_profile(self._profile(network, ranges))
         cache = self._attach_timing_cache(config, options.timing_cache)

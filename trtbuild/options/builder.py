@@ -12,6 +12,7 @@ from trtbuild.artifact.backends import RTX, RTX_TARGETS, TENSORRT, Backend
 from trtbuild.errors import InputError, MachineError
 from trtbuild.files import PathLike
 from trtbuild.gpu.devices import Gpu
+from trtbuild.plugins.native.library import is_native
 from trtbuild.shapes.syntax import parse_size
 
 builder = flags.section("Builder")
@@ -45,13 +46,38 @@ class BuilderSettings:
     )  # fmt: skip
     tf32: bool = builder(True, "Let FP32 products use TF32.", bool, recorded="always")
     plugin_libraries: tuple[str, ...] = builder(
-        (), "Load your own TensorRT plugins.", name="plugin-library", repeats=True, path="input"
-    )
+        (), "Load TensorRT plugins: your own, or ours from `plugins compile`.",
+        name="plugin-library", repeats=True, path="input",
+    )  # fmt: skip
+    embed_plugins: bool = builder(False, "Put those libraries inside the plan.", bool)
+
+    def native_library(self) -> str | None:
+        """Return the library from `trtbuild plugins compile`, if it is among the plugins."""
+        return next(filter(is_native, self.plugin_libraries), None)
+
+    def check_bundle(self) -> None:
+        """Refuse what only a plan can use."""
+        if self.embed_plugins or self.native_library():
+            what = "--embed-plugins" if self.embed_plugins else f"{self.native_library()}"
+            raise InputError(
+                f"{what} is for a plan, and a bundle runs only in trtbuild",
+                hint="leave it out, or end the output's name in .engine",
+            )
 
     def check(self, backend: Backend) -> None:
         """Refuse what the back end would ignore."""
         check_libraries(self.plugin_libraries)
         flags.check(self)
+        if self.embed_plugins and not self.plugin_libraries:
+            raise InputError(
+                "--embed-plugins has no library to embed",
+                hint="make one with `trtbuild plugins compile`, and give it with --plugin-library",
+            )
+        if (native := self.native_library()) and not backend.has_plugins:
+            raise MachineError(
+                f"{backend} has no plugins, so it cannot use {native}",
+                hint="upgrade it, or leave that library out",
+            )
         for name, flag in flags.of(BuilderSettings).items():
             if flag.only and flag.only[0] != backend.name and getattr(self, name):
                 hint = f"leave it out: {flag.only[1]}"

@@ -1,0 +1,55 @@
+"""What the native plugin library costs the host, in µs, for each operator's first example.
+
+python -m benchmarks.native
+
+`evaluate` is the library's own work for a call, through ctypes, and needs no GPU. With a GPU,
+`launch` is the whole for each launch, the driver's included, once the answer has been checked.
+"""
+
+import ctypes
+import functools
+import timeit
+from dataclasses import replace
+
+from tests.operators import EXAMPLES, assert_same, tensors
+from tests.plugins.native.nodes import FIRSTS, temporary_library, without_code
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.plugins import headers
+from trtbuild.plugins.compiler import Device
+from trtbuild.plugins.native.core import NativeKernel
+
+H100 = Device(90, 132)
+
+
+def evaluating(name: str) -> tuple[int, float]:
+    kernel = NativeKernel(temporary_library(), without_code(name))
+    given = [replace(x, pointer=4096) for side in tensors(*EXAMPLES[name]) for x in side]
+    gpu = ctypes.c_int(H100.architecture), ctypes.c_int(H100.processors)
+    arguments = kernel._handle, *gpu, *kernel._call(given, 4096), None
+    call = functools.partial(kernel._core.trtbuild_dry_run, *arguments)
+    seconds = min(timeit.repeat(call, number=1000, repeat=20)) / 1000
+    return len(kernel.dry_run(H100, given, 4096)), 1e6 * seconds
+
+
+def launching(name: str) -> float:
+    from tests.plugins.native.running import Native, host_microseconds, serialised
+    from trtbuild.gpu.driver import Context, Stream
+
+    operator, arrays = EXAMPLES[name]
+    with Context(0):
+        staged = Native(temporary_library(), serialised(operator, arrays), operator, arrays)
+        staged.enqueue(stream := Stream(blocking=False))
+        assert_same(staged.results(stream), operator.reference(*arrays))
+        return host_microseconds(staged, stream)
+
+
+def main() -> None:
+    print(gpu := find_gpu() or "", f"\n{'':26}steps  evaluate  launch")
+    for name in FIRSTS:
+        if not name.startswith("Conv") or headers.has_cutlass():
+            steps, own = evaluating(name)
+            print(f"{name:26}{steps:5}{own:10.2f}", f"{launching(name):7.2f}" if gpu else "")
+
+
+if __name__ == "__main__":
+    main()
