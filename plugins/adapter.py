@@ -35,7 +35,7 @@ def tensorrt_modules() -> list[Any]:
     names = [name for name in _MODULES if name in sys.modules]
     names = names or [name for name in _MODULES if importlib.util.find_spec(name)][:1]
     if not names:
-        raise MachineError("TensorRT is not installed", hint="pip install tensorrt-rtx")
+        raise MachineError("TensorRT is not installed", hint="`trtbuild doctor` says how to get it")
     return [importlib.import_module(name) for name in names]
 
 

@@ -77,7 +77,7 @@ def _nvrtc(function: str, *arguments: Any) -> Any:
         raise MachineError(
             "NVRTC, which compiles trtbuild's kernels, does not load",
             str(error).splitlines()[0],
-            hint="pip install 'cuda-toolkit[nvrtc]==13.0.*'",
+            hint="pip install 'cuda-toolkit[nvrtc]', in the major version of cuda-bindings",
         ) from error
     if status and function != "nvrtcCompileProgram":
         raise MachineError(f"NVRTC failed with {status.name}", hint="install it again")
@@ -93,6 +93,10 @@ def sources_digest(folder: str) -> str:
     return digest.hexdigest()
 
 
+def nvrtc_version() -> tuple[int, ...]:
+    return tuple(_nvrtc("nvrtcVersion"))
+
+
 def architectures_known() -> list[int]:
     return list(*_nvrtc("nvrtcGetSupportedArchs"))
 
@@ -105,7 +109,7 @@ def cubin(program: Program, architecture: int) -> bytes:
 
 @functools.cache
 def cubin_and_ptx(program: Program, architecture: int) -> tuple[bytes, bytes]:
-    """Return the code to put into a plan. It has no line numbers, which would treble its size."""
+    """Return the code to put into a plan. It is without line numbers, to be smaller."""
     code, _, ptx = _cached(program, architecture, for_plan=True).rpartition(b"\0")
     return code, ptx
 

@@ -23,7 +23,10 @@ def cutlass() -> tuple[Path, ...]:
             "this convolution needs the headers of CUTLASS and CUDA, which are not installed",
             hint="pip install 'trtbuild[cutlass]'",
         )
-    return own[0], Path(cuda[1]), Path(cuda[1]).parent, Path(cuda[0])
+    folders = own[0], Path(cuda[1]), Path(cuda[1]).parent, Path(cuda[0])
+    # CUDA 12's wheels keep crt/ with nvcc.
+    nvcc = None if Path(cuda[0], "crt").is_dir() else find_nvidia_header_directory("nvcc")
+    return (*folders, Path(nvcc)) if nvcc else folders
 
 
 def has_cutlass() -> bool:

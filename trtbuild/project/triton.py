@@ -5,17 +5,21 @@ from __future__ import annotations
 import io
 import logging
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from importlib import resources
 from pathlib import Path
+
+import numpy as np
 
 from trtbuild import ownership
 from trtbuild.artifact.bundle import is_bundle
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import pack, read_engine
-from trtbuild.errors import InputError
-from trtbuild.files import file_digest, replacing, sidecar
+from trtbuild.errors import InputError, printable
+from trtbuild.files import PathLike, file_digest, replacing, sidecar
+from trtbuild.project.triton_libraries import libraries_for, place, server_flags
+from trtbuild.project.triton_warmup import warmup_points
 from trtbuild.shapes.ranges import Point, envelope, nearest_excesses
 from trtbuild.shapes.signature import TensorSpec
 
@@ -26,6 +30,9 @@ _TYPES = {
     **{f"{u}int{bits}": f"{u}int{bits}".upper() for u in ("", "u") for bits in (8, 16, 32, 64)},
 }  # fmt: skip
 _CONFIG, _ENGINES = "config.pbtxt", ("1/engine.trtb", "1/engine.plan", "1/engine.plan.json")
+_OURS = re.compile(
+    r"1/(engine\.(trtb|plan|plan\.json)|model\.(plan|py)|plugins/[\w+-][\w.+-]*)|warmup/\d+-\d+"
+)
 # Release 0.1.0 signed nothing, so its exports are known by their layout and their code's digest.
 _FIRST_CONFIG = re.compile(
     r'name: ".*"\n(backend: "python"|platform: "tensorrt_plan")\nmax_batch_size: \d+\n'
@@ -43,11 +50,27 @@ def export_triton(
     *,
     python: bool = False,
     assume_batch: bool = False,
+    plugin_libraries: Sequence[PathLike] = (),
+    warmup: int = 0,
+    ranges: Path | None = None,
+    dynamic_batching: bool = False,
+    max_queue_delay: int | None = None,
 ) -> Path:
     """Write and return a model's folder, for Python's back end if TensorRT's cannot load it.
 
-    With `assume_batch`, the caller vouches that the first axis is a batch.
+    Args:
+        assume_batch: The caller vouches that the first axis is a batch.
+        plugin_libraries: The engine's, to be copied. By default they are looked for beside it.
+        warmup: How many of the commonest shapes in `ranges` to warm up with.
+        ranges: By default, the range file that the engine was built from.
+        max_queue_delay: The microseconds that a request may wait to be batched.
     """
+    if ranges and not warmup:
+        raise InputError("--ranges is a setting of --warmup", hint="add --warmup N")
+    if max_queue_delay is not None and not dynamic_batching:
+        raise InputError(
+            "--max-queue-delay is a setting of --dynamic-batching", hint="add --dynamic-batching"
+        )
     manifest, contents = read_engine(engine)
     name = name or engine.stem
     if name in (".", "..") or "/" in name or "\\" in name:
@@ -63,13 +86,35 @@ def export_triton(
         else:
             files["1/engine.plan"] = contents[0]
             files["1/engine.plan.json"] = manifest.to_json().encode()
-    batch = _batch(replace(manifest, batched=True) if assume_batch else manifest, python)
-    text = "\n".join(_config(manifest, name, python, batch)) + "\n"
-    files[_CONFIG] = ownership.signed(text, files).encode()
+    libraries = libraries_for(engine, manifest, plugin_libraries, python)
+    files |= {place(name): path.read_bytes() for name, path in libraries.items()}
+    flags = [] if python else server_flags(manifest, libraries, folder.absolute())
+    batch, why_not = _batch(replace(manifest, batched=True) if assume_batch else manifest, python)
+    if dynamic_batching and not batch:
+        raise InputError(
+            f"Triton cannot batch requests for {engine}",
+            why_not or "its inputs and outputs do not all start with one axis that varies",
+            hint="leave --dynamic-batching out",
+        )
+    if why_not:
+        log.warning("max_batch_size is 0, as %s", why_not)
+    lines = [*_config(manifest, name, python, batch)]
+    if python and libraries:
+        names = _quoted(" ".join(map(place, libraries)))
+        lines.append(f'parameters {{ key: "plugin_libraries" value {{ string_value: {names} }} }}')
+    if dynamic_batching:
+        lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {max_queue_delay or 0} }}")
+    points = warmup_points(engine, manifest, warmup, ranges) if warmup else []
+    for number, point in enumerate(points):
+        sample, data = _warmup(manifest, python, batch, number, point)
+        lines, files = lines + sample, files | data
+    if flags:
+        lines.append(f"# Start Triton with {printable(' '.join(flags))}")
+    files[_CONFIG] = ownership.signed("\n".join(lines) + "\n", files).encode()
     # A second engine beside the model's code would stop it from loading.
     spare = [folder / file for file in _ENGINES if python and file not in files]
     paths, earlier = [folder / file for file in files], _earlier_export(folder)
-    ownership.refuse_inputs([*paths, *spare], [engine, sidecar(engine)])
+    ownership.refuse_inputs([*paths, *spare], [engine, sidecar(engine), *libraries.values()])
     for path in (*paths[::-1], *spare):  # The configuration first, as it vouches for the others.
         ownership.require_ours(path, earlier.__contains__)
     with replacing(*paths) as staged_files:
@@ -77,6 +122,10 @@ def export_triton(
             staged.write_bytes(data)
     for path in earlier.difference(paths):
         path.unlink()
+        if path.parent.name in ("plugins", "warmup") and not any(path.parent.iterdir()):
+            path.parent.rmdir()
+    if flags:
+        log.warning("start Triton with %s", " ".join(flags))
     return folder
 
 
@@ -91,7 +140,7 @@ def _earlier_export(folder: Path) -> set[Path]:
         digests |= {"1/model.py": _FIRST_MODEL}
     if digests is None:
         return set()
-    present = (file for file in (*_ENGINES, "1/model.plan", "1/model.py") if file in digests)
+    present = filter(_OURS.fullmatch, digests)
     return {config} | {
         path
         for file in present
@@ -102,16 +151,9 @@ def _earlier_export(folder: Path) -> set[Path]:
 def _needs_python(engine: Path, manifest: Manifest, python: bool) -> bool:
     specs, kind = (*manifest.inputs, *manifest.outputs), None
     if is_bundle(engine) or manifest.has_plugins:
-        kind = "a bundle" if is_bundle(engine) else "a plan with trtbuild's plugins"
+        kind = "a bundle" if is_bundle(engine) else "a plan with trtbuild's Python plugins"
     elif not python and (scalar := next((s for s in specs if s.shape == ()), None)):
         kind = f"a plan with a scalar, such as {scalar.name}"
-    if libraries := manifest.options.get("plugin_libraries"):
-        if python or kind:
-            raise InputError(
-                f"an exported Python model would not load {', '.join(libraries)}",
-                hint="write a Python model that calls trtbuild.load with plugin_libraries",
-            )
-        log.warning("start Triton with --backend-config=tensorrt,plugins=%s", ";".join(libraries))
     if kind:
         log.warning(
             "Triton's TensorRT back end cannot load %s, so this is a Python model, "
@@ -125,8 +167,6 @@ def _needs_python(engine: Path, manifest: Manifest, python: bool) -> bool:
             manifest.backend,
         )
     python = python or bool(kind)
-    if manifest.options.get("version_compatible") and not python:
-        log.warning("start Triton with --backend-config=tensorrt,version-compatible=true")
     if python and (reduced := [spec.name for spec in specs if spec.dtype == "bfloat16"]):
         log.warning("a Python model cannot pass BF16, so these are FP32: %s", ", ".join(reduced))
     return python
@@ -144,15 +184,13 @@ def max_batch_size(manifest: Manifest) -> int:
     return bounds.max[0] if varies and manifest.batched and not has_shape_inputs else 0
 
 
-def _batch(manifest: Manifest, python: bool) -> int:
+def _batch(manifest: Manifest, python: bool) -> tuple[int, str | None]:
+    """Return the largest batch, and why it is 0 if there seemed to be one."""
     batch = max_batch_size(replace(manifest, batched=True))
     if batch and not manifest.batched:
-        log.warning(
-            "max_batch_size is 0, as the first axis is not proved to be a batch: %s; "
-            "if it is one, give --assume-batch",
-            manifest.unbatched_because or "the engine is from an earlier trtbuild",
-        )
-        return 0
+        why = manifest.unbatched_because or "the engine is from an earlier trtbuild"
+        advice = "if it is one, give --assume-batch"
+        return 0, f"the first axis is not proved to be a batch: {why}; {advice}"
     # The TensorRT back end joins requests by itself, and the whole must fit one profile.
     for profile in manifest.profiles if batch and not python else ():
         ends = [
@@ -162,11 +200,8 @@ def _batch(manifest: Manifest, python: bool) -> int:
         if not any(
             not any(nearest_excesses([own], end) for end in ends) for own in manifest.profiles
         ):
-            log.warning(
-                "max_batch_size is 0, as no profile holds %s, which Triton could join", ends[0]
-            )
-            return 0
-    return batch
+            return 0, f"no profile holds {ends[0]}, which Triton could join"
+    return batch, None
 
 
 def _quoted(text: str) -> str:
@@ -182,8 +217,7 @@ def _config(manifest: Manifest, name: str, python: bool, batch: int) -> Iterator
     for side, specs in (("input", manifest.inputs), ("output", manifest.outputs)):
         for spec in specs:
             dims = _dims(spec, manifest)[bool(batch) :]
-            kind = "FP32" if python and spec.dtype == "bfloat16" else _TYPES[spec.dtype]
-            yield f"{side} {{\n  name: {_quoted(spec.name)}\n  data_type: TYPE_{kind}"
+            yield f"{side} {{\n  name: {_quoted(spec.name)}\n  data_type: {_type(spec, python)}"
             yield f"  dims: {[dim or -1 for dim in dims] or [1]}"
             if batch and not dims:  # Without a batch, Triton refuses an empty shape.
                 yield "  reshape { shape: [] }"
@@ -194,6 +228,27 @@ def _config(manifest: Manifest, name: str, python: bool, batch: int) -> Iterator
     if not python:
         yield f"  profile: [{', '.join(_quoted(str(n)) for n in range(len(manifest.profiles)))}]"
     yield "}"
+
+
+def _type(spec: TensorSpec, python: bool) -> str:
+    return f"TYPE_{'FP32' if python and spec.dtype == 'bfloat16' else _TYPES[spec.dtype]}"
+
+
+def _warmup(
+    manifest: Manifest, python: bool, batch: int, number: int, point: Point
+) -> tuple[list[str], dict[str, bytes]]:
+    """Return a sample's lines and files. It is zeros: Triton's random bytes make wild indices."""
+    rows = point.shapes[manifest.inputs[0].name][0] if batch else 1
+    lines, files = [f"model_warmup {{\n  name: {_quoted(str(point))}\n  batch_size: {rows}"], {}
+    for index, spec in enumerate(manifest.inputs):
+        dims, data = [*point.shapes[spec.name][bool(batch) :]] or [1], "zero_data: true"
+        if spec.name in point.values:
+            data = f'input_data_file: "{number}-{index}"'
+            values = np.array(point.values[spec.name], spec.dtype)
+            files[f"warmup/{number}-{index}"] = values.tobytes()
+        value = f"data_type: {_type(spec, python)} dims: {dims} {data}"
+        lines.append(f"  inputs {{ key: {_quoted(spec.name)} value {{ {value} }} }}")
+    return [*lines, "}"], files
 
 
 def _dims(spec: TensorSpec, manifest: Manifest) -> list[int]:

@@ -1,5 +1,6 @@
 """Plans that TensorRT really builds with the library."""
 
+import os
 import shutil
 import struct
 import subprocess
@@ -26,7 +27,7 @@ from trtbuild.plugins.native.encoding import MAGIC
 pytestmark = [needs_headers, needs_plugins]
 
 ONE_GPU = {"targets": ["sm89"]} if choose("auto", find_gpu()).is_rtx else {}
-IN_THE_DETECTOR = ("TrtbuildNms", "TrtbuildMultiLevelRoiAlign")
+IN_THE_DETECTOR = ("TrtbuildNms", "TrtbuildMultiLevelRoiAlign", "TrtbuildTrim")
 
 
 def descriptions(path):
@@ -70,6 +71,15 @@ def test_a_detector_builds(cli, library):
     assert (manifest.native_library, manifest.has_plugins) == (library.name, False)
     assert manifest.kernels is None  # So loading it compiles nothing.
     assert library.name in cli("inspect m.engine").stdout
+    assert not manifest.counts  # Another program could not trim its outputs.
+
+    export = "export triton m.engine -o repo"
+    assert "not beside it" in cli(export, status=2).stderr
+    shutil.copy(library, ".")
+    copy = Path("repo/m/1/plugins", library.name).absolute()
+    assert f"--backend-config=tensorrt,plugins={copy}" in cli(export).stderr
+    assert 'platform: "tensorrt_plan"' in Path("repo/m/config.pbtxt").read_text()
+    assert copy.read_bytes() == library.read_bytes()
 
 
 def test_every_other_operator_builds(library):
@@ -112,12 +122,14 @@ print(*(creator.name for creator in runtime.get_plugin_registry().all_creators))
 
 
 def test_the_library_goes_inside_the_plan(cli, library):
-    models.samples([single_node(*EXAMPLES["Trim-0"])])
+    models.samples([single_node(*EXAMPLES["Pool-0"])])
     shutil.copy(library, "ours.so")
     command = "build model.onnx --data data --plugin-library ours.so -o m.engine"
     cli(command, "--embed-plugins", *(f"--target={sm}" for sm in ONE_GPU.get("targets", ())))
     assert library.read_bytes() in Path("m.engine").read_bytes()
-    assert_native(library, "m.engine", ["TrtbuildTrim"])
+    assert_native(library, "m.engine", ["TrtbuildPool"])
+    assert "tensorrt,version-compatible=true" in cli("export triton m.engine -o repo").stderr
+    assert os.listdir("repo/m/1") == ["model.plan"]
     for beside in ([], ["./ours.so"]) if ONE_GPU else ():
         done = subprocess.run([sys.executable, "-c", OPEN, *beside], capture_output=True, text=True)
         assert (done.returncode, done.stdout.split()[-1:]) == (0, ["TrtbuildNative"]), done.stderr
