@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 TRITON := build/triton/installed
+LEAN := build/lean10/installed build/lean11/installed
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
 .PHONY: demo test test-full lint generate
@@ -8,7 +9,7 @@ export PATH := $(abspath $(VENV))/bin:$(PATH)
 demo: $(VENV)/examples.installed
 	examples/text_embedding/run.sh build/demo
 
-test: lint $(TRITON)
+test: lint $(TRITON) $(LEAN)
 	pytest -n auto
 
 test-full: $(VENV)/full.installed
@@ -17,7 +18,8 @@ test-full: $(VENV)/full.installed
 lint: $(VENV)/dev.installed
 	ruff check
 	ruff format --check
-	clang-format --dry-run --Werror plugins/*.cuh plugins/*/*.cu*
+	clang-format --dry-run --Werror plugins/*.cuh plugins/*/*.cu* plugins/native/src/*.cpp \
+		plugins/native/src/*.h plugins/native/src/cuda/*.h tests/plugins/native/*.cpp examples/cpp/*.cpp
 	mypy
 	lint-imports
 
@@ -29,6 +31,13 @@ generate: $(VENV)/dev.installed
 $(TRITON): | $(VENV)/bin/python
 	$(VENV)/bin/python -m pip install --quiet --no-deps --upgrade --target $(@D) \
 		nvidia-pytriton==0.7.0 numpy==1.26.4 ml_dtypes==0.5.3
+	touch $@
+
+# TensorRT's real plugin registries, for tests/plugins/native/test_library.py.
+build/lean10/installed: PACKAGE := tensorrt-lean-cu12-libs==10.16.*
+build/lean11/installed: PACKAGE := tensorrt-lean-cu13-libs==11.4.*
+$(LEAN): | $(VENV)/bin/python
+	$(VENV)/bin/python -m pip install --quiet --no-deps --no-compile --upgrade --target $(@D) '$(PACKAGE)'
 	touch $@
 
 $(VENV)/bin/python:

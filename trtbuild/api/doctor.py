@@ -13,6 +13,7 @@ from trtbuild.artifact.backends import (
     Backend,
     choose,
     gpu_conflict,
+    how_to_install,
     installed,
 )
 from trtbuild.errors import MachineError
@@ -61,8 +62,34 @@ def diagnose() -> Diagnosis:
         can_run |= any(pair.ok for pair in pairs)
         findings += pairs
     if not installed(RTX) and not installed(TENSORRT):
-        findings.append(Finding(False, "no TensorRT is installed\nhint: pip install tensorrt-rtx"))
+        findings.append(Finding(False, f"no TensorRT is installed\nhint: {how_to_install()}"))
+    findings += _cuda_findings(versions, machine.cuda)
+    can_run &= not cuda_conflicts({"cuda-bindings": versions["cuda-bindings"]}, machine.cuda)
     return Diagnosis(versions, list(machine.gpus), findings, can_build, can_run)
+
+
+def _cuda_findings(versions: dict[str, str], driver: tuple[int, int] | None) -> list[Finding]:
+    """Note NVRTC's version, and return what keeps our kernels from compiling or loading."""
+    from trtbuild.plugins.compiler import nvrtc_version
+
+    try:
+        versions["NVRTC"] = "{}.{}".format(*nvrtc_version())
+    except MachineError as error:
+        return [Finding(False, str(error))]
+    return cuda_conflicts({name: versions[name] for name in ("cuda-bindings", "NVRTC")}, driver)
+
+
+def cuda_conflicts(versions: dict[str, str], driver: tuple[int, int] | None) -> list[Finding]:
+    """Return a finding for each part that is from a later major version than the driver."""
+    return [
+        Finding(
+            False,
+            f"{name} {version} needs a driver for CUDA {major}, and this one is for {driver[0]}\n"
+            "hint: update the driver, or install trtbuild with the extra cu12",
+        )
+        for name, version in versions.items()
+        if driver and (major := version.partition(".")[0]).isdecimal() and int(major) > driver[0]
+    ]
 
 
 def _pair(backend: Backend, gpu: Gpu, cuda: tuple[int, int] | None) -> Finding:
@@ -72,7 +99,8 @@ def _pair(backend: Backend, gpu: Gpu, cuda: tuple[int, int] | None) -> Finding:
         return Finding(
             False,
             f"{backend} is installed for CUDA 13, which this driver does not support\n"
-            f"hint: update the driver to 580 or later, or pip install {backend.name}-cu12",
+            f"hint: update the driver to 580 or later; or pip uninstall {backend.name} "
+            f"{backend.name}-cu13{{,-libs,-bindings}}, and pip install {backend.name}-cu12",
         )
     text = f"engines from {backend} can run on {gpu}"
     if backend.is_rtx and gpu.target not in RTX_TARGETS:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import importlib.util
+import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -18,6 +19,19 @@ TENSORRT = "tensorrt"
 RTX_TARGETS = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
 _OLDEST = {RTX: (1, 6), TENSORRT: (10, 1)}
 _INSTALL = {RTX: "pip install tensorrt-rtx", TENSORRT: "pip install tensorrt"}
+_SYSTEMS_OWN = (
+    "install the system's TensorRT, python3-libnvinfer from JetPack or NVIDIA's repository, "
+    "and make the virtual environment with --system-site-packages"
+)
+
+
+def is_arm() -> bool:
+    """Return whether this is a Jetson, a Grace or the like, which has the system's TensorRT."""
+    return platform.machine() == "aarch64"
+
+
+def how_to_install(name: str = RTX) -> str:
+    return _SYSTEMS_OWN if is_arm() else _INSTALL[name]
 
 
 @dataclass(frozen=True)
@@ -69,21 +83,23 @@ def installed(name: str) -> Backend | None:
 def choose(wanted: str, gpu: Gpu | None) -> Backend:
     """Return the back end. `auto` prefers TensorRT, which unlike TensorRT-RTX needs a GPU."""
     if wanted == "auto":
-        wanted = TENSORRT if installed(TENSORRT) and (gpu or not installed(RTX)) else RTX
+        is_usual = installed(TENSORRT) or (is_arm() and not installed(RTX))
+        wanted = TENSORRT if is_usual and (gpu or not installed(RTX)) else RTX
     name = TENSORRT if wanted == TENSORRT else RTX
     backend = installed(name)
     if backend is None:
-        raise MachineError(f"{name} is not installed", hint=_INSTALL[name])
+        raise MachineError(f"{name} is not installed", hint=how_to_install(name))
     if backend.release < _OLDEST[name]:
         oldest = ".".join(map(str, _OLDEST[name]))
         raise MachineError(
             f"{backend} is too old: trtbuild needs {oldest} or later",
-            hint=f"{_INSTALL[name]} --upgrade",
+            hint="upgrade the system's TensorRT" if is_arm() else f"{_INSTALL[name]} --upgrade",
         )
     if gpu is None and not backend.is_rtx:
         raise MachineError(
             f"{backend} cannot build without a GPU",
-            hint=f"build on the GPU that will run it, or {_INSTALL[RTX]} and use --backend rtx",
+            hint="build on the GPU that will run it"
+            + ("" if is_arm() else f", or {_INSTALL[RTX]} and use --backend rtx"),
         )
     return backend
 
