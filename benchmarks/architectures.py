@@ -1,6 +1,5 @@
 """Ten ordinary models with seeded weights, exported as a user would export them."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +7,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import nn
+
+from trtbuild.quiet import no_warnings
 
 Feed = dict[str, np.ndarray]
 
@@ -139,7 +140,7 @@ def export(module: nn.Module, samples: list[Feed], path: Path, *, dynamo: bool, 
         options["dynamic_shapes"] = (shapes,) if isinstance(module, Hidden) else shapes
     else:
         options = {"dynamic_axes": axes, "opset_version": 17} | options
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with no_warnings(), torch.no_grad():
         torch.onnx.export(
             module.eval(),
             tuple(map(torch.from_numpy, samples[0].values())),

@@ -22,7 +22,6 @@ import re
 import sys
 import tempfile
 import traceback
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -36,6 +35,7 @@ from trtbuild.artifact.backends import choose
 from trtbuild.backend.builder import Builder
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.options.build import BuildOptions
+from trtbuild.quiet import no_warnings
 from trtbuild.shapes.ranges import Range
 from trtbuild.verification.compare import compare
 
@@ -66,7 +66,7 @@ def cases() -> dict:
     from onnx.backend.test.case.node import collect_testcases
 
     found = {}
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         for case in collect_testcases(None):
             sides = [*map(_arrays, case.data_sets[0])]
             if all(side is not None for side in sides) and not _RANDOM.search(case.name):

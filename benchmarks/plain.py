@@ -1,6 +1,5 @@
 """The plain peer: ONNX Runtime's blanket FP16 conversion, built and run by TensorRT alone."""
 
-import warnings
 from pathlib import Path
 
 import onnx
@@ -10,11 +9,12 @@ from onnxruntime.transformers.float16 import convert_float_to_float16
 
 from trtbuild.artifact.backends import choose
 from trtbuild.gpu.devices import find_gpu
+from trtbuild.quiet import no_warnings
 
 
 def build(trt, logger, path: Path, samples: list[dict]) -> bytes:
     """The first sample is the profile's opt and max, and the second is its min."""
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         model = ir.from_proto(convert_float_to_float16(onnx.load(path), keep_io_types=True))
     model.graph.sort()  # The converter puts its casts last.
     builder = trt.Builder(logger)

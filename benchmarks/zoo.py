@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -12,6 +11,8 @@ from typing import Any
 
 import numpy as np
 from filelock import FileLock
+
+from trtbuild.quiet import no_warnings
 
 FOLDER = Path(os.environ.get("TRTBUILD_ZOO") or Path.home() / ".cache" / "trtbuild-zoo")
 PHOTOGRAPHS = (
@@ -53,7 +54,7 @@ def tokens(batch: int, length: int, seed: int = 0) -> dict[str, np.ndarray]:
 def export(module: Any, example: Any, path: Path, **options: Any) -> None:
     import torch
 
-    with warnings.catch_warnings(action="ignore"), torch.no_grad():
+    with no_warnings(), torch.no_grad():
         torch.onnx.export(
             module.eval(), example, path, dynamo=False, **{"opset_version": 17} | options
         )
@@ -117,7 +118,7 @@ def distilgpt2() -> Path:
 
         from examples.generation.decoder import export
 
-        with warnings.catch_warnings(action="ignore"):
+        with no_warnings():
             export(AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2"), path)
 
     return cached("distilgpt2-with-past.onnx", make)

@@ -1,7 +1,5 @@
 """Attention as people write it, exported by PyTorch."""
 
-import warnings
-
 import numpy as np
 import onnx
 import torch
@@ -9,6 +7,7 @@ from torch import nn
 from torch.nn import functional
 
 from tests.models import noise
+from trtbuild.quiet import no_warnings
 
 WIDTH, HEADS, SIZE = 64, 2, 32
 
@@ -89,7 +88,7 @@ def export(how, dynamo, opset=18):
         mask = np.float32(np.arange(length) < [[length - 2], [length], [0]])[:batch]
         feeds.append({"x": noise(batch, length, WIDTH), "mask": mask})
     axes = {0: "batch"} if how == "module" and not dynamo else {0: "batch", 1: "length"}
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         torch.onnx.export(
             Spelling(how).eval(),
             tuple(map(torch.from_numpy, feeds[0].values())),

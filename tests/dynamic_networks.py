@@ -3,8 +3,6 @@
 Each function writes model.onnx, and returns the samples for the build and further ones.
 """
 
-import warnings
-
 import numpy as np
 import onnx
 from onnx import helper
@@ -12,6 +10,7 @@ from onnx import helper
 from benchmarks import zoo
 from examples.generation import decoder
 from tests.models import noise
+from trtbuild.quiet import no_warnings
 
 MODEL = "model.onnx"
 
@@ -23,7 +22,7 @@ def llama():
     torch.manual_seed(0)
     sizes = {"hidden_size": 128, "intermediate_size": 256, "num_hidden_layers": 2}
     config = LlamaConfig(vocab_size=1000, num_attention_heads=4, num_key_value_heads=2, **sizes)
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         decoder.export(LlamaForCausalLM(config), MODEL)
     steps = [(4, 0), (24, 0), (1, 4), (1, 40)], [(9, 0), (1, 17), (5, 33)]
     return [decoder.samples(MODEL, own) for own in steps]
@@ -69,7 +68,7 @@ def scripted_decoder():
 
     torch.manual_seed(0)
     names = {"input_names": ["memory"], "dynamic_axes": {"memory": {0: "length"}}}
-    with warnings.catch_warnings(action="ignore"):
+    with no_warnings():
         zoo.export(torch.jit.script(Decoder()), (torch.zeros(5, 16),), MODEL, **names)
     return [[{"memory": noise(n, 16, seed=n)} for n in own] for own in ((3, 12), (7, 11))]
 

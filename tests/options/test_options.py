@@ -31,7 +31,7 @@ CHANGES_THE_ENGINE = {
         "keep-fp32": "h", "on-host": "h", "no-check": True, "check-seconds": 5.0, "verify-data": "b.npy", "tolerance": 0.5,
         "tune": True, "verify": True, "append-nms": True, "backend": "tensorrt", "workspace": "1GiB",
         "optimization-level": 0, "target": "sm89", "version-compatible": True, "no-tf32": True,
-        "hardware-compatibility": "ampere-plus", "plugin-library": "a.npy", "resize": "8x8", "pad-to-multiple": 32,
+        "hardware-compatibility": "ampere-plus", "plugin-library": "a.npy", "embed-plugins": True, "resize": "8x8", "pad-to-multiple": 32,
         "mean": "0.5", "std": "0.5", "bgr": True, "images-per-sample": 2,
     }.items()},
 }  # fmt: skip

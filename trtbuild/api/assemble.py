@@ -77,7 +77,9 @@ def assemble(
         unit, recipe, checked = _compile(model.ir, request, recipe, builder, is_first)
         whole, profile, report = unit.model, unit.profile, unit.report
         progress("Parsing", 0, None)
-        counts = leave_padded(graph := clone(whole))
+        graph = clone(whole)
+        # Another program will run a native plan, and must get outputs of their true sizes.
+        counts = {} if options.native_library() else leave_padded(graph)
         hint = f"build a bundle, with the same options: {bundle}"
         factor = room_factor(profile, collected, options.headroom_share())
         evidence = Evidence(collected, factor, recipe.learnt)
@@ -106,6 +108,7 @@ def assemble(
             ranges, model.digest, profile, output, options.recorded()
         )
     spread = distributions(statistics.counts()) if statistics else {}
+    native = options.native_library() if ours else None
     manifest = Manifest(
         format=FORMAT if built.fetches else 1,
         backend=builder.backend,
@@ -123,7 +126,7 @@ def assemble(
         counts=counts or None,
         detections=detection_outputs(whole.graph) or None,
         buffers=built.buffers or None,
-        kernels=kernel_uses(graph, recipe.profiles, collected) or None,
+        kernels=None if native else kernel_uses(graph, recipe.profiles, collected) or None,
         coverage=_coverage(report, builder.attention) or None,
         fp32_share=report.fp32_share,
         fp32_cause=report.fp32_cause,
@@ -137,6 +140,7 @@ def assemble(
         inexact=[*report.inexact] or None,
         learnt=built.learnt or None,
         host_cost=built.host_cost,
+        native_library=native and Path(native).name,
     )
     return manifest, built.files, recipe
 
@@ -145,6 +149,8 @@ def _compile(
     model: ir.Model, request: Request, recipe: Recipe, builder: Builder, is_first: bool
 ) -> tuple[Unit, Recipe, Checked | None]:
     options, statistics = request.options, recipe.collection and recipe.collection.statistics
+    if is_bundle(request.output):
+        options.check_bundle()
     if options.plugin_libraries:
         builder.load_plugins(options.settings().plugin_libraries)
     lacks = functools.cache(functools.partial(support.lacks, builder))

@@ -59,7 +59,7 @@ def build(
             from trtbuild.api.repair import repair
 
             staged = repair(staging, staged)
-        if staged.manifest.fusions["conv"]:
+        if staged.manifest.fusions["conv"] and not staged.manifest.native_library:
             _prepare_convolutions(staged.manifest, options, conflict is None, progress)
         if runner and staged.recipe.reference and staged.recipe.reference.answers:
             from trtbuild.api.engine_check import check_engine

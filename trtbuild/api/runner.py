@@ -18,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from trtbuild.artifact.backends import RTX, Backend
+from trtbuild.backend.children import python_command
 from trtbuild.backend.tf32 import write as write_tf32
 from trtbuild.errors import TrtbuildError
 from trtbuild.shapes.feeds import Feed
@@ -28,7 +29,7 @@ class Runner(contextlib.AbstractContextManager["Runner"]):
         environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
         if backend == RTX:
             write_tf32(environment, tf32)
-        self._arguments = [sys.executable, "-P", "-m", __name__, backend, str(device)], environment
+        self._arguments = python_command(__name__, backend, str(device)), environment
         self._process: subprocess.Popen[bytes] | None = self._start()
 
     def _start(self) -> subprocess.Popen[bytes]:

@@ -167,6 +167,8 @@ class Manifest:
     learnt_growth: int | None = None
     """The factor by which rebuilds at run time have widened those."""
     host_cost: HostCost | None = None
+    native_library: str | None = None
+    """The name of the library from `plugins compile`, if that runs our operators in this plan."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}
@@ -191,8 +193,9 @@ class Manifest:
 
     @property
     def has_plugins(self) -> bool:
-        """Whether a plan holds operators of ours, and so needs `trtbuild.plugins.register()`."""
-        return self.segments[0].inputs is None and any(self.fusions.values())
+        """Whether a plan holds our Python plugins, and so needs `trtbuild.plugins.register()`."""
+        is_plan = self.segments[0].inputs is None
+        return is_plan and any(self.fusions.values()) and not self.native_library
 
     @property
     def headline(self) -> list[str]:

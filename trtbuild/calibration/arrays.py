@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
 import zipfile
 import zlib
 from collections.abc import Sequence
@@ -18,6 +17,7 @@ from trtbuild import limits
 from trtbuild.calibration.finding import PB_INPUT
 from trtbuild.errors import InputError
 from trtbuild.files import os_error
+from trtbuild.quiet import no_warnings
 from trtbuild.shapes.feeds import Array, Feed
 
 _DAMAGE = (
@@ -28,7 +28,7 @@ _DAMAGE = (
 
 def read_arrays(path: str) -> Feed | Array:
     try:
-        with open(path, "rb") as file, warnings.catch_warnings(action="ignore"):
+        with open(path, "rb") as file, no_warnings():
             if not file.peek(2).startswith(b"PK"):
                 limits.check_sample(size := os.fstat(file.fileno()).st_size, path)
                 return _read_array(file, size, path)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import warnings
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,7 @@ from trtbuild import limits
 from trtbuild.calibration.finding import picture_formats
 from trtbuild.calibration.image_options import ImageOptions
 from trtbuild.errors import InputError
+from trtbuild.quiet import no_warnings
 from trtbuild.shapes.feeds import Array, is_float
 from trtbuild.shapes.signature import TensorSpec
 
@@ -96,7 +96,7 @@ def open_picture(path: str, mode: str) -> Image.Image:
     """Open a picture as a viewer shows it: upright, with white behind what is transparent."""
     try:
         with (
-            warnings.catch_warnings(action="ignore"),
+            no_warnings(),
             Image.open(path, formats=sorted(set(picture_formats().values()))) as opened,
         ):
             _check_size(*opened.size, path)

@@ -15,7 +15,7 @@ from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import os_error
 from trtbuild.version import __version__
 
-_COMMANDS = "collect build inspect run verify bench ranges sync cache export trtexec doctor"
+_COMMANDS = "collect build inspect run verify bench ranges sync cache plugins export trtexec doctor"
 
 
 class _Group(click.Group):

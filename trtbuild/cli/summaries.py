@@ -90,6 +90,10 @@ def manifest_summary(manifest: Manifest, *, everything: bool = False) -> str:
         lines.append(
             "  To load the plan without trtbuild.load, first call trtbuild.plugins.register()."
         )
+    elif manifest.native_library and manifest.options.get("embed_plugins"):
+        lines.append(f"  The plan holds {manifest.native_library}, so allow host code to load it.")
+    elif manifest.native_library:
+        lines.append(f"  Load {manifest.native_library} before the plan.")
     for family, coverage in (manifest.coverage or {}).items():
         lines += _coverage(family, coverage, everything)
     for family, tuning in (manifest.tuning or {}).items():

@@ -106,8 +106,8 @@ def export_triton(
         lines.append(f"dynamic_batching {{ max_queue_delay_microseconds: {max_queue_delay or 0} }}")
     points = warmup_points(engine, manifest, warmup, ranges) if warmup else []
     for number, point in enumerate(points):
-        sample, data = _warmup(manifest, python, batch, number, point)
-        lines, files = lines + sample, files | data
+        sample, values = _warmup(manifest, python, batch, number, point)
+        lines, files = lines + sample, files | values
     if flags:
         lines.append(f"# Start Triton with {printable(' '.join(flags))}")
     files[_CONFIG] = ownership.signed("\n".join(lines) + "\n", files).encode()

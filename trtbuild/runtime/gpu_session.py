@@ -123,7 +123,7 @@ class GpuSession(Session):
                 backend=backend,
                 gpu=self.gpu,
                 specialization=specialization or ("none" if segment.sized_by_data else "eager"),
-                version_compatible=portable,
+                version_compatible=portable or bool(manifest.options.get("embed_plugins")),
                 uses_tf32=manifest.options.get("tf32", True),
                 trace=trace,
             )

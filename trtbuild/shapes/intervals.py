@@ -207,6 +207,8 @@ def maximum(a: Size, b: Size) -> Size:
 
 
 def _at_most(a: Size, b: Size) -> bool:
+    if isinstance(a, int) and isinstance(b, int):
+        return a <= b
     if isinstance(b, int) and b >= LARGEST_DIM and isinstance(a, Expr):
         return True  # Exporters write "to the end" so.
     if isinstance(a, Expr) and a.op == "min" and b in a.args:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import re
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -14,6 +13,7 @@ import onnx_ir as ir
 
 from trtbuild.model.dependence import RANDOM
 from trtbuild.model.structure import name_of, op, subgraphs
+from trtbuild.quiet import no_warnings
 from trtbuild.shapes.feeds import Array
 
 Dims = tuple[int | str | None, ...]
@@ -78,7 +78,7 @@ class OnnxNode:
         pairs = zip(self._node.inputs, contents, strict=True)
         feed = {name_of(value): array for value, array in pairs if value is not None}
         try:
-            with warnings.catch_warnings(action="ignore"):
+            with no_warnings():
                 results = self._evaluator.run(None, feed)
             return [
                 np.asarray(result, value.dtype.numpy() if value.dtype else None)
