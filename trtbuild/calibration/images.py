@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import logging
-import warnings
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image, ImageOps
@@ -14,6 +12,7 @@ from trtbuild import limits
 from trtbuild.calibration.finding import picture_formats
 from trtbuild.calibration.image_options import ImageOptions
 from trtbuild.errors import InputError
+from trtbuild.quiet import no_warnings
 from trtbuild.shapes.feeds import Array, is_float
 from trtbuild.shapes.signature import TensorSpec
 
@@ -103,18 +102,11 @@ def _check_size(width: int, height: int, what: str) -> None:
         )
 
 
-@contextmanager
-def _quietly() -> Iterator[None]:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        yield
-
-
 def open_picture(path: str, mode: str) -> Image.Image:
     """Open a picture as a viewer shows it: upright, with white behind what is transparent."""
     try:
         with (
-            _quietly(),
+            no_warnings(),
             Image.open(path, formats=sorted(set(picture_formats().values()))) as opened,
         ):
             _check_size(*opened.size, path)
