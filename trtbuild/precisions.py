@@ -40,8 +40,10 @@ FP32 = Precision("fp32", "float32", 1e-4)
 FP16 = Precision("fp16", "float16", 2e-2, needs_magnitudes=True, has_convolution=True)
 BF16 = Precision("bf16", "bfloat16", 1e-1, opset=22)
 ERROR_BUDGET = 0.1
-"""The error that quantising may give an output by default. One sample is allowed twice that."""
-INT8 = Precision("int8", "float16", 2 * ERROR_BUDGET, 19, True, levels="int8", largest=127)
+"""The error that quantising may give an output by default."""
+ONE_SAMPLE = 2
+"""How many budgets one sample is allowed."""
+INT8 = Precision("int8", "float16", ONE_SAMPLE * ERROR_BUDGET, 19, True, levels="int8", largest=127)
 FP8 = replace(INT8, name="fp8", levels="float8_e4m3fn", largest=448, capability=(8, 9))
 _FLOATS = (FP32, FP16, BF16)
 """From the finest to the coarsest."""

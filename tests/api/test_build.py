@@ -11,6 +11,7 @@ from tests.models import noise
 from trtbuild.artifact.backends import RTX, TENSORRT, Backend, choose, gpu_conflict, installed
 from trtbuild.gpu.devices import Gpu, survey
 from trtbuild.options.builder import BuilderSettings
+from trtbuild.precisions import FP8
 
 BUILD = "build model.onnx -o m.engine --opt-shapes x:2x32"
 needs_rtx = pytest.mark.skipif(not installed(RTX), reason="needs TensorRT-RTX")
@@ -151,6 +152,11 @@ def test_an_engine_that_is_not_what_its_manifest_says(cli):
 def test_which_engines_run_on_which_gpus(backend, targets, capability, words):
     conflict = gpu_conflict(backend, targets, Gpu(0, "a GPU", capability))
     assert conflict is None if words is None else words in str(conflict)
+
+
+def test_fp8_does_not_run_before_sm89():
+    old, new = (gpu_conflict(Backend(RTX, "1.7.1"), (), Gpu(0, "a GPU", (8, n)), None, FP8) for n in (6, 9))  # fmt: skip
+    assert "FP8 needs sm89" in str(old) and new is None
 
 
 @pytest.mark.skipif(bool(survey().gpus), reason="this machine has a GPU")

@@ -111,14 +111,14 @@ def test_a_lost_calibration_stops_only_what_needs_it(cli, fault):
     assert Path("r.pbtxt.json").read_bytes() == before
 
 
-CACHE = f"TRT-100300-EntropyCalibration2\nx: {struct.pack('>f', 0.5).hex()}\n(Unnamed Layer* 3) a:b: 0\n"
+CACHE = f"TRT-100300-EntropyCalibration2\nx: {struct.pack('>f', 0.5).hex()}\n(Unnamed Layer* 3) a:b: 3f800000\n"
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_a_cache_is_read_as_people_save_it(encoding):
     text = CACHE.replace("\n", " \r\n\r\n").replace("3f", "3F")
     Path("c").write_bytes(text.encode(encoding))
-    assert read_cache(Path("c")) == {"x": 63.5, "(Unnamed Layer* 3) a:b": 0}
+    assert read_cache(Path("c")) == {"x": 63.5, "(Unnamed Layer* 3) a:b": 127}
 
 
 @pytest.mark.parametrize(

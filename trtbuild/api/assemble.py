@@ -184,7 +184,9 @@ def _compile(
         if options.is_checked and options.verify_data is None:
             picks = held_out if (held_out := quantiser.picks(model.ir, recipe)).offered else picks
     elif is_first and options.number_format.levels and not planned:
-        log.info("the model is quantised already, so it keeps its own scales, with FP16 around")
+        from trtbuild.api.quantising import say_it_is_quantised
+
+        say_it_is_quantised(model.ir, options)
     if statistics or recipe.magnitudes:
         unit.magnitudes = larger(statistics.magnitudes if statistics else {}, recipe.magnitudes)
     unit.decisions = replace(recipe, quantised=None)  # It is checked and mended in FP16 first.
@@ -209,7 +211,7 @@ def _compile(
             planned = quantiser.plan(unit, checked.cpu_error if checked else 0.0)
         if planned:
             unit.decisions = recipe = replace(recipe, quantised=planned, picks=picks)
-            run(unit, [quantise])
+            recipe = replace(recipe, quantised=run(unit, [quantise]).decisions.quantised)
             checked = check.run_quantised(unit, checked) if check and checked else None
     return unit, recipe, checked
 

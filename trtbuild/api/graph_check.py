@@ -23,7 +23,7 @@ from trtbuild.cpu.rounding import round_float64
 from trtbuild.errors import CheckError
 from trtbuild.model.edit import clone, expose
 from trtbuild.model.structure import signature
-from trtbuild.precisions import PRECISIONS
+from trtbuild.precisions import ONE_SAMPLE, PRECISIONS
 from trtbuild.progress import Progress
 from trtbuild.shapes.feeds import conform
 from trtbuild.verification.fewest import ever_fewer
@@ -56,7 +56,7 @@ class GraphCheck:
         """Return the compiled unit, or a mended one, and what was checked."""
         progress("Checking the graph", 0, None)
         self._deadline = time.monotonic() + self._options.check_seconds
-        verdict = self._first_verdict(unit)
+        verdict = joined(self._first_verdicts(unit))
         if verdict.faults:
             log.info("the rewritten graph differs, so it is being mended: %s", verdict.faults[0])
             self._deadline = time.monotonic() + self._options.check_seconds
@@ -78,29 +78,34 @@ class GraphCheck:
         return unit, checked
 
     def run_quantised(self, unit: Unit, checked: Checked) -> Checked:
-        """Run the unit, which has since been quantised, and set what the engine is allowed."""
+        """Run the unit, which has since been quantised, and set what the engine is allowed.
+
+        The budget is for the samples together, so a few with small answers may be beyond it.
+        """
         reference, told = self.reference, self._options.tolerance
-        reference.tolerance = (
-            max(2 * self._options.budget, checked.tolerance) if told is None else told
-        )
+        usual = max(ONE_SAMPLE * self._options.budget, checked.tolerance)
+        reference.tolerance = usual if told is None else told
         self._deadline = time.monotonic() + self._options.check_seconds
         self._order, self._notes = sorted(self._order), []
-        verdict = self._first_verdict(unit)
-        if verdict.faults and told is None and verdict.error < math.inf:
-            # The budget is for the samples together, and one with a small answer may be beyond it.
-            reference.tolerance = round(2 * max(verdict.error, reference.tolerance), 2)
-            log.warning("%s; the engine is allowed %g", verdict.faults[0], reference.tolerance)
-        elif verdict.faults:
+        verdicts = self._first_verdicts(unit)
+        verdict, beyond = joined(verdicts), [each for each in verdicts if each.faults]
+        is_rare = told is None and 2 * len(beyond) <= len(verdicts)
+        if not all(is_rare and reference.tolerance < each.error < math.inf for each in beyond):
             raise CheckError(
                 "the quantised graph does not give the model's answers, so no engine is written",
                 *verdict.faults[:_LISTED],
                 hint="lower --error-budget, or raise --tolerance if that error is harmless",
             )
+        for fault in (each.faults[0] for each in beyond):
+            log.warning("%s; the other samples are within it, or see --error-budget", fault)
+            self._notes.append(f"the engine on a sample that quantising moves further: {fault}")
+        if beyond:
+            reference.keep([number for number, each in enumerate(verdicts) if not each.faults])
         notes = [*checked.unchecked, *self._notes, *map(excuse, sorted(verdict.excused))]
         found = replace(checked, samples=len(self._order), unchecked=[*dict.fromkeys(notes)])
         return replace(found, tolerance=reference.tolerance, cpu_error=verdict.error)
 
-    def _first_verdict(self, unit: Unit) -> Verdict:
+    def _first_verdicts(self, unit: Unit) -> list[Verdict]:
         """Judge the samples that there is time for, and that the original can run."""
         verdicts: list[Verdict] = []
         try:
@@ -115,7 +120,7 @@ class GraphCheck:
         if self._notes and not verdicts:
             self._notes = [self._notes[0].replace("further samples", "the graph")]
             log.warning("not checked: %s", self._notes[0])
-        return joined(verdicts)
+        return verdicts
 
     def _verdicts(self, unit: Unit, share: float, *, exact: bool = False) -> Iterator[Verdict]:
         """Yield each sample's verdict. With `exact`, float64 is kept throughout."""
@@ -132,7 +137,7 @@ class GraphCheck:
             try:
                 results = executor.run(feed, self._deadline)
             except RunError as error:
-                yield Verdict(faults=[f"{sample.source}: {' '.join(error.details)}"])
+                yield Verdict(math.inf, [f"{sample.source}: {' '.join(error.details)}"])
             else:
                 yield self.reference.judge(number, results, rounds=rounds, share=share)
 

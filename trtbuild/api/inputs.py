@@ -13,12 +13,12 @@ from trtbuild.model.outline import EXTERNAL_KEY
 
 
 def files_read(*paths: PathLike | None, data: Sequence[Data | None] = ()) -> Iterator[PathLike]:
-    """Yield each path with its sidecar and its external data, and then the files in `data`.
+    """Yield each path with its sidecars and its external data, and then the files in `data`.
 
     What cannot be read is passed over, as reading it will say why.
     """
     for path in map(Path, filter(None, paths)):
-        yield from (path, f"{path}.json")
+        yield from (path, f"{path}.json", f"{path}.calib")
         if path.suffix.lower() == ".onnx":
             with suppress(OSError, ValueError, TrtbuildError):
                 yield from _external_data(path)

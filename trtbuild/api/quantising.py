@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import onnx_ir as ir
 
 from trtbuild.api.recipe import Recipe, Request
@@ -18,19 +19,24 @@ from trtbuild.calibration.calibrator import Calibrator
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.sample import Sample
 from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
+from trtbuild.compiler.quantisation.levels import level_type
 from trtbuild.compiler.quantisation.plan import Evidence, plan
 from trtbuild.compiler.unit import Pass, Unit
 from trtbuild.errors import InputError
 from trtbuild.model.dependence import analyse
 from trtbuild.model.load import Model
+from trtbuild.model.structure import all_nodes
+from trtbuild.options.build import BuildOptions
+from trtbuild.precisions import FP8
 from trtbuild.shapes.calibration import Calibration
-from trtbuild.shapes.feeds import point_of
-from trtbuild.shapes.ranges import nearest_excesses
+from trtbuild.shapes.feeds import Feed, point_of
+from trtbuild.shapes.ranges import Ranges, nearest_excesses
 from trtbuild.shapes.statistics import Collection
 
 log = logging.getLogger(__name__)
 
 _LITTLE = 0.5
+_FEW = 4
 
 
 class Quantiser:
@@ -71,6 +77,10 @@ class Quantiser:
             log.warning(
                 "with one sample, none is held out, so the error that is measured is too low"
             )
+        elif 0 < len(done.kept) < _FEW:
+            log.warning(
+                "the error is measured on only %d of the samples, so give more", len(done.kept)
+            )
         if not feeds:
             if options.error_budget is not None:
                 raise InputError("--error-budget needs samples", hint="add --data, or leave it out")
@@ -79,11 +89,14 @@ class Quantiser:
             )
 
     def picks(self, model: ir.Model, recipe: Recipe) -> Picks:
-        """Return held-out samples for the check, from those in the profiles."""
+        """Return held-out samples for the check, with rows repeated or cut to fit a profile."""
         picks, shape_inputs = Picks(), analyse(model.graph).shape_inputs
-        for number, feed in enumerate(self._evidence.held_out, 1):
-            if not nearest_excesses(recipe.profiles, point_of(feed, shape_inputs)):
-                picks.offer(Sample(f"held-out sample {number}", feed))
+        for number, given in enumerate(self._evidence.held_out, 1):
+            feeds = given, *(_at_opt_batch(given, profile) for profile in recipe.profiles)
+            for feed in feeds:
+                if not nearest_excesses(recipe.profiles, point_of(feed, shape_inputs)):
+                    picks.offer(Sample(f"held-out sample {number}", feed))
+                    break
         return picks
 
     def run_to_rounding(self, unit: Unit, run: Callable[[Unit, Sequence[Pass]], Unit]) -> None:
@@ -108,6 +121,26 @@ class Quantiser:
                 max(left, key=left.__getitem__, default="the model has no products"),
             )
         return replace(found, held_out=0) if self._is_seen else found
+
+
+def _at_opt_batch(feed: Feed, profile: Ranges) -> Feed:
+    return {
+        name: np.resize(x, profile[name].opt[:1] + x.shape[1:]) if name in profile else x
+        for name, x in feed.items()
+    }
+
+
+def say_it_is_quantised(model: ir.Model, options: BuildOptions) -> None:
+    """Say which of the options a model that came quantised makes no use of."""
+    types = {value.dtype for node in all_nodes(model.graph) for value in node.outputs}
+    unused = options.quantising_flags()
+    if (level_type(FP8) in types) != (options.number_format == FP8):
+        unused.insert(0, f"--precision {options.precision}")
+    said = "the model is quantised already, so it keeps its own types and scales, with FP16 around"
+    if unused:
+        log.warning("%s, in spite of %s", said, " and ".join(unused))
+    else:
+        log.info("%s", said)
 
 
 def _uncalibrated(request: Request) -> InputError:

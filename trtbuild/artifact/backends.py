@@ -12,6 +12,7 @@ from typing import Any
 
 from trtbuild.errors import MachineError
 from trtbuild.gpu.devices import Gpu
+from trtbuild.precisions import FP32, Precision
 
 RTX = "tensorrt-rtx"
 TENSORRT = "tensorrt"
@@ -105,7 +106,11 @@ def choose(wanted: str, gpu: Gpu | None) -> Backend:
 
 
 def gpu_conflict(
-    backend: Backend, targets: Sequence[str], gpu: Gpu, compatibility: str | None = None
+    backend: Backend,
+    targets: Sequence[str],
+    gpu: Gpu,
+    compatibility: str | None = None,
+    precision: Precision = FP32,
 ) -> MachineError | None:
     """Return why an engine cannot run on `gpu`, in the words that every command uses."""
     message = f"an engine from {backend} cannot run on {gpu}"
@@ -117,6 +122,9 @@ def gpu_conflict(
             "TensorRT-RTX 1.7 and later refuse compute capability 9.0",
             hint=f"{_INSTALL[TENSORRT]}, and build on this GPU with --backend tensorrt",
         )
+    if gpu.capability < precision.capability:
+        why = f"{precision.name.upper()} needs {precision.oldest} or later"
+        return MachineError(message, why, hint="build it with --precision int8")
     if gpu.target in targets:
         return None
     if not targets or compatibility == "ampere-plus":

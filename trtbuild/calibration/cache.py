@@ -15,7 +15,7 @@ _ENTRY = re.compile(r"(.+):\s*([0-9a-fA-F]{1,8})")
 
 
 def read_cache(path: Path) -> dict[str, float]:
-    """Return the magnitude at which each tensor is clipped."""
+    """Return the magnitude at which each tensor is clipped. A scale of 0 is none."""
     numbered = enumerate(map(str.strip, read_text(path).split("\n")), 1)
     lines = [(number, line) for number, line in numbered if line]
     if not lines or not _HEADER.fullmatch(lines[0][1]):
@@ -37,4 +37,4 @@ def read_cache(path: Path) -> dict[str, float]:
             )
         if limits.setdefault(match[1], scale * 127) != scale * 127:
             raise InputError(f"{path}:{number}: {match[1]} has two scales", hint="delete one")
-    return limits
+    return {name: limit for name, limit in limits.items() if limit}

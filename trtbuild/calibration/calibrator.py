@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 import onnx_ir as ir
 
-from trtbuild.calibration.probe import Probe
+from trtbuild.calibration.probe import Observation, Probe
 from trtbuild.calibration.sample import Sample
 from trtbuild.cpu.ort import RunError
 from trtbuild.model.dependence import made_from_data
@@ -23,7 +22,7 @@ CHANNEL_AXES = {"Conv": 1, "ConvTranspose": 1, "MatMul": -1, "Gemm": -1}
 """The products that may be quantised, with the axis of their input that they sum over."""
 _AFFINE = ("BatchNormalization", "Add", "Mul", "Identity")
 _HELD_OUT = 4
-"""At most one sample in this many is held out."""
+"""At most one sample in this many is held out, with its repeats."""
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,8 @@ class Calibrator:
         return Probe(self._model, whole={name for name, _ in self._watched})
 
     def offer(self, sample: Sample) -> None:
-        kept = Kept.of(sample.feed)
+        if not (kept := Kept.of(sample.feed)).size:
+            return
         self._sources[kept.digest] = sample.source
         self.calibration = self.trimmed(self.calibration + Calibration(kept={kept.digest: kept}))
 
@@ -82,12 +82,23 @@ class Calibrator:
 
     def settled(self, calibration: Calibration, progress: Progress) -> Calibration:
         """Return it with every sample counted, but for those that are to be held out."""
-        totals = itertools.accumulate(kept.count for kept in calibration.kept.values())
-        most = sum(total * _HELD_OUT <= calibration.samples for total in totals)
+        usual = calibration.without(calibration.surplus()).kept.values()
+        most = (calibration.samples - sum(kept.count - 1 for kept in usual)) // _HELD_OUT
         beyond = calibration.surplus(min(max(most, 1), MOST_SAMPLES))
         if not (calibration.counted or beyond):
             beyond = [*calibration.kept][-1:]
-        return self._counting(calibration, beyond, progress)
+        whole = self._counting(calibration, beyond, progress)
+        for digest, kept in whole.kept.items():  # FP16 must hold these too.
+            whole += Calibration(magnitudes=self._observe(digest, kept).magnitudes or {})
+        return whole
+
+    def _observe(self, digest: str, kept: Kept) -> Observation:
+        source = self._sources.pop(digest, "a sample that the calibration keeps")
+        try:
+            return self._probe.observe(kept.feed)
+        except RunError as error:
+            message = f"the model does not run on {source}"
+            raise RunError(message, *error.details, hint=error.hint) from error
 
     def _counting(
         self, calibration: Calibration, digests: Sequence[str], progress: Progress = silent
@@ -96,12 +107,7 @@ class Calibrator:
         for done, digest in enumerate(digests):
             progress("Calibrating", done, len(digests))
             kept = calibration.kept[digest]
-            source = self._sources.pop(digest, "a sample that the calibration keeps")
-            try:
-                seen = self._probe.observe(kept.feed)
-            except RunError as error:
-                message = f"the model does not run on {source}"
-                raise RunError(message, *error.details, hint=error.hint) from error
+            seen = self._observe(digest, kept)
             activations = {
                 key(name, axis): Activation.of(seen.arrays[name], axis, kept.count)
                 for name, axis in self._watched

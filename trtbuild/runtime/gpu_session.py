@@ -25,6 +25,7 @@ from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.devices import require_gpu
 from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins.alarms import Alarms
+from trtbuild.precisions import PRECISIONS
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
 from trtbuild.runtime.memory import Memory
@@ -97,7 +98,8 @@ class GpuSession(Session):
         self.context = Context(device)
         self.gpu = require_gpu(self.context.index)
         compatibility = manifest.options.get("hardware_compatibility")
-        if conflict := gpu_conflict(backend, manifest.targets, self.gpu, compatibility):
+        precision = PRECISIONS[manifest.precision]
+        if conflict := gpu_conflict(backend, manifest.targets, self.gpu, compatibility, precision):
             raise conflict
 
         self.recorder = None

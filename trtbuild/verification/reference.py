@@ -134,6 +134,11 @@ class Reference:
                 self._executor = self._shaken = None  # Their copies of the weights are freed.
         return self.answers[number]
 
+    def keep(self, numbers: Sequence[int]) -> None:
+        """Forget all samples but those, which have been answered, and number them anew."""
+        self.samples, self._nudged = [self.samples[number] for number in numbers], {}
+        self.answers = [self.answers[number] for number in numbers]
+
     def judge(
         self, number: int, results: Feed, *, rounds: bool, share: float = 1.0, resizes: bool = False
     ) -> Verdict:

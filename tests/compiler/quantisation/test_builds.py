@@ -179,7 +179,7 @@ def test_a_manifest_is_enough_to_make_the_same_graph_again():
 
 def test_tensorrts_cache_gives_the_scales(caplog):
     mlp()
-    done = build(None, calib=cache(x=127 / 32, r=127 / 16), opt_shapes="x:4x32")
+    done = build(None, calib=cache(x=127 / 32, r=127 / 16, t=0), opt_shapes="x:4x32")
     assert [layer.scaling and layer.scaling.scale for layer in done.layers] == [
         1 / 32,
         1 / 16,
@@ -199,7 +199,7 @@ def test_one_sample_is_not_said_to_be_held_out(caplog):
     assert (done.calibrated, done.held_out) == (1, 0) and "none is held out" in caplog.text
 
 
-def test_a_model_that_came_quantised_needs_no_samples():
+def test_a_model_that_came_quantised_needs_no_samples(caplog):
     models.save(
         """(float[N,32] x) => (float[N,32] y) {
         q = QuantizeLinear(x, s, z)  d = DequantizeLinear(q, s, z)  v = DequantizeLinear(w, s, z)  y = MatMul(d, v)
@@ -209,6 +209,9 @@ def test_a_model_that_came_quantised_needs_no_samples():
         w=noise(32, 32, scale=20).astype(np.int8),
     )
     assert build(None, opt_shapes="x:4x32") is None and error_on(rows(2)) < 1e-3
+    assert "in spite of" not in caplog.text
+    build(None, "fp8", opt_shapes="x:4x32", error_budget=0.01)
+    assert "in spite of --precision fp8 and --error-budget" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -251,3 +254,34 @@ def test_a_back_end_that_miscomputes_it_gets_a_warning(caplog):
     unit.decisions = Decisions(quantised=done)
     run_passes(unit, named("convert-opset", "downcast", "quantise"))
     assert "TensorRT-RTX 1.6.1 was seen to give NaN" in caplog.text
+
+
+def test_a_product_after_one_with_no_bias_is_quantised_too():
+    text = "(float[N,32] x) => (float[N,32] y) { h = MatMul(x, w)  y = MatMul(h, v) }"
+    models.save(text, w=noise(32, 32, scale=0.2), v=noise(32, 32, seed=1, scale=0.2))
+    assert build(rows()).share == 1
+    assert [node.op_type for node in stored()[0].node].count("QuantizeLinear") == 2
+
+
+def test_what_is_on_the_host_or_quantised_already_is_left():
+    models.save(
+        """(float[N,32] x) => (float[N,32] host, float[N,32] y, int64[2] size) {
+        host = MatMul(x, w)  v = DequantizeLinear(q, s)  y = MatMul(x, v)
+        t = Tanh(x)  h = MatMul(t, w)  size = Shape(h)
+    }""",
+        w=noise(32, 32),
+        q=noise(32, 32, scale=20).astype(np.int8),
+        s=0.05,
+    )
+    done = build(rows(), output="m.trtb", on_host=["host"])
+    assert reasons(done)["host"] == "it runs on the host"
+    assert reasons(done)["y"] == "its weights are quantised already"
+    assert not any(layer.scaling for layer in done.layers)
+
+
+def test_the_calibration_is_not_overwritten_by_an_output(cli):
+    trtbuild.collect(mlp(), rows(), "r.pbtxt", calibrate=True)
+    before = Path("r.pbtxt.calib").read_bytes()
+    flags = "--ranges r.pbtxt --precision int8 --save-onnx r.pbtxt.calib"
+    cli(f"build model.onnx -o m.engine {flags}", status=2)
+    assert Path("r.pbtxt.calib").read_bytes() == before

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
@@ -27,9 +28,10 @@ log = logging.getLogger(__name__)
 @compiler_pass(when=lambda unit: unit.decisions.quantised)
 def quantise(unit: Unit) -> None:
     """Quantise each layer that has a scaling, unless it has been kept in FP32 since."""
-    assert unit.decisions.quantised is not None
+    plan = unit.decisions.quantised
+    assert plan is not None
     graph, precision = unit.model.graph, unit.precision
-    planned = {layer.tensor: layer for layer in unit.decisions.quantised.layers if layer.scaling}
+    planned = {layer.tensor: layer for layer in plan.layers if layer.scaling}
     editor, dtype = Editor(graph), level_type(precision).numpy()
     made: dict[tuple[ir.Value, float, str | None], ir.Value] = {}
     for layer in [*find_layers(graph)]:
@@ -56,6 +58,9 @@ def quantise(unit: Unit) -> None:
         )
     if planned:
         log.warning("no longer quantised: %s", ", ".join(r.node for r in planned.values()))
+        left = {"scaling": None, "left": "a repair has since kept it in FP32"}
+        layers = [replace(r, **left) if r.tensor in planned else r for r in plan.layers]  # type: ignore[arg-type]
+        unit.decisions = replace(unit.decisions, quantised=replace(plan, layers=layers))
 
 
 def _quantise_weights(layer: Layer, scaling: Scaling, precision: Precision, emit: Emitter) -> None:
@@ -84,6 +89,7 @@ def _correct(layer: Layer, correction: Array, emit: Emitter) -> None:
             user.replace_input_with(index, emit.value((old + correction).astype(np.float16)))
             return
     added = emit.editor.node("Add", [None, emit.value(correction.astype(np.float16))], "corrected")
+    added.outputs[0].type, added.outputs[0].shape = result.type, result.shape
     node.append(added)
     emit.editor.replace(result, added.outputs[0])
     added.replace_input_with(0, result)

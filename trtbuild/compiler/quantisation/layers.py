@@ -13,7 +13,7 @@ from trtbuild.compiler.analysis.matching import inputs_of, is_private, region
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.dependence import RANDOM, made_from_data
 from trtbuild.model.edit import Editor
-from trtbuild.model.structure import ancestors, collected_as, constant, op, reads
+from trtbuild.model.structure import ancestors, collected_as, constant, is_named, op, reads
 from trtbuild.shapes.feeds import Array
 
 _NARROWEST = 16
@@ -82,8 +82,12 @@ def find_layers(graph: ir.Graph) -> Iterator[Layer]:
 def unsuited(layer: Layer, unit: Unit) -> str | None:
     """Return why quantising it would gain nothing, or not build."""
     node, weights, sizes = layer.node, layer.weights, unit.shapes
+    if is_named(node.outputs, unit.on_host):
+        return "it runs on the host"
     if layer.is_skip:
         return None
+    if op(inputs_of(node)[1].producer()) == "DequantizeLinear":
+        return "its weights are quantised already"
     if weights is None or constant(layer.input) is not None:
         return "its second operand is not a weight"
     if not np.isfinite(weights).all():

@@ -140,8 +140,11 @@ def _reasons(
     """Return why each of the layers that are not even tried is left."""
     downcast = {layer.key: layer for layer in find_layers(rounded.model.graph)}
     kept = {name: why for why, names in rounded.report.kept_in_fp32.items() for name in names}
+    used = ancestors(exact.model.graph.outputs, reads_contents)
 
     def reason(layer: Layer) -> str | None:
+        if layer.node.outputs[0] not in used:
+            return "only its shape is used"
         if why := unsuited(layer, exact):
             return why
         if not (twin := downcast.get(layer.key)) or twin.input.dtype != ir.DataType.FLOAT16:

@@ -17,13 +17,15 @@ from trtbuild.compiler.quantisation.operands import Weights, along, rounded_inpu
 from trtbuild.cpu.executor import Executor
 from trtbuild.cpu.stages import Stages, lean_executor
 from trtbuild.model.structure import constant, input_at, name_of
-from trtbuild.precisions import Precision
+from trtbuild.precisions import ONE_SAMPLE, Precision
 from trtbuild.shapes.feeds import Array, Feed
 
 _MOST_COMPARED = 1 << 16
 """Elements of one tensor of one sample. More are thinned out evenly."""
-_LEAST_SPREAD = 0.05
-"""An output that hardly varies counts as varying by this share of its size."""
+_LEAST_SPREAD = 0.005
+"""An output counts as varying by at least this share of its size, which is ten steps of FP16."""
+_MOST_SAMPLES = 0.75
+"""This share of the samples must each be within twice the error of them all."""
 
 
 @dataclass(frozen=True)
@@ -42,10 +44,13 @@ def _thinned(array: Array) -> Array:
     return array.ravel()[::stride].astype(np.float64)
 
 
-def relative_error(got: Sequence[Array], wanted: Sequence[Array]) -> float:
+def relative_error(
+    got: Sequence[Array], wanted: Sequence[Array], least: float = _LEAST_SPREAD
+) -> float:
     """Return the norm of the difference over that of the wanted arrays less their mean.
 
-    An offset, such as a classifier's logits may have, would otherwise hide the error.
+    An offset, such as a classifier's logits may have, would otherwise hide the error. The divisor
+    is no less than that `least` share of their whole norm.
     """
     if any(ours.shape != theirs.shape for ours, theirs in zip(got, wanted, strict=True)):
         return math.inf
@@ -54,7 +59,7 @@ def relative_error(got: Sequence[Array], wanted: Sequence[Array]) -> float:
     gap = float(np.sqrt(np.square(ours - theirs).sum()))
     if not gap:
         return 0.0
-    spread = max(theirs.var(), _LEAST_SPREAD**2 * np.square(theirs).mean()) * theirs.size
+    spread = max(theirs.var(), least**2 * np.square(theirs).mean()) * theirs.size
     return gap / math.sqrt(spread) if spread and math.isfinite(gap) else math.inf
 
 
@@ -128,7 +133,14 @@ class Simulation:
 
 def worst_error(got: Sequence[Sequence[Array]], wanted: Sequence[Sequence[Array]]) -> float:
     """Return the largest of the judged tensors' errors, each over as many samples as `got` has."""
-    return max(map(relative_error, zip(*got, strict=True), zip(*wanted[: len(got)], strict=True)))
+    return max(map(_error, zip(*got, strict=True), zip(*wanted[: len(got)], strict=True)))
+
+
+def _error(got: Sequence[Array], wanted: Sequence[Array]) -> float:
+    """Count the samples one by one too, as a few loud ones would hide the error of the others."""
+    each = [relative_error([a], [b], least=1) for a, b in zip(got, wanted, strict=True)]
+    usual = np.quantile(each, _MOST_SAMPLES, method="inverted_cdf")
+    return max(relative_error(got, wanted), float(usual) / ONE_SAMPLE)
 
 
 def _alone(node: ir.Node, model: ir.Model) -> Executor:
