@@ -129,7 +129,7 @@ def test_the_page(cli):
     page = Page("page.html")
     assert page.tags.count("svg") == 1
     assert page.tags.count("li") == 3
-    for words in ("has no such operator", "kept in FP32", "3 of 3 cases"):
+    for words in ("has no such operator", "kept in FP32", "3 of 3 cases", "Same top class"):
         assert words in page.text
     assert (
         "does not hold a benchmark"

@@ -164,7 +164,16 @@ class Builder(contextlib.AbstractContextManager["Builder"]):
 
     def load_plugins(self, libraries: Sequence[str] = (), *, ours: bool = False) -> None:
         arguments = {"libraries": list(libraries), "ours": ours}
-        self._call("load_plugins", **arguments)
+        try:
+            self._call("load_plugins", **arguments)
+        except MachineError as error:
+            if not (libraries and self._has_died):
+                raise
+            raise MachineError(
+                f"{error.message} on loading {', '.join(libraries)}",
+                *error.details,
+                hint="it may be cut short, or for another TensorRT; copy or compile it again",
+            ) from error
         self._plugins.append(arguments)
 
     def unknown_operators(self, names: Iterable[str]) -> set[str]:

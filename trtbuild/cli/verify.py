@@ -121,13 +121,7 @@ def _summary(result: Verification) -> str:
 
 def _agreement(result: Verification) -> list[str]:
     from trtbuild.cli.summaries import table
+    from trtbuild.verification.agreement import tabulated
 
-    rows: list[tuple[object, ...]] = [
-        ("output", "same top class", "lowest cosine of a row", "matched detections")
-    ]
-    for name, found in (result.agreement or {}).items():
-        cosine = None if found.row_cosine is None else f"{found.row_cosine:.6f}"
-        rows.append((name, found.top_class, cosine, found.detections))
-    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
-    cells = ([cell or "-" for cell in row] for row in zip(*columns, strict=True))
-    return ["On the samples", table(cells, "  ")] if columns else []
+    rows = tabulated(result.agreement or {})
+    return ["On the samples", table(rows, "  ")] if rows else []

@@ -179,6 +179,7 @@ def _engine(manifest: Manifest) -> Iterator[Section]:
 
 def _verification(path: Path) -> Section:
     from trtbuild.api.verify import Verification
+    from trtbuild.verification.agreement import tabulated
 
     result = serial.read(Verification, path, hint="write it with `trtbuild verify --json`")
     rows = [
@@ -191,6 +192,8 @@ def _verification(path: Path) -> Section:
     if result.mismatch:
         verdict += f" The first tensor to depart is {result.mismatch.tensor}."
     cases = _folded("Cases", _table(("Case", "Output", "Error", "Result"), rows), not result)
+    if agreed := tabulated(result.agreement or {}):
+        cases = _table([*map(str.capitalize, agreed[0])], agreed[1:]) + cases
     return "Verification", f'<p class="{"good" if result else "bad"}">{_text(verdict)}</p>{cases}'
 
 

@@ -152,6 +152,8 @@ def _pair(argument: str) -> tuple[str, str]:
     flag, _, value = argument.partition("=")
     if flag not in (*SWITCHES, *VALUED):
         nearest = did_you_mean(flag, (*SWITCHES, *VALUED))
+        if flag == "--loadEngine":  # The nearest would overwrite it.
+            nearest = "time an engine with `trtbuild bench ENGINE`;"
         listed = "`trtbuild trtexec --help` lists those that it takes"
         raise InputError(
             f"trtbuild trtexec has no {flag}", hint=f"{nearest} {listed}" if nearest else listed

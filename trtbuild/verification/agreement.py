@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -73,3 +73,15 @@ def total(parts: Iterable[Agreement | None]) -> Agreement | None:
         return None
     lowest = min((a.row_cosine for a in found if a.row_cosine is not None), default=None)
     return Agreement(added(a.top_class for a in found), lowest, added(a.detections for a in found))
+
+
+def tabulated(outputs: Mapping[str, Agreement]) -> list[list[str]]:
+    """Return headings and a row for each output, in the columns that apply to any."""
+    rows: list[tuple[object, ...]] = [
+        ("output", "same top class", "lowest cosine of a row", "matched detections")
+    ]
+    for name, found in outputs.items():
+        cosine = None if found.row_cosine is None else f"{found.row_cosine:.6f}"
+        rows.append((name, found.top_class, cosine, found.detections))
+    columns = [column for column in zip(*rows, strict=True) if any(column[1:])]
+    return [[str(cell or "-") for cell in row] for row in zip(*columns, strict=True)]

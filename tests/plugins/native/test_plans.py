@@ -140,3 +140,10 @@ def test_what_cannot_use_the_library_is_refused(cli, library):
     build = f"build {models.dense()} --opt-shapes x:1x32 -o"
     assert "no library to embed" in cli(f"{build} m.engine --embed-plugins", status=2).stderr
     assert "is for a plan" in cli(f"{build} m.trtb --plugin-library", library, status=2).stderr
+
+
+def test_a_library_that_is_cut_short_is_named(cli, library):
+    Path("cut.so").write_bytes(Path(library).read_bytes()[:30000])
+    models.dense()
+    flags = "--opt-shapes x:2x32 --plugin-library cut.so -o m.engine"
+    assert "cut.so" in cli(f"build model.onnx {flags}", status=3).stderr
