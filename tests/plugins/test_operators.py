@@ -16,6 +16,7 @@ from trtbuild.model.operators import make_node
 from trtbuild.plugins import adapter, catalogue, compiler
 from trtbuild.plugins.fpn import levels
 from trtbuild.plugins.fpn.roi_align import MultiLevelRoiAlign
+from trtbuild.plugins.native.library import PLUGIN
 from trtbuild.plugins.nms.detections import Detections
 
 needs_plugins = pytest.mark.skipif(
@@ -100,7 +101,8 @@ def test_registering_twice():
     trtbuild.plugins.register()
     (trt,) = adapter.tensorrt_modules()
     names = [creator.name for creator in trt.get_plugin_registry().all_creators]
-    assert sorted(n for n in names if n.startswith("Trtbuild")) == sorted(catalogue.operators())
+    ours = [n for n in names if n.startswith("Trtbuild") and n != PLUGIN]  # Another test's.
+    assert sorted(ours) == sorted(catalogue.operators())
 
 
 @pytest.mark.parametrize("seed", [seed for seed in range(42) if seed % 7 < 5])

@@ -184,6 +184,7 @@ def test_trtexecs_shapes_alone_fix_the_profile(cli):
     ("flags", "words"),
     [
         ("--int4", "has no --int4"),
+        ("--loadEngine=m.engine", "trtbuild bench ENGINE"),
         ("--minshapes=x:1x32", "did you mean '--minShapes'"),
         ("--saveEngine m.engine", "--saveEngine=VALUE"),
         ("--memPoolSize=dlaSRAM:1", "dlaSRAM"),
