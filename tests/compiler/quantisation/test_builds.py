@@ -285,3 +285,16 @@ def test_the_calibration_is_not_overwritten_by_an_output(cli):
     flags = "--ranges r.pbtxt --precision int8 --save-onnx r.pbtxt.calib"
     cli(f"build model.onnx -o m.engine {flags}", status=2)
     assert Path("r.pbtxt.calib").read_bytes() == before
+
+
+@pytest.mark.parametrize(("width", "is_left"), [(1024, True), (64, False)])
+def test_a_first_layer_is_left_if_it_is_little_of_the_work(width, is_left):
+    models.save(
+        """(float[N,16] x) => (float[N,K] y) {
+        s = Tanh(x)  h = MatMul(s, w)  r = Relu(h)  g = MatMul(r, w)  y = MatMul(g, v)
+    }""",
+        w=noise(16, 16, scale=0.3),
+        v=noise(16, width, seed=1, scale=0.3),
+    )
+    left = reasons(build(rows(width=16)))
+    assert (bool(left["h"]), left["g"], left["y"]) == (is_left, None, None)

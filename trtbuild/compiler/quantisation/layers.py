@@ -10,8 +10,9 @@ import onnx_ir as ir
 
 from trtbuild.calibration.calibrator import CHANNEL_AXES
 from trtbuild.compiler.analysis.matching import inputs_of, is_private, region
+from trtbuild.compiler.analysis.work import is_product
 from trtbuild.compiler.unit import Unit, compiler_pass
-from trtbuild.model.dependence import RANDOM, made_from_data
+from trtbuild.model.dependence import RANDOM, made_from_data, reads_contents
 from trtbuild.model.edit import Editor
 from trtbuild.model.structure import ancestors, collected_as, constant, is_named, op, reads
 from trtbuild.shapes.feeds import Array
@@ -77,6 +78,20 @@ def find_layers(graph: ir.Graph) -> Iterator[Layer]:
             skip, main = sorted(given, key=lambda value: depths.get(value, 0))
             if op(main.producer()) == "Conv" and is_private(main) and skip is not main:
                 yield Layer(node, given.index(skip))
+
+
+def reads_a_signal(layer: Layer) -> bool:
+    """Return whether pixels, samples or features reach it from an input, through no product.
+
+    Their fine differences carry what the model needs, and no layer has drawn those out yet.
+    """
+
+    def is_passed(node: ir.Node) -> bool:
+        return reads_contents(node) and not is_product(node) and op(node) != "Gather"
+
+    sources = ancestors([layer.input], is_passed)
+    makers = filter(None, (value.producer() for value in sources))
+    return not any(map(is_product, makers)) and any(value.is_graph_input() for value in sources)
 
 
 def unsuited(layer: Layer, unit: Unit) -> str | None:

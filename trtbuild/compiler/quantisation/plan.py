@@ -16,7 +16,7 @@ from trtbuild.calibration.calibrator import Watched
 from trtbuild.compiler.analysis.work import is_product, multiply_adds, typical_shapes
 from trtbuild.compiler.quantisation.candidates import candidates
 from trtbuild.compiler.quantisation.judged import judged_tensors
-from trtbuild.compiler.quantisation.layers import Layer, find_layers, unsuited
+from trtbuild.compiler.quantisation.layers import Layer, find_layers, reads_a_signal, unsuited
 from trtbuild.compiler.quantisation.levels import scale_for
 from trtbuild.compiler.quantisation.operands import Weights
 from trtbuild.compiler.quantisation.placement import Placement, fused, place
@@ -34,6 +34,8 @@ log = logging.getLogger(__name__)
 
 _MARGIN = 0.9
 """The share of the budget that is spent. The rest is for data that was not held out."""
+_LITTLE = 0.02
+"""Of the multiply-adds."""
 _SKIP_WORTH = 32
 """The multiply-adds that one byte less of a skip connection's traffic is taken to be worth."""
 
@@ -79,6 +81,10 @@ def plan(
     work = {node: multiply_adds(node, shape_of) for node in all_nodes(graph) if is_product(node)}
     layers = {layer.node: layer for layer in find_layers(graph)}
     left = _reasons([*layers.values()], exact, rounded, evidence)
+    total = sum(work.values())
+    for layer in layers.values():
+        if 0 < work.get(layer.node, 0) < _LITTLE * total and reads_a_signal(layer):
+            left.setdefault(layer, "it is little of the work, and would round the model's input")
     suited = fused(layer for layer in layers.values() if layer not in left)
 
     def scalings(layer: Layer, weights: Weights | None) -> Iterable[Scaling]:
@@ -95,7 +101,7 @@ def plan(
             unmeasured, "a selection or noise comes first, so its error is unknown"
         )
         suited = fused(layer for layer in suited if layer not in left)
-    found, held_out, total = Placement(error=0.0), len(evidence.held_out), sum(work.values())
+    found, held_out = Placement(error=0.0), len(evidence.held_out)
     if not evidence.held_out:
         found = Placement({layer: next(iter(scalings(layer, None))) for layer in suited})
     elif suited:
