@@ -8,8 +8,9 @@ print(download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx"))')
 
 trtbuild collect "$model" "$samples" --calibrate -o "$out/shape_range_info.pbtxt"
 for precision in int8 fp8; do
+  # The budget is for the samples together. The default leaves the shortest sentences past `verify`.
   trtbuild build "$model" --ranges "$out/shape_range_info.pbtxt" --precision $precision \
-    -o "$out/$precision.engine" --save-onnx "$out/$precision.onnx"
+    --error-budget 0.06 -o "$out/$precision.engine" --save-onnx "$out/$precision.onnx"
   trtbuild inspect "$out/$precision.engine" --html "$out/$precision.html" >/dev/null
   # The saved graph runs on the CPU. On a GPU, verify the engine itself.
   trtbuild verify "$out/$precision.onnx" "$samples" --model "$model"
