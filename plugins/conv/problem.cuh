@@ -1,8 +1,7 @@
 // What the convolution kernels are told, and what each does to a sum.
 #pragma once
-#include "common.cuh"
+#include "activation.cuh"
 
-enum { IDENTITY, RELU, SILU, LEAKY_RELU, SIGMOID };
 enum { NO_RESIDUAL, BEFORE, AFTER };
 
 struct Axis {
@@ -26,12 +25,7 @@ template <int N>
 __device__ void finish(float (&v)[N], const float (&residual)[N], const Problem& p) {
   if (p.residual_goes == BEFORE)
     for (int i = 0; i < N; ++i) v[i] += residual[i];
-  if (p.activation == RELU)
-    for (float& x : v) x = x < 0 ? 0 : x;
-  else if (p.activation == LEAKY_RELU)
-    for (float& x : v) x = x < 0 ? x * p.alpha : x;
-  else if (p.activation != IDENTITY)
-    for (float& x : v) x = __fdividef(p.activation == SILU ? x : 1, 1 + __expf(-x));
+  activate(v, p.activation, p.alpha);
   if (p.residual_goes == AFTER)
     for (int i = 0; i < N; ++i) v[i] += residual[i];
 }

@@ -35,6 +35,8 @@ class Policy:
     """Whether ours was faster, or is to be timed, by a region's name or else by family."""
     dropped: Collection[str] = ()
     """Families that were found to change the answers."""
+    estimates: bool = False
+    """Whether it is a bundle for a GPU on which our dense kernels' times are known."""
 
     def choose(
         self, family: str, name: str = "", needed: bool = False, faster: bool = False
@@ -57,5 +59,6 @@ class Policy:
         return False, f"--plugins {family} or --tune chooses ours"
 
     def prefers(self, family: str) -> bool:
-        """Return whether it may choose ours where that is neither needed nor estimated faster."""
-        return any(self.choose(family, name)[0] for name in ("", *self.measured))
+        """Return whether it may choose one of our dense kernels, which TensorRT has too."""
+        names = ("", *self.measured)
+        return any(self.choose(family, name, faster=self.estimates)[0] for name in names)

@@ -17,6 +17,7 @@ from trtbuild.compiler.analysis.matching import NoMatchError, explain
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.decisions import Decisions
 from trtbuild.compiler.policy import Policy, Region
+from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.edit import clone
 from trtbuild.model.structure import all_nodes, describe, is_named, op
 from trtbuild.options.build import BuildOptions
@@ -75,7 +76,13 @@ class Unit:
     @property
     def policy(self) -> Policy:
         decided = self.decisions.tuned, self.decisions.dropped
-        return Policy(self.options.families(), self.is_bundle, *decided)
+        return Policy(self.options.families(), self.is_bundle, *decided, self._estimates())
+
+    def _estimates(self) -> bool:
+        if not (self.is_bundle and self.precision.is_reduced) or self.options.targets:
+            return False
+        gpu = find_gpu(self.options.device)
+        return gpu is not None and gpu.capability == (9, 0)
 
     @property
     def precision(self) -> Precision:
