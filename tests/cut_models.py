@@ -95,7 +95,7 @@ CASES = {
     "nms in an if": Case(
         f"""(float[N,4] boxes, float[N] scores) => (float[K,4] y, int64[K] kept) {{
             {GUARDED_NMS} y = Gather(boxes, kept) }}""",
-        "tkt",
+        "kkkt",
         [flat(SCENES[0]), flat(SCENES[1]), flat(boxes_and_scores(0))],
         GUARD,
     ),

@@ -53,6 +53,10 @@ def load_stages(
             end_stage()
             bodies = [load_stages(own, files, load_plan, tensors, graphs) for own in inner]
             stages.append(ControlStage(segment, data, [*itertools.chain(*inner)], bodies, tensors))
+        elif isinstance(segment, KernelSegment) and _is_view(segment):
+            from trtbuild.runtime.view import ViewStep
+
+            add(ViewStep(segment))
         elif isinstance(segment, KernelSegment):
             from trtbuild.runtime.kernel import KernelStep
 
@@ -61,3 +65,9 @@ def load_stages(
             add(load_plan(segment, data))
     end_stage()
     return stages
+
+
+def _is_view(segment: KernelSegment) -> bool:
+    """Return whether it is a view of a tensor, as opposed to one of a constant that it holds."""
+    given = segment.inputs or ()
+    return segment.operator == "TrtbuildView" and segment.operands[0].name in given

@@ -13,6 +13,7 @@ from trtbuild.compiler.analysis.shape_rules import Dims
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.normalise import prune
 from trtbuild.compiler.partition.placement import Partition
+from trtbuild.compiler.partition.views import as_operator
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.edit import Editor, extract
 from trtbuild.model.emit import Emitter
@@ -31,6 +32,8 @@ class Piece:
     """None for a kernel, an If or a Loop."""
     shape_only: dict[str, Size] = field(default_factory=dict)
     """Further inputs, never read: vectors whose lengths are dims that the host works out."""
+    is_view: bool = False
+    """Whether its output is its first input's bytes. Its node is then in no graph."""
 
 
 def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Piece]:
@@ -51,6 +54,8 @@ def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Pie
         if is_graph:
             nodes = sorted(partition.with_floating(stage.nodes), key=places.__getitem__)
             _extract(model, sizes, nodes, piece, editor)
+        elif stage.nodes[0] in partition.views:
+            piece.nodes, piece.is_view = [as_operator(stage.nodes[0], sizes)], True
         pieces.append(piece)
     return pieces
 

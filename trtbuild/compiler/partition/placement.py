@@ -11,6 +11,7 @@ from trtbuild.artifact.segments import Kind
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.analysis.support import NOT_IN_TENSORRT
 from trtbuild.compiler.partition.scheduling import Suits, schedule
+from trtbuild.compiler.partition.views import free_views
 from trtbuild.model.dependence import RANDOM, reads_contents, shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
 from trtbuild.model.structure import HEAVY, op, reads, subgraphs
@@ -40,6 +41,8 @@ class Partition:
         self._graph, self._sizes, self._opened = model.graph, sizes, opened or {}
         self._cut_before = cut_before
         self.floating: set[ir.Node] = set()
+        self.views: set[ir.Node] = set()
+        """The changes of shape that are in no plan. Each is a kernel's stage, with no kernel."""
         self.reasons: dict[ir.Node, str] = {}
         """Why each node on the host is there."""
         self._kinds: dict[ir.Node, Kind] = {}
@@ -59,6 +62,9 @@ class Partition:
                 self.reasons[node], self._kinds[node] = reason, "host"
             else:
                 self._kinds[node] = "kernel" if is_ours(node) else "tensorrt"
+        if is_cut:
+            self.views = free_views(self._kinds, self.floating, sizes)
+            self._kinds.update(dict.fromkeys(self.views, "kernel"))
         self.stages = self._schedule()
 
     def _is_known_on_the_host(self, value: ir.Value) -> bool:
@@ -111,6 +117,9 @@ class Partition:
         """Return the tensors that a placed node reads, itself or through floating nodes."""
         if node in self._opened:
             return self._steered_by(node)
+        if node in self.views:
+            inner = self._sizes.inner_symbols(self._sizes.dims[node.outputs[0]])
+            return [reads(node)[0], *(self._sizes.origins[symbol] for symbol in inner)]
         if self._kinds.get(node) == "kernel" and (operator := operator_of(node)):
             numbers = [
                 n for value in shape_operands(node) for n in self._sizes.contents[value].flat
