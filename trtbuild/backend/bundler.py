@@ -124,7 +124,7 @@ class Bundler:
             learner.choose(CutRanges(model, sizes, profile, self._evidence.collected))
             for profile in profiles
         ]
-        built = Built(buffers=share_buffers(pieces, sizes, ranges[-1]))
+        built = Built(buffers=share_buffers(pieces, sizes, ranges[-1], is_body=bool(self._depth)))
         built.learnt = envelope([learner.learnt(own) for own in ranges])
         built.fetches = bool(sizes.fetched or bodies)
         is_padded = any(getattr(operator_of(node), "padded", False) for node in model.graph)

@@ -3,8 +3,10 @@
 import time
 from dataclasses import replace
 
+from tests.operators import tensors
 from tests.plugins.kernels import Staged, poisoned
 from tests.plugins.native.nodes import node_of
+from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Graph, Stream
 from trtbuild.plugins.kernel import current_device
 from trtbuild.plugins.native.core import NativeKernel
@@ -21,7 +23,9 @@ class Native(Staged):
     """`source` is a description, or a kernel to clone."""
 
     def __init__(self, library, source, operator, arrays):
-        super().__init__(operator, arrays)
+        self.operator, (self.inputs, self.outputs) = operator, tensors(operator, arrays)
+        self.given = [DeviceArray.upload(array) for array in arrays[: len(self.inputs)]]
+        self.made = [poisoned(tensor.nbytes) for tensor in self.outputs]
         self.kernel = NativeKernel(library, source)
         pairs = zip((*self.inputs, *self.outputs), (*self.given, *self.made), strict=True)
         self.tensors = [replace(tensor, pointer=x.pointer) for tensor, x in pairs]
