@@ -44,7 +44,7 @@ from trtbuild.shapes.statistics import Collection
 log = logging.getLogger(__name__)
 _REMADE = (
     "profiles", "segments", "buffers", "outputs", "kernels", "fusions", "coverage", "regions",
-    "batched", "unbatched_because", "format", "learnt", "host_cost",
+    "batched", "unbatched_because", "format", "learnt", "host_cost", "origins",
 )  # fmt: skip
 
 

@@ -177,6 +177,8 @@ class Manifest:
     """The model's own."""
     native_library: str | None = None
     """The name of the library from `plugins compile`, if that runs our operators in this plan."""
+    origins: dict[str, list[str]] | None = None
+    """For each node that the compiler made, or merged others into, the model's own nodes."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}

@@ -53,6 +53,8 @@ class KernelSegment(Segment):
     operands: list[TensorSpec]
     """Its inputs in order, constants included."""
     shape_values: list[list[Any]] | None = None
+    node: str | None = None
+    """Its node's name in the compiled graph."""
 
 
 @dataclass(frozen=True, kw_only=True)

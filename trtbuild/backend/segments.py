@@ -24,7 +24,7 @@ from trtbuild.errors import InputError
 from trtbuild.files import file_digest, write_bytes
 from trtbuild.model.dependence import shape_operands
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import constant, signature
+from trtbuild.model.structure import constant, parsed_name, signature
 from trtbuild.shapes import symbolic
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
@@ -128,6 +128,7 @@ def kernel_details(node: ir.Node, sizes: ShapeAnalysis, file: Path) -> dict[str,
         "operands": specs(inputs),
         "shape_values": [[*map(symbolic.encode, numbers)] for numbers in contents] or None,
         "waits": bool(operator.counted) or None,
+        "node": parsed_name(node),
     }
 
 

@@ -82,8 +82,8 @@ class Worker:
         if not parser.parse_from_file(model):
             raise MachineError(f"{self._backend} cannot parse the model", self._log.cause())
         config = self._configure(options)
-        if traced or described:
-            config.profiling_verbosity = self._trt.ProfilingVerbosity.DETAILED
+        # Only so does a plan keep its layers' nodes and types, which `bench --profile` shows.
+        config.profiling_verbosity = self._trt.ProfilingVerbosity.DETAILED
         if traced:
             network.mark_unfused_tensors_as_debug_tensors()
         embedded = [*map(os.path.realpath, options.plugin_libraries)] * options.embed_plugins

@@ -116,6 +116,8 @@ class Plan:
                 if "memory" in cause.lower()
                 else "build with another --precision, or as a bundle with --plugins all",
             )
+        if context.nvtx_verbosity == self.trt.ProfilingVerbosity.DETAILED:  # It slows each call.
+            context.nvtx_verbosity = self.trt.ProfilingVerbosity.LAYER_NAMES_ONLY
         return context
 
     def compact(self) -> None:
