@@ -85,22 +85,39 @@ __device__ void pin(float (&d)[N]) {
 #pragma unroll
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(d[i])::"memory");
 }
+template <int N>
+__device__ void pin(int (&d)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(d[i])::"memory");
+}
+template <class T, int M, int N>
+__device__ void pin(T (&d)[M][N]) {
+#pragma unroll
+  for (int i = 0; i < M; ++i) pin(d[i]);
+}
 
-#define D4(i) "+f"(d[i]), "+f"(d[i + 1]), "+f"(d[i + 2]), "+f"(d[i + 3])
+#define D4(i) SUM(d[i]), SUM(d[i + 1]), SUM(d[i + 2]), SUM(d[i + 3])
 #define D16(i) D4(i), D4(i + 4), D4(i + 8), D4(i + 12)
+#define SUM(x) "+f"(x)  // For integer sums, define it again.
 #define SUMS32 D16(0)
 #define SUMS64 SUMS32, D16(16)
 #define SUMS96 SUMS64, D16(32)
 #define SUMS128 SUMS96, D16(48)
-#define SUMS256 SUMS128, D16(64), D16(80), D16(96), D16(112)
-#define TEN(t) ",%" #t "0,%" #t "1,%" #t "2,%" #t "3,%" #t "4,%" #t "5,%" #t "6,%" #t "7,%" #t "8,%" #t "9"
-#define FIRST_TEN "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9"
-#define LIST32 FIRST_TEN ",%10,%11,%12,%13,%14,%15"
-#define LIST64 FIRST_TEN TEN(1) TEN(2) ",%30,%31"
-#define LIST96 FIRST_TEN TEN(1) TEN(2) TEN(3) ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define SIXTY FIRST_TEN TEN(1) TEN(2) TEN(3) TEN(4) TEN(5)
-#define LIST128 SIXTY ",%60,%61,%62,%63"
-#define LIST256 SIXTY TEN(6) TEN(7) TEN(8) TEN(9) TEN(10) TEN(11) ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define SUMS160 SUMS128, D16(64)
+#define SUMS192 SUMS160, D16(80)
+#define SUMS224 SUMS192, D16(96)
+#define SUMS256 SUMS224, D16(112)
+#define LIST32 "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15"
+#define LIST64 LIST32 ",%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31"
+#define LIST96 LIST64 ",%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47"
+#define LIST128 LIST96 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
+#define LIST160 LIST128 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
+#define LIST192 LIST160 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
+#define LIST224 LIST192 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
+#define LIST256 LIST224 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
+// Calls X with each width of wgmma, and the numbers of the three operands that follow its sums.
+#define EACH_WIDTH(X) X(32, "%16, %17, %18") X(64, "%32, %33, %34") X(96, "%48, %49, %50") X(128, "%64, %65, %66") \
+    X(160, "%80, %81, %82") X(192, "%96, %97, %98") X(224, "%112, %113, %114") X(256, "%128, %129, %130")
 #define WGMMA(n, type, rest, ...) asm volatile("wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type \
     " {" LIST##n "}, " rest ";" : SUMS##n : __VA_ARGS__)
 #define EITHER(n, ...) if constexpr (2 * N == n) { \
@@ -109,12 +126,10 @@ __device__ void pin(float (&d)[N]) {
 // d[64 x 2N] = a[64x16] b[2N x 16]', added to d if ADD. Four warps call it together.
 template <class T, bool ADD, int N>
 __device__ void wgmma_ss(float (&d)[N], unsigned long long a, unsigned long long b) {
-#define OPERANDS "l"(a), "l"(b), "n"(int(ADD))
-  EITHER(32, "%16, %17, %18, 1, 1, 0, 0", OPERANDS)
-  EITHER(64, "%32, %33, %34, 1, 1, 0, 0", OPERANDS)
-  EITHER(128, "%64, %65, %66, 1, 1, 0, 0", OPERANDS)
-  EITHER(256, "%128, %129, %130, 1, 1, 0, 0", OPERANDS)
-#undef OPERANDS
+  static_assert(N % 16 == 0 && N <= 128);
+#define ONE(n, operands) EITHER(n, operands ", 1, 1, 0, 0", "l"(a), "l"(b), "n"(int(ADD)))
+  EACH_WIDTH(ONE)
+#undef ONE
 }
 
 // d[64 x 2N] += a[64x16] b[16 x 2N], with a in registers.
@@ -125,5 +140,8 @@ __device__ void wgmma_rs(float (&d)[N], const unsigned* a, unsigned long long b)
   EITHER(64, "{%32, %33, %34, %35}, %36, 1, 1, 1, 1", OPERANDS)
   EITHER(96, "{%48, %49, %50, %51}, %52, 1, 1, 1, 1", OPERANDS)
   EITHER(128, "{%64, %65, %66, %67}, %68, 1, 1, 1, 1", OPERANDS)
+  EITHER(160, "{%80, %81, %82, %83}, %84, 1, 1, 1, 1", OPERANDS)
+  EITHER(192, "{%96, %97, %98, %99}, %100, 1, 1, 1, 1", OPERANDS)
+  EITHER(256, "{%128, %129, %130, %131}, %132, 1, 1, 1, 1", OPERANDS)
 #undef OPERANDS
 }

@@ -116,6 +116,7 @@ def run_passes(
         unit.model = raise_opset(unit.model, each.opset)
         before = revision(unit.model)
         each.run(unit)
+        unit.notes = {}
         if is_changed := revision(unit.model) != before:
             prune(unit.model)
             infer_types(unit.model)

@@ -72,6 +72,8 @@ class Unit:
     on_host: Mapping[str, str] = field(default_factory=dict)
     """The tensors whose makers go to the host though TensorRT could take them, and why."""
     report: Report = field(default_factory=Report)
+    notes: dict[object, Any] = field(default_factory=dict)
+    """What the running pass has worked out of the graph, and keeps though it edits that."""
 
     @property
     def policy(self) -> Policy:
@@ -103,7 +105,7 @@ class Unit:
     def varied(self, decisions: Decisions) -> Unit:
         """Return a copy, which shares the weights, to go on from with other decisions."""
         report = copy.deepcopy(self.report)
-        return replace(self, model=clone(self.model), decisions=decisions, report=report)
+        return replace(self, model=clone(self.model), decisions=decisions, report=report, notes={})
 
 
 Condition = Callable[[Unit], object]

@@ -55,7 +55,7 @@ class Activation:
         return self.nodes[-1].outputs[0]
 
 
-def activation_of(x: ir.Value, rank: int = 1) -> Activation | None:
+def activation_of(x: ir.Value, rank: int = 1, *, may_upcast: bool = False) -> Activation | None:
     """Return the activation that alone reads `x`, which has at least `rank` axes."""
     if x.dtype is None or x.is_graph_output():
         return None
@@ -72,7 +72,7 @@ def activation_of(x: ir.Value, rank: int = 1) -> Activation | None:
         made[result] = str(len(made))
         nodes.append(node)
         steps.append(step)
-        is_closed = not waiting and result.dtype == x.dtype
+        is_closed = not waiting and result.dtype in (x.dtype, may_upcast and ir.DataType.FLOAT)
         if is_closed and (known := _identify(tuple(steps), x.dtype)):
             found = Activation(*known, nodes[:])
         if result.is_graph_output():

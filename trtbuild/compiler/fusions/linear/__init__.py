@@ -1,1 +1,1 @@
-"""Linear layers."""
+"""Linear layers, with what their epilogues can take."""

@@ -1,5 +1,80 @@
-"""Linear layers."""
+"""Put our Linear in the place of each product with constant weights."""
 
-from trtbuild.compiler.unit import Pass
+from __future__ import annotations
 
-fuse_linear = Pass("fuse-linear", lambda unit: None, lambda unit: False)
+import functools
+from collections.abc import Iterator
+
+import onnx_ir as ir
+
+from trtbuild.compiler import estimate
+from trtbuild.compiler.analysis.shape_rules import RESHAPES
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
+from trtbuild.compiler.fusions.linear.chain import Chain, Reader, is_product
+from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.policy import Region
+from trtbuild.compiler.unit import Unit, fusion
+from trtbuild.model.edit import Editor
+from trtbuild.model.emit import Emitter
+from trtbuild.model.structure import constant, op, stand_for
+from trtbuild.plugins.linear.linear import Linear, packed
+
+_SAVED_PER_MULTIPLY_ADD = 1.5e-9
+"""µs. On an H100, TensorRT-RTX's products run at about 300 TFLOPS, and ours at 550."""
+
+
+@fusion("linear", when=lambda unit: unit.precision.is_reduced and unit.has("MatMul", "Gemm"))
+def fuse_linear(unit: Unit) -> Iterator[Region]:
+    graph = unit.model.graph
+    tools = functools.cache(lambda: (Reader(unit.shapes, unit.spared), Editor(graph)))
+
+    def swap(node: ir.Node) -> None:
+        reader, editor = tools()
+        if node not in reader.taken:  # Or it is the second of a gated pair.
+            chain = reader.read(node)
+            reader.taken.update(chain.nodes, chain.values.nodes if chain.values else ())
+            _replace(chain, editor, reader.sizes)
+
+    products = [(node, _is_faster(unit, node)) for node in graph if is_product(node)]
+    for node, is_faster in products:
+        yield Region(node, functools.partial(swap, node), faster=is_faster)
+    if tools.cache_info().currsize:
+        prune(unit.model)
+        graph.sort()
+
+
+def _is_faster(unit: Unit, node: ir.Node) -> bool:
+    if not unit.policy.estimates:
+        return False
+    weights, made = constant(node.inputs[1]), estimate.elements(unit, node.outputs[0])
+    assert weights is not None
+    work = made * weights.shape[node.attributes.get_int("transB", 0)]
+    return estimate.repays(unit, [node], work * _SAVED_PER_MULTIPLY_ADD)
+
+
+def _replace(chain: Chain, editor: Editor, sizes: ShapeAnalysis) -> None:
+    """Put the operator where the product is. The views stay, and the other nodes are bypassed."""
+    assert chain.x.dtype is not None
+    product, parts = chain.nodes[0], [chain, *filter(None, [chain.values])]
+    dtype, width = chain.x.dtype.numpy(), len(chain.weights)
+    operands = packed(
+        [part.weights.astype(dtype) for part in parts], [part.bias.astype(dtype) for part in parts]
+    )
+    is_upcast = chain.end.dtype != chain.x.dtype
+    operator = Linear(width, chain.activation, chain.alpha, bool(chain.values), is_upcast)
+    emit = Emitter(editor, product)
+    (result,) = emit.operator(operator, chain.x, *operands, *filter(None, [chain.residual]))
+    sizes.dims[result], result.type = (*sizes.dims[chain.x][:-1], width), chain.end.type
+    for node in chain.nodes:
+        if op(node) in RESHAPES:
+            node.replace_input_with(0, result)
+            result = node.outputs[0]
+            if result is not chain.end:
+                result.name = editor.name(f"{result.name}/fused")
+                result.type = chain.end.type
+        for value in (v for v in node.outputs if v not in (result, chain.end)):
+            if sizes.dims[value] == sizes.dims[result]:  # Something may read its shape.
+                editor.replace(value, result)
+    if result is not chain.end:
+        stand_for(result, [chain.end])
+        editor.take_over(chain.end, result)

@@ -1,0 +1,139 @@
+// A linear layer with wgmma and TMA, on a persistent grid.
+// Tiling: a tile is ROWS x COLUMNS, 64 deep a step, and a warpgroup has BLOCKS times 64 of its rows. With two TEAMS the
+//   warpgroups take tiles in turn, so that one's epilogue overlaps the other's main loop.
+// Clusters: either SPLIT_K blocks share out one tile's steps, and then its pieces; or a `pair` takes two tiles of one
+//   column, and each block loads half of their weights for both.
+// Pipeline: a producer warp fills the ring. It starts on the weights before the kernel ahead has finished.
+// Requires: sm_90a, constant weights, and a depth in multiples of 8.
+#include "gemm.cuh"
+#include "problem.cuh"
+
+constexpr int ROWS = 64 * BLOCKS * GROUPS / TEAMS, WORKERS = 128 * GROUPS, PIECES = COLUMNS / PIECE;
+constexpr bool NEEDS_REGISTERS = BLOCKS * COLUMNS > 256;  // It then takes them from a whole producer warpgroup.
+constexpr int BAND = 16;                                  // Tiles are ordered in bands so high, which stay in L2.
+enum NamedBarrier { MAINLOOP_DONE = 1, TURN = 2 };        // The second, plus the team's number.
+using Stages = Ring<(ROWS + COLUMNS) * 128>;
+
+struct Schedule {
+  unsigned down, across, first, stride, rank, pair;
+  int first_step, steps;
+
+  __device__ Schedule(const Problem& p, unsigned pair) : pair(pair) {
+    const unsigned cluster = SPLIT_K > 1 ? SPLIT_K : pair, all_steps = (p.depth + 63) / 64;
+    down = ((p.rows + ROWS - 1) / ROWS + pair - 1) >> (pair - 1), across = (p.columns + COLUMNS - 1) / COLUMNS;
+    first = blockIdx.x / cluster, rank = blockIdx.x % cluster, stride = gridDim.x / cluster;
+    first_step = SPLIT_K > 1 ? all_steps * rank / SPLIT_K : 0;
+    steps = (SPLIT_K > 1 ? all_steps * (rank + 1) / SPLIT_K : all_steps) - first_step;
+  }
+  __device__ unsigned count() const { return down * across; }
+  __device__ int2 corner(unsigned tile) const {
+    const unsigned top = tile / (BAND * across) * BAND, high = min(down - top, BAND), inside = tile - top * across;
+    return {int((top + inside % high) * pair + (pair > 1 ? rank : 0)) * ROWS, int(inside / high) * COLUMNS};
+  }
+};
+
+__device__ void produce(Stages ring, const Schedule& plan, const TensorMap& x, const TensorMap& weights) {
+  const int share = plan.pair > 1 ? plan.rank * COLUMNS / 2 : 0, end = plan.first_step + plan.steps;
+  const auto load_weights = [&](const Stages& at, int step, int column) {
+    if (plan.pair > 1) tma_multicast(at.tile() + (ROWS + share) * 128, weights, at.full(), 64 * step, column + share);
+    else tma_load(at.tile() + ROWS * 128, weights, at.full(), 64 * step, column);
+  };
+  int2 at = plan.corner(plan.first);
+  int early = plan.first_step + min(ring.stages, plan.steps);
+  Stages ahead = ring;
+  for (int step = plan.first_step; step < early; ++step, ahead.next()) ahead.acquire(), load_weights(ahead, step, at.y);
+  // The tiles of a column share out the fetching of its other weights.
+  const int high = min(plan.down, BAND);
+  for (int step = early + plan.first % high, n = 0; step < end && n < PREFETCHES; step += high, ++n)
+    tma_prefetch(weights, 64 * step, at.y + share);
+  pdl_wait();
+  for (unsigned tile = plan.first; tile < plan.count(); at = plan.corner(tile), early = 0) {
+    for (int step = plan.first_step; step < end; ++step, ring.next()) {
+      if (step >= early) ring.acquire(), load_weights(ring, step, at.y);
+      tma_load(ring.tile(), x, ring.full(), 64 * step, at.x);
+    }
+    if ((tile += plan.stride) >= plan.count()) break;
+  }
+}
+
+__device__ bool is_own(int piece, unsigned rank) {
+  return SPLIT_K == 1 || (piece + threadIdx.x / 32) % SPLIT_K == rank;
+}
+
+// Each piece gets the sums of the whole cluster in one of its blocks, always added in one order.
+__device__ __forceinline__ void join_and_finish(float (&sums)[BLOCKS][COLUMNS / 2], const Problem& p, unsigned tiles,
+                                                int rank, int row, int column) {
+  const auto slot = [&](int n) { return tiles + 16 * threadIdx.x + n * PIECE * 2 * WORKERS; };
+  const bool has_rows = row - lane() / 4 < p.rows;
+  barrier_sync(MAINLOOP_DONE, WORKERS);
+#pragma unroll
+  for (int n = 0; n < PIECES; ++n)
+    if (has_rows && !is_own(n, rank)) leave_sums<PIECE / 2>(sums[0] + n * PIECE / 2, slot(n), 16 * WORKERS);
+  cluster_arrive(), cluster_wait();
+#pragma unroll
+  for (int n = 0; n < PIECES; ++n) {
+    if (!has_rows || !is_own(n, rank)) continue;
+#pragma unroll
+    for (int other = 1; other < SPLIT_K; ++other)
+      add_sums<PIECE / 2>(sums[0] + n * PIECE / 2, slot(n), 16 * WORKERS, (rank + other) % SPLIT_K);
+  }
+  cluster_arrive();
+#pragma unroll
+  for (int n = 0; n < PIECES; ++n)
+    if (is_own(n, rank)) finish(sums[0] + n * PIECE / 2, p, row, column + n * PIECE);
+  cluster_wait();
+}
+
+__device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const Problem& p, int group) {
+  const int team = TEAMS > 1 ? group : 0, top = TEAMS > 1 ? 0 : group * 64 * BLOCKS;
+  if (team) ring.skip(plan.steps);
+  for (unsigned tile = plan.first + team * plan.stride; tile < plan.count(); tile += TEAMS * plan.stride) {
+    const int2 at = plan.corner(tile);
+    const int row = at.x + top + threadIdx.x % 128 / 32 * 16 + lane() / 4;
+    float sums[BLOCKS][COLUMNS / 2] = {};
+#pragma unroll
+    for (int b = 0; b < BLOCKS; ++b)
+#pragma unroll
+      for (int n = 0; n < COLUMNS; n += 32) add_bias(sums[b] + n / 2, p, at.y + n, is_own(n / PIECE, plan.rank));
+    pdl_wait();
+#pragma unroll
+    for (int b = 0; b < BLOCKS; ++b)
+#pragma unroll
+      for (int n = 0; n < COLUMNS; n += 32)
+        add_residual(sums[b] + n / 2, p, row + 64 * b, at.y + n, is_own(n / PIECE, plan.rank));
+    if (TEAMS > 1 && tile != plan.first) barrier_sync(TURN + team, WORKERS);
+    ring.consume(
+        plan.steps, sums,
+        [&](unsigned stage) {
+          const auto a = wgmma_descriptor<128>(stage + top * 128), w = wgmma_descriptor<128>(stage + ROWS * 128);
+#pragma unroll
+          for (int k = 0; k < 4; ++k)
+#pragma unroll
+            for (int b = 0; b < BLOCKS; ++b) wgmma_ss<T, true>(sums[b], a + 512 * b + 2 * k, w + 2 * k);
+        },
+        [&] {
+          if (TEAMS > 1 && tile + plan.stride < plan.count()) barrier_arrive(TURN + 1 - team, WORKERS);
+        });
+    if constexpr (SPLIT_K > 1) join_and_finish(sums, p, ring.tiles, plan.rank, row, at.y);
+    else finish_all(sums, p, row, at.y, 64);
+    if (SPLIT_K > 1) break;
+    if (TEAMS > 1) ring.skip(plan.steps);
+  }
+  if (plan.pair > 1) cluster_arrive(), cluster_wait();  // The other block still signals this one's barriers.
+}
+
+extern "C" __global__ void __launch_bounds__(WORKERS + (NEEDS_REGISTERS ? 128 : 32),
+                                             GROUPS * BLOCKS * COLUMNS > 256 ? 1 : 2)
+    linear(const __grid_constant__ Problem p, MAP x, MAP weights, int stages, int pair) {
+  if (threadIdx.x == WORKERS) prefetch(weights), prefetch(x);
+  const Schedule plan(p, pair);
+  const Stages ring(stages, 4 * GROUPS / TEAMS, pair);
+  const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
+  if (group == GROUPS) {
+    if constexpr (NEEDS_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
+    if (threadIdx.x == WORKERS) produce(ring, plan, x, weights);
+  } else {
+    if constexpr (NEEDS_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
+    consume(ring, plan, p, group);
+  }
+}
