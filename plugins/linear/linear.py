@@ -129,15 +129,12 @@ class Linear(Operator):
         x, weights = inputs[:2]
         sizes = Sizes(max(usual(math.prod(x.shape[:-1])), 1), *map(usual, weights.shape))
         processors, oldest = usual(device.processors), 75 if x.dtype.name == "float16" else 80
-        tiles = up(sizes.columns, 128)
-        is_large = 2 * up(sizes.rows, 128) * tiles >= processors and sizes.rows > 64
-        split_k = min(processors // (up(sizes.rows, 32) * tiles), sizes.depth // 128, 16)
+        is_large = (
+            2 * up(sizes.rows, 128) * up(sizes.columns, 128) >= processors and sizes.rows > 64
+        )
         anywhere = self._program("ampere", inputs, oldest, BLOCKS=4 if is_large else 1)
         best = _best(sizes, processors, self.gated) if device.architecture == 90 else ()
-        return [
-            *(self.tiled(inputs, it, sizes, processors) for it in best),
-            anywhere.launched(split_k=1 if is_large else max(split_k, 1)),
-        ]
+        return [*(self.tiled(inputs, it, sizes, processors) for it in best), anywhere]
 
     def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
         """Return a key that all with as many tiles of 64 rows share, or within a tenth."""
@@ -161,8 +158,8 @@ class Linear(Operator):
         if "GROUPS" not in given:
             height = 32 * given["BLOCKS"]
             tiles = up(rows, height) * up(columns, 128)
-            split_k = given["split_k"]
-            split_k = split_k if split_k == 1 or tiles * split_k <= tiling.MOST_PARTS else 1
+            room = min(gpu.processors, tiling.MOST_PARTS) // tiles if height == 32 else 1
+            split_k = max(min(room, depth // 128, 16), 1)
             shared = 3 * 64 * (height + 128)
             gpu("linear", (tiles, split_k), 128, problem, *scratch, shared=shared, pdl=True)
             if split_k > 1:

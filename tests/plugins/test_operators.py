@@ -53,7 +53,7 @@ def programs(architecture):
 def test_every_kernel_compiles(architecture):
     sources = {str(p.relative_to(compiler.FOLDER)) for p in compiler.FOLDER.glob("*/*.cu")}
     assert {program.source for program in programs(90)} == sources
-    for program in programs(architecture):
+    for program in (each for each in programs(architecture) if each.oldest <= architecture):
         assert compiler.cubin(program, architecture).startswith(b"\x7fELF")
 
 

@@ -95,13 +95,13 @@ def test_residuals_and_views_are_taken(body):
     ("activation", "body"),
     [
         ("silu", f"{H}  u = MatMul(x, v)  s = Sigmoid(h)  a = Mul(h, s)  y = Mul(a, u)"),
-        ("gelu", f"u = MatMul(x, v)  c = Add(u, b)  {H}  a = Gelu(h)  y = Mul(c, a)"),
+        ("gelu", "z = Neg(x)  u = MatMul(z, v)  c = Add(u, b)  h = MatMul(z, w)  a = Gelu(h)  y = Mul(c, a)"),
         ("relu", "h = MatMul(x, wide)  p, q = Split<axis=-1, num_outputs=2>(h)  a = Relu(q)  y = Mul(p, a)"),
         ("sigmoid", "h = MatMul(x, wide)  p = Slice(h, i0, i24, last)  q = Slice(h, i24, i48, last)  a = Sigmoid(p)  y = Mul(a, q)"),
     ],
 )  # fmt: skip
 def test_a_gated_pair_is_one_kernel(activation, body):
-    (only,) = fused(body)
+    (only,) = (each for each in fused(body) if each != "Neg")
     assert (only.activation, only.gated) == (activation, True)
 
 
