@@ -89,7 +89,7 @@ def candidates(operator, target, device, inputs, outputs):
     """The programs that the description may choose: the first, or any if only speed decides."""
     variants = operator.variants(inputs, outputs, device)
     held = {(c.program, c.program.settings): c.program for c in target.cases if c.program}.values()
-    if operator.name() == "TrtbuildConv":  # Its tiles are settled at opt.
+    if operator.tuning_key(inputs, outputs) is not None:  # Its tiles are settled at opt.
         return [p for p in held if p.source == variants[0].source]
     fits = variants if operator.family == "attention" else variants[:1]
     return [p for p in held if (p, p.settings) in [(v, v.settings) for v in fits]]
