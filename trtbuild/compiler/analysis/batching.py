@@ -18,6 +18,8 @@ from trtbuild.model.dependence import reads_contents, shape_operands
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import ancestors, describe, op, reads
 from trtbuild.plugins.attention.attention import Attention
+from trtbuild.plugins.norm.embedding import Embedding
+from trtbuild.plugins.norm.rows import RowOperator
 from trtbuild.plugins.topk.topk import TopK
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.symbolic import Expr, Size, exact_quotient, product, symbols
@@ -174,6 +176,10 @@ class _Proof:
         if kind in ("Resize", "Upsample") and x.node.outputs[0] in self._sizes.dims and not index:
             pairs = zip(x.dims[0], self._sizes.dims[x.node.outputs[0]], strict=True)
             return [axis for axis, (old, new) in enumerate(pairs) if old != new]
+        if isinstance(operator, Embedding) and index < operator.own_inputs:
+            return range(rank if index % 2 else 0)
+        if isinstance(operator, RowOperator):
+            return [rank - 1]
         if isinstance(operator, TopK):
             return [operator.axis % rank]
         is_per_image = operator is not None and operator.family == "conv"

@@ -19,7 +19,9 @@ from trtbuild.shapes.statistics import LARGEST, fits_fp16
 
 _GROWING = {"Exp", "Pow", "Sinh", "Cosh", "Reciprocal", "ReduceProd", "ReduceLogSumExp"}
 _ACCUMULATING = {"ReduceSum", "ReduceL1", "CumSum"}
-_BOUNDING = {"Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div"}
+_BOUNDING = {
+    "Softmax", "LogSoftmax", "Sigmoid", "Tanh", "Erf", "Log", "Div", "trtbuild.TrtbuildNorm",
+}  # fmt: skip
 
 
 def keep_in_fp32(
