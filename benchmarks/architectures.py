@@ -1,7 +1,7 @@
-"""Ten ordinary models with seeded weights, exported as a user would export them."""
+"""Ordinary models with seeded weights, exported as a user would export them."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -116,6 +116,8 @@ class Architecture:
     """The sizes that `sample` is given. The profile reaches from `small` to `timed`."""
     small: tuple[int, ...]
     dynamo: bool = False
+    is_convolutional: bool = False
+    """Whether PyTorch runs it with its channels last."""
 
     def module(self) -> nn.Module:
         torch.manual_seed(0)
@@ -162,15 +164,36 @@ def _image(make: Callable[[], nn.Module], *shape: int, dynamo: bool = False) -> 
     return Architecture(make, _noise, shape, (1, *shape[1:]), dynamo)
 
 
-ARCHITECTURES = {
+def _convolutional(
+    name: str, batch: int = 8, size: int = 224, dynamo: bool = False
+) -> Architecture:
+    image = _image(lambda: _timm(name), batch, 3, size, size, dynamo=dynamo)
+    return replace(image, is_convolutional=True)
+
+
+def _small(kind: str, layers: int, width: int, heads: int, inner: int, **settings) -> nn.Module:
+    sizes = {"hidden_size": width, "intermediate_size": inner, "num_attention_heads": heads}
+    return text_model(kind, num_hidden_layers=layers, **sizes, **settings)
+
+
+ORDINARY = {
     "bert": _text(lambda: text_model("bert"), 8, 128, False),
     "gpt2": _text(lambda: text_model("gpt2", n_layer=6), 8, 128, True),
     "qwen3": _text(_qwen3, 4, 512, True),
     "t5": _text(lambda: text_model("t5"), 8, 128, False),
     "vit": _image(_vit, 8, 3, 224, 224),
     "whisper": _image(_whisper, 4, 80, 3000, dynamo=True),
-    "resnet50": _image(lambda: _timm("resnet50"), 8, 3, 224, 224),
-    "mobilenetv3": _image(lambda: _timm("mobilenetv3_large_100"), 8, 3, 224, 224),
-    "convnext": _image(lambda: _timm("convnext_tiny"), 8, 3, 224, 224, dynamo=True),
-    "crnn": _image(Crnn, 8, 3, 32, 320),
+    "resnet50": _convolutional("resnet50"),
+    "mobilenetv3": _convolutional("mobilenetv3_large_100"),
+    "convnext": _convolutional("convnext_tiny", dynamo=True),
+    "crnn": replace(_image(Crnn, 8, 3, 32, 320), is_convolutional=True),
+}
+"""The ten by which whole-model speed is judged."""
+ARCHITECTURES = ORDINARY | {
+    "minilm": _text(lambda: _small("bert", 6, 384, 12, 1536), 8, 32, False),
+    "llama": _text(lambda: _small("llama", 4, 576, 9, 1536, num_key_value_heads=3), 3, 200, True),
+    "roberta": _text(lambda: _small("roberta", 4, 1024, 16, 4096), 5, 77, False),
+    "swin": _image(lambda: _timm("swin_tiny_patch4_window7_224"), 4, 3, 224, 224),
+    "efficientnet": _convolutional("efficientnet_b0", 4, 256),
+    "regnet": _convolutional("regnety_016", 16, 192),
 }

@@ -2,9 +2,9 @@
 
 python -m benchmarks.models [NAME...] [--ways WAY,...] [--kernels] [--other-exporter] [--json FILE]
 
-The plan is the default build. The bundle has `--plugins attention` for a transformer, and `all` for
-the others. Each way of running each model is prepared in a process of its own, side by side.
-Once all are ready they take turns: the answer is checked against PyTorch's in FP32, and then timed.
+The plan and the bundle are built with no plugin flags. Each way of running each model is prepared
+in a process of its own, side by side. Once all are ready they take turns: the answer is checked
+against PyTorch's in FP32, and then timed. With no NAME it runs the ten ordinary models.
 """
 
 import argparse
@@ -23,29 +23,41 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from torch.utils.flop_counter import FlopCounterMode
 
 import trtbuild
 from benchmarks import plain
-from benchmarks.architectures import ARCHITECTURES, export
+from benchmarks.architectures import ARCHITECTURES, ORDINARY, export
 from benchmarks.timing import bare, median, torch_stream
 from tests.models import relative_error
 from trtbuild.gpu.driver import Graph, Stream
 
 PYTORCH, OURS = ("torch", "compile"), ("plan", "bundle")
-WAYS = (*PYTORCH, "plain", *OURS)
-TRANSFORMERS = ("bert", "gpt2", "qwen3", "t5", "vit", "whisper")
+PEERS = (*PYTORCH, "plain")
+WAYS = (*PEERS, *OURS)
+FLOPS, BYTES = 790e6, 3e6
+"""In a µs on an H100, as measured with a large matrix product and a large copy."""
 TOLERANCE = 2e-2
 ROUNDS = 3
 
 
 def export_once(name: str, folder: Path, other_exporter: bool) -> None:
-    """Write the model, and its answer in FP32 without TF32."""
+    """Write the model, its answer in FP32 without TF32, and the least time that it could take."""
     architecture = ARCHITECTURES[name]
     module, samples = architecture.module(), architecture.samples()
     export(module, samples, folder / f"{name}.onnx", dynamo=architecture.dynamo != other_exporter)
     torch.backends.cudnn.allow_tf32 = False
+    inputs = [torch.from_numpy(x).cuda() for x in samples[0].values()]
     with torch.no_grad():
-        answer = module.cuda()(*(torch.from_numpy(x).cuda() for x in samples[0].values()))
+        answer = module.cuda()(*inputs)
+        with FlopCounterMode(display=False) as counter, torch.backends.cudnn.flags(enabled=False):
+            module(*inputs)
+    layers = (layer for layer in module.modules() if not isinstance(layer, torch.nn.Embedding))
+    weights = sum(2 * each.numel() for layer in layers for each in layer.parameters(recurse=False))
+    moved = weights + sum(x.nbytes for x in (*inputs, answer))
+    (folder / f"{name}.bound").write_text(
+        str(max(counter.get_total_flops() / FLOPS, moved / BYTES))
+    )
     np.save(folder / f"{name}.npy", answer.cpu().numpy())
 
 
@@ -54,7 +66,7 @@ def in_pytorch(name: str, is_compiled: bool):
     module = architecture.module().cuda().half()
     inputs = [torch.from_numpy(x).cuda() for x in architecture.samples()[0].values()]
     inputs = [x.half() if x.is_floating_point() else x for x in inputs]
-    if name not in TRANSFORMERS:
+    if architecture.is_convolutional:
         module = module.to(memory_format=torch.channels_last)
         inputs = [x.contiguous(memory_format=torch.channels_last) for x in inputs]
     torch.backends.cudnn.benchmark = True
@@ -76,7 +88,6 @@ def in_trtbuild(name: str, way: str, folder: Path, stream: Stream):
         data=[samples[0], *samples],  # So that opt is the shape that is timed, as for `plain`.
         precision="fp16",
         no_check=True,
-        plugins="auto" if way == "plan" else "attention" if name in TRANSFORMERS else "all",
     )
     session, capture = trtbuild.load(engine, stream=stream.handle), Stream(blocking=False)
     enqueue = bare(session, samples[0])
@@ -156,7 +167,7 @@ def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict
         for key, pipe in ready.items():
             pipe.send("time")
             results[key].setdefault("times", []).append(pipe.recv())
-    report(results, names, options.ways)
+    report(results, names, options.ways, folder)
     engines = {k: pipe for k, pipe in ready.items() if options.kernels and k[1] not in PYTORCH}
     for pipe in engines.values():  # The profiler takes seconds to start, so all start it at once.
         pipe.send("kernels")
@@ -172,28 +183,31 @@ def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict
     return results
 
 
-def report(results: dict, names: list[str], ways: list[str]) -> None:
+def report(results: dict, names: list[str], ways: list[str], folder: Path) -> None:
     times = {key: statistics.median(r["times"]) for key, r in results.items() if "times" in r}
     for (name, way), result in results.items():
         if "fault" in result:
             print(f"{name}, {way}: {result['fault']}")
     print(f"µs on {torch.cuda.get_device_name()}, with the relative error in thousandths")
-    print(f"{'':12}", *(f"{way:>14}" for way in ways), sep="")
+    print(f"{'':12}", *(f"{way:>14}" for way in (*ways, "bound", "over the best")), sep="")
+    ratios = {}
     for name in names:
-        cells = (
+        cells = [
             f"{times[key]:,.0f} ({results[key]['error'] * 1e3:.1f})" if key in times else ""
             for key in ((name, way) for way in ways)
-        )
+        ]
+        bound = folder / f"{name}.bound"
+        cells.append(f"{float(bound.read_text()):.0f}" if bound.exists() else "")
+        peers = [times[name, way] for way in PEERS if (name, way) in times]
+        if peers and (name, "bundle") in times:
+            ratios[name] = times[name, "bundle"] / min(peers)
+            cells.append(f"{ratios[name]:.3f}")
         print(f"{name:12}", *(f"{cell:>14}" for cell in cells), sep="")
-    for ours, theirs in (("plan", "plain"), ("bundle", "plan")):
-        both = (name for name in names if (name, ours) in times and (name, theirs) in times)
-        if ratios := {name: times[name, ours] / times[name, theirs] for name in both}:
-            print(f"{ours} over {theirs}:", ", ".join(f"{n} {r:.3f}" for n, r in ratios.items()))
-        four = [ratios.get(name) for name in ("bert", "gpt2", "qwen3", "vit")]
-        if all(four):
-            print(
-                f"  geometric mean of bert, gpt2, qwen3, vit: {statistics.geometric_mean(four):.3f}"
-            )
+    if ordinary := [ratios[name] for name in ORDINARY if name in ratios]:
+        print(
+            f"the bundle over the best peer, on {len(ordinary)} of the ten: geometric mean "
+            f"{statistics.geometric_mean(ordinary):.3f}, worst {max(ordinary):.3f}"
+        )
 
 
 def main() -> None:
@@ -205,7 +219,7 @@ def main() -> None:
     parser.add_argument("--patience", type=float, default=1800, help="seconds to get ready")
     parser.add_argument("--json", type=Path, help="also write every result here")
     options = parser.parse_args()
-    names = options.names or list(ARCHITECTURES)
+    names = options.names or list(ORDINARY)
     if unknown := {*names} - {*ARCHITECTURES} | {*options.ways} - {*WAYS}:
         parser.error(f"there is no model or way called {', '.join(unknown)}")
     sys.stdout.reconfigure(line_buffering=True)

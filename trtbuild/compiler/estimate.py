@@ -100,3 +100,12 @@ def repays(unit: Unit, nodes: Collection[ir.Node], saves: float = 0.0) -> bool:
         return False
     charge = _islands(unit).charge
     return saves >= min((charge[node] for node in nodes if node in charge), default=0)
+
+
+def favours_a_bundle(unit: Unit) -> bool:
+    """Return whether this is a stock plan of many products, nearly all of which ours would take."""
+    is_stock = not unit.is_bundle and unit.options.families() is None
+    if not (is_stock and unit.backend.is_rtx and unit.is_estimable):
+        return False
+    charge, products = _Islands(unit).charge, unit.nodes(*_PRODUCTS)
+    return sum(charge.get(node, 1) <= 0 for node in products) >= max(0.8 * len(products), 8)

@@ -78,10 +78,13 @@ class Unit:
     @property
     def policy(self) -> Policy:
         decided = self.decisions.tuned, self.decisions.dropped
-        return Policy(self.options.families(), self.is_bundle, *decided, self._estimates())
+        estimates = self.is_bundle and self.is_estimable
+        return Policy(self.options.families(), self.is_bundle, *decided, estimates)
 
-    def _estimates(self) -> bool:
-        if not (self.is_bundle and self.precision.is_reduced) or self.options.targets:
+    @property
+    def is_estimable(self) -> bool:
+        """Whether our dense kernels take its precision, and their times on its GPU are known."""
+        if not self.precision.is_reduced or self.options.targets:
             return False
         gpu = find_gpu(self.options.device)
         return gpu is not None and gpu.capability == (9, 0)
