@@ -47,6 +47,7 @@ _INTERVALS: dict[str, Callable[..., Interval]] = {
     "floordiv": _quotient,
     "min": functools.partial(_corners, min),
     "max": functools.partial(_corners, max),
+    "broadcast": lambda a, b: (min(a[0], b[0]), max(a[1], b[1])),
     "isqrt": lambda a: (math.isqrt(max(a[0], 0)), math.isqrt(max(a[1], 0))),
     "less": lambda a, b: (int(a[1] < b[0]), int(a[0] < b[1])),
     "equal": lambda a, b: (int(len({*a, *b}) == 1), int(a[0] <= b[1] and b[0] <= a[1])),

@@ -18,7 +18,7 @@ from trtbuild.plugins.arguments import Argument, TensorMap, packed
 from trtbuild.plugins.compiler import Program, cubin_and_ptx
 from trtbuild.plugins.launch import Launch, Memset
 from trtbuild.plugins.native.node import PROCESSORS, Case, Described, Target
-from trtbuild.shapes.symbolic import Expr, Size
+from trtbuild.shapes.symbolic import Expr, Size, apply
 
 MAGIC, FORMAT = b"trtbuild", 1
 _OPS = "constant dim address value processors add multiply floordiv min max less equal isqrt"
@@ -81,6 +81,8 @@ class _Table:
                 return self._fold(
                     "add", [self._fold("multiply", map(self.index, f)) for f in factors]
                 )
+            case "broadcast", (a, b):
+                return self.index(a + apply("equal", a, 1) * (b - 1))
             case op, operands if op in _OP:
                 return self._row(op, *map(self.index, operands))
         raise InputError(

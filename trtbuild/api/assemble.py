@@ -30,6 +30,7 @@ from trtbuild.compiler.analysis.batching import why_not_batched
 from trtbuild.compiler.analysis.outputs import extends_an_input, output_specs
 from trtbuild.compiler.dump import dumping
 from trtbuild.compiler.edges import apply_edges, edges_asked_for
+from trtbuild.compiler.estimate import favours_a_bundle
 from trtbuild.compiler.partition.learnt import Evidence, room_factor
 from trtbuild.compiler.partition.padded_outputs import leave_padded
 from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
@@ -84,6 +85,8 @@ def assemble(
         expose(model.ir.graph, recipe.exposed)
         unit, recipe, checked = _compile(model, request, recipe, builder, is_first)
         whole, profile, report = unit.model, unit.profile, unit.report
+        if is_first and favours_a_bundle(unit):
+            log.warning("on this GPU a bundle should be much faster than this plan: %s", bundle)
         progress("Parsing", 0, None)
         graph = clone(whole)
         # Another program will run a native plan, and must get outputs of their true sizes.

@@ -50,7 +50,7 @@ def temporary_library():
 needs_headers = pytest.mark.skipif(not headers(), reason="needs TensorRT's headers")
 
 
-def is_fixed(operator, index, axis):
+def is_fixed(operator, index, rank, axis):
     """Whether a model fixes that dim, as the kernel is compiled for it."""
     match type(operator).__name__:
         case "Attention":
@@ -58,6 +58,8 @@ def is_fixed(operator, index, axis):
             return index < len(orders) and orders[index][axis] in "3hd"
         case "Conv":
             return index in (1, 2)
+        case "Norm" | "Embedding" | "GroupNorm":
+            return axis == rank - 1
     return operator.name() == "TrtbuildScatterND" and index == 1
 
 
@@ -75,7 +77,8 @@ def node_of(operator, arrays, most=1 << 20):
         operator,
         tuple(x.dtype for x in inputs),
         tuple(
-            spans(x.shape, functools.partial(is_fixed, operator, n)) for n, x in enumerate(inputs)
+            spans(x.shape, functools.partial(is_fixed, operator, n, len(x.shape)))
+            for n, x in enumerate(inputs)
         ),
         tuple(spans(array.ravel().tolist()) for array in arrays[len(inputs) :]),
         tuple(spans(x.shape) for x in outputs),

@@ -78,7 +78,9 @@ def resized(operator, arrays, choose):
         return n if fixed or (slips and choose.random() < 0.3) else other.get(n, n)
 
     shapes = [
-        tuple(size(n, is_fixed(operator, index, axis)) for axis, n in enumerate(x.shape))
+        tuple(
+            size(n, is_fixed(operator, index, len(x.shape), axis)) for axis, n in enumerate(x.shape)
+        )
         for index, x in enumerate(inputs)
     ]
     inputs = [replace(x, shape=shape) for x, shape in zip(inputs, shapes, strict=True)]
