@@ -156,6 +156,7 @@ def assemble(
         quantisation=recipe.quantised,
         edges=edges or None,
         metadata=metadata,
+        origins=report.origins or None,
         native_library=native and Path(native).name,
     )
     return manifest, built.files, recipe

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from trtbuild.compiler.analysis.shapes import revision
 from trtbuild.compiler.normalise import prune, raise_opset
+from trtbuild.compiler.origins import Lineage
 from trtbuild.compiler.passes import bodies
 from trtbuild.compiler.unit import Pass, Unit, compiler_pass
 from trtbuild.model.inference import infer_types
@@ -114,10 +115,11 @@ def run_passes(
         start, regions = time.perf_counter(), len(unit.report.regions)
         operators = Counter(map(op, unit.model.graph) if is_verbose else ())
         unit.model = raise_opset(unit.model, each.opset)
-        before = revision(unit.model)
+        before, lineage = revision(unit.model), Lineage(unit.model)
         each.run(unit)
         unit.notes = {}
         if is_changed := revision(unit.model) != before:
+            unit.report.origins = lineage.trace(unit.model, unit.report.origins)
             prune(unit.model)
             infer_types(unit.model)
             unit.report.rewrites |= {each.rewrite: None} if each.rewrite else {}

@@ -41,12 +41,16 @@ class Report:
     """How many nodes of each operator were rewritten into others that the back end has."""
     inexact: dict[str, None] = field(default_factory=dict)
     """How each rewrite that changes the arithmetic does so, and by how much."""
+    origins: dict[str, list[str]] = field(default_factory=dict)
+    """The model's own nodes that each new or merged node does."""
 
     def add(self, body: Report) -> None:
         """Take in the report on a body of an If or a Loop."""
         self.regions = [*{(r.family, r.node): r for r in (*self.regions, *body.regions)}.values()]
         self.rewrites |= body.rewrites
         self.inexact |= body.inexact
+        for name, own in body.origins.items():
+            self.origins[name] = [old for each in own for old in self.origins.get(each, [each])]
         self.legalised = dict(Counter(self.legalised) + Counter(body.legalised))
         for reason, names in body.kept_in_fp32.items():
             self.kept_in_fp32.setdefault(reason, []).extend(names)
