@@ -2,6 +2,7 @@
 
 python -m benchmarks.dynamic prepare NAME FOLDER [MEGABYTES]      needs no GPU
 python -m benchmarks.dynamic check NAME FOLDER [PRECISION]
+python -m benchmarks.dynamic parts kokoro FOLDER [PRECISION]
 
 With MEGABYTES, only that much of the weights is kept, and `check` seeds the rest.
 """
@@ -17,6 +18,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+import onnx
 import onnxruntime
 
 import trtbuild
@@ -28,6 +30,13 @@ from trtbuild.verification.sensitivity import nudged
 PROMPT = np.array([464, 1266, 835, 284, 1057, 257, 2746, 319, 257, 11362, 318])
 """In GPT-2's tokens: The best way to run a model on a GPU is"""
 TOKENS = 64
+KOKORO_JOINTS = {
+    "durations": "/encoder/Div_output_0",
+    "pitch": "/encoder/F0_proj/Conv_output_0",
+    "energy": "/encoder/N_proj/Conv_output_0",
+    "source": "/decoder/decoder/generator/m_source/l_tanh/Tanh_output_0",
+}
+"""The tensors between its parts."""
 
 
 def _phonemes(count: int) -> np.ndarray:
@@ -175,10 +184,40 @@ def check(name: str, folder: Path, precision: str = "fp32") -> Iterator[dict]:
         yield times(name, session, model)
 
 
+def _opened(source: Path, joints: list[str]) -> tuple[Path, Path]:
+    """Write the model with those tensors as outputs, and a twin that also takes them as inputs."""
+    model, paths = onnx.load(source), (Path("opened.onnx"), Path("cut.onnx"))
+    specs = [onnx.helper.make_tensor_value_info(n, onnx.TensorProto.FLOAT, None) for n in joints]
+    model.graph.output.extend(specs)
+    onnx.save(model, paths[0])
+    for node in model.graph.node:
+        node.input[:] = [f"{name}/given" if name in joints else name for name in node.input]
+    for spec in specs:
+        spec.name += "/given"
+    model.graph.input.extend(specs)
+    onnx.save(model, paths[1])
+    return paths
+
+
+def parts(name: str, folder: Path, precision: str = "fp32") -> Iterator[dict]:
+    """Each part's error, when ONNX Runtime is given the GPU's results of the parts before it."""
+    model, joints = seeded.filled(folder / f"{name}.onnx"), [*KOKORO_JOINTS.values()]
+    opened, cut = _opened(model, joints)
+    options = {"precision": precision, "tf32": precision != "fp32", "no_check": True}
+    trtbuild.build(opened, "opened.trtb", data=MODELS[name].shown(model), **options)
+    peer, tensors = onnxruntime.InferenceSession(cut), KOKORO_JOINTS | {"waveform": "waveform"}
+    with trtbuild.load("opened.trtb") as session:
+        for feed in MODELS[name].unseen(model):
+            results = session.run(feed)
+            given = feed | {f"{joint}/given": results[joint] for joint in joints}
+            pairs = zip(tensors.items(), peer.run([*tensors.values()], given), strict=True)
+            yield {part: compare(results[key], want, np.inf).error for (part, key), want in pairs}
+
+
 if __name__ == "__main__":
     command, name, folder, *rest = sys.argv[1:]
     if command == "prepare":
         prepare(name, Path(folder), *map(int, rest))
     else:
-        for row in check(name, Path(folder), *rest):
-            print(name, *rest, json.dumps(row))
+        for row in {"check": check, "parts": parts}[command](name, Path(folder), *rest):
+            print(name, *rest, json.dumps(row), flush=True)
