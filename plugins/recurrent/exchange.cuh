@@ -64,7 +64,8 @@ class Exchange {
     if constexpr (CLUSTER == 1) {
 #pragma unroll
       for (int n = 0; n < CELLS; ++n)
-        asm volatile("st.shared.b16 [%0], %1;" ::"r"(targets[n] + turn), "h"((unsigned short)(two >> 16 * n)) : "memory");
+        asm volatile("st.shared.b16 [%0], %1;" ::"r"(targets[n] + turn),
+                     "h"((unsigned short)(two >> 16 * n)) : "memory");
     } else {
       unsigned eight[4];
       asm volatile("movmatrix.sync.aligned.m8n8.trans.b16 %0, %0;" : "+r"(two));
@@ -73,9 +74,10 @@ class Exchange {
 #pragma unroll
       for (int n = 0; n < WRITES; ++n)
         if (lane() % COPIES < CLUSTER)
-          asm volatile("st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
-                           targets[n] + turn),
-                       "r"(eight[0]), "r"(eight[1]), "r"(eight[2]), "r"(eight[3]), "r"(their_barriers[n] + turn) : "memory");
+          asm volatile(
+              "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                  targets[n] + turn),
+              "r"(eight[0]), "r"(eight[1]), "r"(eight[2]), "r"(eight[3]), "r"(their_barriers[n] + turn) : "memory");
       if (threadIdx.x == 0) mbarrier_expect_tx(barrier + turn, CLUSTER * WARPS * SEQUENCES * 16);
     }
   }
@@ -84,10 +86,12 @@ class Exchange {
   __device__ void wait() const {
     if constexpr (CLUSTER == 1) __syncthreads();
 #ifdef BOUNDED
-    else for (int tries = 0, done = 0; !done; ++tries) {
-      asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }" : "=r"(done) : "r"(barrier + turn), "r"(round / 2 & 1) : "memory");
-      if (tries > 300) __trap();
-    }
+    else
+      for (int tries = 0, done = 0; !done; ++tries) {
+        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
+                     : "=r"(done) : "r"(barrier + turn), "r"(round / 2 & 1) : "memory");
+        if (tries > 300) __trap();
+      }
 #else
     else mbarrier_wait(barrier + turn, round / 2);
 #endif
@@ -95,7 +99,8 @@ class Exchange {
 
   __device__ uint4 line(int number) const {
     uint4 b;
-    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(b.x), "=r"(b.y), "=r"(b.z), "=r"(b.w) : "r"(source + turn + 512 * number) : "memory");
+    asm volatile("ld.shared.v4.b32 {%0, %1, %2, %3}, [%4];" : "=r"(b.x), "=r"(b.y), "=r"(b.z),
+                                                              "=r"(b.w) : "r"(source + turn + 512 * number) : "memory");
     return b;
   }
 };

@@ -59,11 +59,11 @@ KERNEL(1024) recur(const Layer layer, Alarm alarm) {
     }
     const auto* x = layer.x + layer.at(layer.in, time, sequence, direction, 0);
     if constexpr (CELL == GRU_RESET_FIRST)
-      each_unit(x, [&](int unit, float(&sum)[4], bool stores) {
+      each_unit(x, [&](int unit, float (&sum)[4], bool stores) {
         multiply<1, 2>(sum, layer, direction, unit, h);
         if (stores) other[unit] = sigmoid(sum[1]) * h[unit];
       });
-    each_unit(x, [&](int unit, float(&sum)[4], bool stores) {
+    each_unit(x, [&](int unit, float (&sum)[4], bool stores) {
       multiply<0, CELL == GRU_RESET_FIRST ? 1 : GATES>(sum, layer, direction, unit, h);
       if constexpr (CELL == GRU_RESET_FIRST) multiply<2, 3>(sum, layer, direction, unit, other);
       if (!stores) return;

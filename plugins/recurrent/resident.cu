@@ -25,8 +25,9 @@ __device__ inline Operands fetch_weights(const Layer& layer, int direction, int 
 #pragma unroll
   for (int n = 0; n < 2; ++n)
     if (2 * tile + n < GATES && unit < HIDDEN && (chunk < PITCH / 32 || column < PITCH))
-      asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(rows[n].x), "=r"(rows[n].y), "=r"(rows[n].z),
-                                                                   "=r"(rows[n].w) : "l"(layer.row(direction, 2 * tile + n, unit) + column));
+      asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
+                   : "=r"(rows[n].x), "=r"(rows[n].y), "=r"(rows[n].z), "=r"(rows[n].w)
+                   : "l"(layer.row(direction, 2 * tile + n, unit) + column));
   return {{rows[0].x, rows[1].x, rows[0].y, rows[1].y}, {rows[0].z, rows[1].z, rows[0].w, rows[1].w}};
 }
 
@@ -67,10 +68,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) recur(const Layer layer
 #pragma unroll
       for (int tile = first; tile <= last; ++tile) {
         const int n = chunk - HELD;
-        const Operands a = n < 0 ? held[chunk][tile]
-                           : n < SHARED
-                               ? Operands{memory.weights[n][tile][0][threadIdx.x], memory.weights[n][tile][1][threadIdx.x]}
-                               : fetch_weights(layer, direction, unit, chunk, tile);
+        const Operands a =
+            n < 0        ? held[chunk][tile]
+            : n < SHARED ? Operands{memory.weights[n][tile][0][threadIdx.x], memory.weights[n][tile][1][threadIdx.x]}
+                         : fetch_weights(layer, direction, unit, chunk, tile);
         mma<T>(sums.of[tile][chunk % 2], &a.first.x, &b.x);
         mma<T>(sums.of[tile][chunk % 2], &a.second.x, &b.z);
       }
@@ -105,8 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) recur(const Layer layer
 #pragma unroll
     for (int n = 0; n < CELLS; ++n)
       if (is_real[n] && step < layer.steps)
-        asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(staged(step, n)),
-                     "l"(x + n * x_next) : "memory");
+        asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(staged(step, n)), "l"(x + n * x_next) : "memory");
     cp_async_commit();
     x += x_step;
   };
@@ -120,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) recur(const Layer layer
 #pragma unroll
     for (int n = 0; n < CELLS; ++n) {
       Pack<T, 4> given;  // Unwritten, for a cell that is not real.
-      asm volatile("ld.shared.b64 %0, [%1];" : "=l"(reinterpret_cast<long long&>(given)) : "r"(staged(step, n)) : "memory");
+      asm volatile("ld.shared.b64 %0, [%1];" : "=l"(reinterpret_cast<long long&>(given)) : "r"(staged(step, n))
+                   : "memory");
 #pragma unroll
       for (int gate = 0; gate < 4; ++gate) sums.at(0, gate, n) = upcast(given.at[gate]);
     }

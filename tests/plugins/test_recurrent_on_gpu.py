@@ -1,0 +1,63 @@
+import numpy as np
+import pytest
+
+from tests.models import relative_error
+from tests.operators import assert_same
+from tests.plugins.kernels import directly, variants
+from trtbuild.plugins.recurrent import Gru, Lstm
+
+pytestmark = pytest.mark.gpu
+LAYERS = {
+    "lstm": Lstm("bidirectional", "xwlhc", batch_first_x=True),
+    "gru": Gru("bidirectional", "xwlh", batch_first_y=True),
+    "gru, linear first": Gru("reverse", linear_before_reset=True, constant_weights=True),
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "dtype", "hidden"),
+    [
+        ("lstm", "float16", 1),
+        ("lstm", "bfloat16", 128),
+        ("lstm", "float16", 509),
+        ("lstm", "float16", 650),
+        ("lstm", "float16", 1100),
+        ("lstm", "float32", 131),
+        ("gru", "float16", 19),
+        ("gru", "float16", 700),
+        ("gru", "float32", 67),
+        ("gru, linear first", "float16", 111),
+        ("gru, linear first", "bfloat16", 384),
+    ],
+)
+def test_every_variant_matches_the_reference(name, dtype, hidden):
+    operator = LAYERS[name]
+    arrays = operator.example(np.random.default_rng(hidden), dtype, 6, 9, hidden)
+    expected = operator.reference(*arrays)
+    for program in variants(operator, arrays):
+        assert_same(directly(operator, arrays, program), expected)
+
+
+@pytest.mark.parametrize(("steps", "batch"), [(0, 3), (3, 0), (1, 1), (2, 1031)])
+def test_few_steps_and_few_or_many_sequences(steps, batch):
+    operator = LAYERS["lstm"]
+    arrays = operator.example(np.random.default_rng(0), "bfloat16", steps, batch, 128)
+    for program in variants(operator, arrays):
+        assert_same(directly(operator, arrays, program), operator.reference(*arrays))
+
+
+def test_a_long_memory_does_not_drift():
+    """The forget gates are near 0.998, and the input gates near 0.02."""
+    x, weights = Lstm().example(np.random.default_rng(0), "float16", 3000, 2, 128)
+    x += np.tile(np.float16([-4, 0, 7, 0]), 128)
+    results, expected = directly(Lstm(), [x, weights]), Lstm().reference(x, weights)
+    assert max(map(relative_error, results, expected)) < 2e-3
+
+
+def test_a_nan_stays_in_its_sequence():
+    operator = LAYERS["gru, linear first"]
+    x, weights = operator.example(np.random.default_rng(0), "float16", 4, 9, 111)
+    x[2, 5, 7] = np.nan
+    expected = operator.reference(x, weights)
+    for program in variants(operator, [x, weights]):
+        assert_same(directly(operator, [x, weights], program), expected)
