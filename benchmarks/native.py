@@ -4,10 +4,13 @@ python -m benchmarks.native
 
 `evaluate` is the library's own work for a call, through ctypes, and needs no GPU. With a GPU,
 `launch` is the whole for each launch, the driver's included, once the answer has been checked.
+The last columns are a session's call from Python, without the library and with it: `again` on the
+same addresses, and `anew`, from making the kernel ready for a shape to its first call.
 """
 
 import ctypes
 import functools
+import os
 import timeit
 from dataclasses import replace
 
@@ -43,12 +46,41 @@ def launching(name: str) -> float:
         return host_microseconds(staged, stream)
 
 
+def in_a_session(name: str, natively: bool) -> tuple[float, float]:
+    from tests.plugins.kernels import Staged
+    from trtbuild.gpu.driver import Context, Stream
+    from trtbuild.plugins.kernel import Kernel
+
+    operator, arrays = EXAMPLES[name]
+    os.environ["TRTBUILD_LIBRARY"] = str(temporary_library()) * natively
+    with Context(0):
+        staged, stream = Staged(operator, arrays), Stream(blocking=False)
+        staged.enqueue(stream)
+        assert_same(staged.results(stream), operator.reference(*arrays))
+        given = operator, staged.inputs, staged.outputs, staged.kernel._program
+
+        def anew() -> None:
+            staged.kernel = Kernel(*given)
+            staged.enqueue(stream)
+
+        def microseconds(call) -> float:
+            return 1e6 * min(timeit.repeat(call, stream.synchronize, number=10, repeat=15)) / 10
+
+        return microseconds(functools.partial(staged.enqueue, stream)), microseconds(anew)
+
+
 def main() -> None:
-    print(gpu := find_gpu() or "", f"\n{'':26}steps  evaluate  launch")
+    print(
+        gpu := find_gpu() or "",
+        f"\n{'':26}steps  evaluate  launch   Python: again, anew   native: again, anew",
+    )
     for name in FIRSTS:
         if not name.startswith("Conv") or headers.has_cutlass():
             steps, own = evaluating(name)
-            print(f"{name:26}{steps:5}{own:10.2f}", f"{launching(name):7.2f}" if gpu else "")
+            print(f"{name:26}{steps:5}{own:10.2f}", end="" if gpu else "\n")
+            if gpu:
+                times = (in_a_session(name, natively) for natively in (False, True))
+                print(f"{launching(name):8.2f}", *(f"{a:15.1f}{b:6.0f}" for a, b in times))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ import contextlib
 import functools
 import hashlib
 import logging
+import os
+import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -20,6 +22,7 @@ log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 HOPPER_SHARED_BYTES = 227 << 10
+_INCLUDED = re.compile(rb'(?m)^#include "([\w./]+/[\w.]+)"')
 C_TYPES = {
     "float32": "float", "float16": "Half", "bfloat16": "BFloat", "int64": "long long",
     "int32": "int", "int8": "signed char", "uint8": "unsigned char", "bool": "bool",
@@ -68,6 +71,9 @@ class Program:
         return dict(self.settings)
 
 
+_made: set[tuple[Program, int]] = set()
+
+
 def _nvrtc(function: str, *arguments: Any) -> Any:
     try:
         from cuda.bindings import nvrtc
@@ -86,10 +92,16 @@ def _nvrtc(function: str, *arguments: Any) -> Any:
 
 @functools.cache
 def sources_digest(folder: str) -> str:
-    """Return the digest of an operator's CUDA files, and of the headers that all share."""
+    """Return the digest of an operator's CUDA files, what they include, and shared headers."""
+    paths = sorted([*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.cu*")])
     digest = hashlib.sha256()
-    for path in sorted([*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.cu*")]):
-        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    for path in paths:  # It grows by the headers of other folders.
+        digest.update(hashlib.sha256(text := path.read_bytes()).digest())
+        for name in map(bytes.decode, _INCLUDED.findall(text)):
+            near = (Path(os.path.normpath(top / name)) for top in (path.parent, FOLDER))
+            paths += [
+                found for found in dict.fromkeys(near) if found not in paths and found.is_file()
+            ]
     return digest.hexdigest()
 
 
@@ -104,7 +116,16 @@ def architectures_known() -> list[int]:
 @functools.cache
 def cubin(program: Program, architecture: int) -> bytes:
     """Return a program's cubin, which processes that want the same one compile once."""
-    return _cached(program, architecture, for_plan=False)
+    code = _cached(program, architecture, for_plan=False)
+    _made.add((program, architecture))
+    return code
+
+
+def is_cached(program: Program, architecture: int) -> bool:
+    """Return whether `cubin` has it, in memory or on disk."""
+    with contextlib.suppress(MachineError):  # Compiling will say what is missing.
+        return (program, architecture) in _made or os.path.isfile(_path(program, architecture))
+    return False
 
 
 @functools.cache
@@ -114,16 +135,20 @@ def cubin_and_ptx(program: Program, architecture: int) -> tuple[bytes, bytes]:
     return code, ptx
 
 
+def _path(program: Program, architecture: int, for_plan: bool = False) -> Path:
+    key = program, sources_digest(str(Path(program.source).parent)), _nvrtc("nvrtcVersion")
+    borrowed = headers.version(headers.cutlass()[0]) if program.headers else b""
+    name = hashlib.sha256(repr(key).encode() + borrowed + b"plan" * for_plan).hexdigest()[:32]
+    return cache_folder("kernels", f"{Path(program.source).stem}-{name}-sm{architecture}.cubin")
+
+
 def _cached(program: Program, architecture: int, *, for_plan: bool) -> bytes:
     if architecture < program.oldest:
         raise MachineError(
             f"{program.source} needs sm{program.oldest} or later, and this GPU is sm{architecture}",
             hint="build the engine again, leaving that operator out of --plugins",
         )
-    key = program, sources_digest(str(Path(program.source).parent)), _nvrtc("nvrtcVersion")
-    borrowed = headers.version(headers.cutlass()[0]) if program.headers else b""
-    name = hashlib.sha256(repr(key).encode() + borrowed + b"plan" * for_plan).hexdigest()[:32]
-    path = cache_folder("kernels", f"{Path(program.source).stem}-{name}-sm{architecture}.cubin")
+    path = _path(program, architecture, for_plan)
     with contextlib.ExitStack() as stack:
         with contextlib.suppress(TrtbuildError):  # Saving will say that the folder is unusable.
             stack.enter_context(locked(path))

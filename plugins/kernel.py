@@ -1,24 +1,26 @@
-"""Load an operator's kernels into the current CUDA context, and run its launch description."""
+"""Load an operator's kernels into the current CUDA context, and enqueue them."""
 
 from __future__ import annotations
 
 import ctypes
 import functools
-import logging
-from collections import deque
+import os
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from trtbuild.errors import MachineError
 from trtbuild.gpu.driver import check, cu
+from trtbuild.plugins import cubins
 from trtbuild.plugins.alarms import LISTENING
 from trtbuild.plugins.arguments import Argument, packed
 from trtbuild.plugins.compiler import Device, Program, cubin
-from trtbuild.plugins.description import Description, mapped, numbers_at, record, trace
+from trtbuild.plugins.description import record
 from trtbuild.plugins.launch import Launch, Launcher, Memset
 from trtbuild.plugins.spec import Operator, Tensor, Tensors, scratch_offsets
 from trtbuild.plugins.tensor_maps import encoded
 
-log = logging.getLogger(__name__)
+if TYPE_CHECKING:
+    from trtbuild.plugins.native.hosting import Hosted
 
 _LAUNCH = cu.CUlaunchAttributeID
 _OF = cu.CUfunction_attribute
@@ -26,18 +28,32 @@ _MOST_SHARED = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_B
 
 
 def current_device() -> Device:
-    device, kinds = check(cu.cuCtxGetDevice()), cu.CUdevice_attribute
+    return _device(int(check(cu.cuCtxGetDevice())))
+
+
+@functools.cache
+def _device(index: int) -> Device:
+    kinds = cu.CUdevice_attribute
     major, minor, processors = (
-        check(cu.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), device))
+        check(cu.cuDeviceGetAttribute(getattr(kinds, f"CU_DEVICE_ATTRIBUTE_{name}"), index))
         for name in ("COMPUTE_CAPABILITY_MAJOR", "COMPUTE_CAPABILITY_MINOR", "MULTIPROCESSOR_COUNT")
     )
     return Device(major * 10 + minor, processors)
 
 
+def _loaded(program: Program, architecture: int) -> tuple[Any, bytes]:
+    if code := cubins.stored(program, architecture):
+        try:
+            return check(cu.cuModuleLoadData(code)), code
+        except MachineError as error:  # It may be from a later CUDA than the driver's.
+            cubins.withdraw(program, architecture, error.message)
+    return check(cu.cuModuleLoadData(code := cubin(program, architecture))), code
+
+
 class _Module:
     def __init__(self, program: Program) -> None:
         self.device = current_device()
-        module = check(cu.cuModuleLoadData(cubin(program, self.device.architecture)))
+        module, self.code = _loaded(program, self.device.architecture)
         count = check(cu.cuModuleGetFunctionCount(module))
         self.functions = {}
         for function in check(cu.cuModuleEnumerateFunctions(count, module)):
@@ -55,8 +71,10 @@ def _module(program: Program, context: int) -> _Module:
 
 
 @functools.lru_cache(4096)
-def _descriptions(*key: object) -> deque[Description]:
-    return deque(maxlen=16)
+def _hosted(library: str, operator: Operator, program: Program, module: _Module, *_: Any) -> Hosted:
+    from trtbuild.plugins.native.hosting import Hosted
+
+    return Hosted(library, operator, program, module.device, module.code)
 
 
 def _value(given: Argument) -> Any:
@@ -70,29 +88,31 @@ class Kernel:
     """An operator ready for one set of shapes. Making it may compile; calling it never does."""
 
     def __init__(
-        self, operator: Operator, inputs: Tensors, outputs: Tensors, program: Program | None = None
+        self,
+        operator: Operator,
+        inputs: Tensors,
+        outputs: Tensors,
+        program: Program | None = None,
+        *,
+        natively: bool = True,
     ) -> None:
+        """With `natively`, the library that TRTBUILD_LIBRARY names enqueues it, if there is one."""
         self._operator, self._tensors = operator, (inputs, outputs)
         context = check(cu.cuCtxGetId(check(cu.cuCtxGetCurrent())))
-        program = program or operator.variants(inputs, outputs, current_device())[0]
+        self._program = program = program or operator.variants(inputs, outputs, current_device())[0]
         self._module = _module(program, int(context))
-        self._launcher = functools.partial(Launcher, program, self._module.device.processors)
-        forms = tuple((len(x.shape), x.dtype) for x in (*inputs, *outputs))
-        known = _descriptions(repr(operator), program, program.settings, self._module.device, forms)
-        numbers = numbers_at(inputs, outputs)
-        self._description = next((each for each in tuple(known) if each.holds(numbers)), None)
-        if self._description is None:
-            try:
-                self._description = trace(operator, self._launcher(), inputs, outputs)
-                known.appendleft(self._description)
-            except Exception as why:  # If the fault is the launcher's own, its call will raise it.
-                log.debug("%s's launcher runs for each call, as %s", operator.name(), why)
-        self.workspace: int = (
-            numbers(self._description.workspace)
-            if self._description
-            else scratch_offsets(operator.workspace(inputs, outputs))[-1]
-        )
+        self.workspace = scratch_offsets(operator.workspace(inputs, outputs))[-1]
+        self._native: tuple[Hosted, Callable[..., Any], object] | None = None
+        if natively and (library := os.environ.get("TRTBUILD_LIBRARY")):
+            forms = tuple((len(x.shape), x.dtype) for x in (*inputs, *outputs))
+            hosted = _hosted(library, operator, program, self._module, program.settings, forms)
+            if native := hosted.kernel_for(inputs, outputs):
+                self._native = hosted, native.binder([*inputs, *outputs]), native
         self._ready: tuple[object, list[Callable[[], Any]]] = None, []
+
+    @property
+    def is_native(self) -> bool:
+        return self._native is not None
 
     def __call__(
         self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int
@@ -100,20 +120,31 @@ class Kernel:
         """Enqueue it on raw pointers, with at least `self.workspace` bytes at `workspace`."""
         key, calls = self._ready
         if key != (now := (*inputs, *outputs, workspace, stream, LISTENING.get())):
-            is_aligned = not any(at % 16 for at in (*inputs, *outputs, workspace))
+            addresses = *inputs, *outputs, workspace
+            is_aligned = not any(at % 16 for at in addresses)
             self._operator.require(is_aligned, "its tensors aligned to 16 bytes")
-            given, made = (
-                [Tensor(x.shape, x.dtype, at) for x, at in zip(*side, strict=True)]
-                for side in zip(self._tensors, (inputs, outputs), strict=True)
+            calls = (
+                [self._native[1](addresses, stream)]
+                if self._native
+                else self._calls(inputs, outputs, workspace, stream)
             )
-            found = self._description or record(
-                self._operator, self._launcher(), given, made, workspace
-            )
-            steps = mapped(found.steps, numbers_at(given, made, workspace))
-            calls = [call for step in steps if (call := self._prepared(step, stream))]
             self._ready = now, calls
+        if self._native:
+            return self._native[0].in_turn(*calls)
         for call in calls:
             check(call())
+        return None
+
+    def _calls(
+        self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int
+    ) -> list[Callable[[], Any]]:
+        given, made = (
+            [Tensor(x.shape, x.dtype, at) for x, at in zip(*side, strict=True)]
+            for side in zip(self._tensors, (inputs, outputs), strict=True)
+        )
+        gpu = Launcher(self._program, self._module.device.processors)
+        steps = record(self._operator, gpu, given, made, workspace).steps
+        return [call for step in steps if (call := self._prepared(step, stream))]
 
     def _prepared(self, step: Launch | Memset, stream: int) -> Callable[[], Any] | None:
         if isinstance(step, Memset):

@@ -60,6 +60,10 @@ class NativeKernel:
             self._core.trtbuild_create(source, len(source), byref(self._handle))
         weakref.finalize(self, self._core.trtbuild_destroy, self._handle).atexit = False
 
+    @staticmethod
+    def open(library: PathLike) -> None:
+        _open(os.path.abspath(library))
+
     def workspace(self, tensors: Tensors) -> int:
         self._core.trtbuild_workspace(self._handle, *_dims(tensors), byref(size := c_int64()))
         return size.value
@@ -76,6 +80,12 @@ class NativeKernel:
         """Return a function that enqueues it, for as long as this kernel lives."""
         arguments = *self._call(tensors, workspace), c_void_p(stream)
         return functools.partial(self._core.trtbuild_enqueue, self._handle, *arguments)
+
+    def binder(self, tensors: Tensors) -> Callable[[Sequence[int], int], Callable[[], object]]:
+        """Like `bound`, in two steps. The second takes all the addresses, and the stream."""
+        call = functools.partial(self._core.trtbuild_enqueue, self._handle, *_dims(tensors))
+        addresses = c_uint64 * (len(tensors) + 1)
+        return lambda given, stream: functools.partial(call, addresses(*given), c_void_p(stream))
 
     def dry_run(self, device: Device, tensors: Tensors, workspace: int) -> list[Any]:
         """Return the steps that it would enqueue on such a GPU, as src/dry_run.h spells them."""

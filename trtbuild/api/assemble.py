@@ -19,12 +19,12 @@ from trtbuild.api.shaping import needs_calibration, settle_shapes
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.bundle import SUFFIX, is_bundle
 from trtbuild.artifact.edges import EDGES
-from trtbuild.artifact.manifest import FORMAT, PLACES, Checked, Coverage, Manifest
+from trtbuild.artifact.manifest import PLACES, Checked, Coverage, Manifest
 from trtbuild.artifact.metadata import Metadata
 from trtbuild.artifact.segments import PlanSegment
 from trtbuild.backend.builder import Builder
 from trtbuild.backend.lowering import lower
-from trtbuild.backend.segments import kernel_uses
+from trtbuild.backend.uses import kernel_uses, usual_points
 from trtbuild.compiler.analysis import support
 from trtbuild.compiler.analysis.batching import why_not_batched
 from trtbuild.compiler.analysis.outputs import extends_an_input, output_specs
@@ -122,8 +122,10 @@ def assemble(
         )
     spread = distributions(statistics.counts()) if statistics else {}
     native = options.native_library() if ours else None
+    points = usual_points(recipe.collection, recipe.profiles)
+    kernels, warm = ([], []) if native else kernel_uses(graph, recipe.profiles, collected, points)
     manifest = Manifest(
-        format=FORMAT if built.fetches else 1,
+        format=built.format,
         backend=builder.backend,
         precision=options.precision,
         inputs=_as_built(signature(whole.graph.inputs), built.dtypes),
@@ -139,7 +141,9 @@ def assemble(
         counts=counts or None,
         detections=detection_outputs(whole.graph) or None,
         buffers=built.buffers or None,
-        kernels=None if native else kernel_uses(graph, recipe.profiles, collected) or None,
+        kernels=kernels or None,
+        warm=warm or None,
+        tuned=dict(recipe.tuned) or None,
         coverage=_coverage(report, builder.attention) or None,
         fp32_share=report.fp32_share,
         fp32_cause=report.fp32_cause,

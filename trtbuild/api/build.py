@@ -17,6 +17,7 @@ from trtbuild.api.inputs import files_read
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.runner import Runner
 from trtbuild.api.staging import staging_folder
+from trtbuild.api.warming import warm_kernels, warm_plans, with_compiled
 from trtbuild.artifact.backends import choose, gpu_conflict
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import ENGINE_SUFFIXES
@@ -61,12 +62,15 @@ def build(
             from trtbuild.api.repair import repair
 
             staged = repair(staging, staged)
-        if staged.manifest.fusions["conv"] and not staged.manifest.native_library:
-            _prepare_convolutions(staged.manifest, options, conflict is None, progress)
+        if conflict is None:  # So that the engine is checked with the tiles that it will keep.
+            warm_kernels(staging, staged)
         if runner and staged.recipe.reference and staged.recipe.reference.answers:
             from trtbuild.api.engine_check import check_engine
 
             staged = check_engine(staging, staged, runner)
+        if conflict is None:
+            warm_plans(staging, staged)
+        staged = with_compiled(staging, staged, conflict is None)
         manifest = replace(staged.manifest, sources=sources(model, output, options))
         if staged.graph and options.save_onnx:
             _keep_graph(staged.graph, Path(options.save_onnx))
@@ -89,19 +93,6 @@ def _runner(options: BuildOptions, stack: ExitStack) -> Runner | None:
         return None
     backend = choose(options.backend, gpu)
     return stack.enter_context(Runner(backend.name, options.device, options.tf32))
-
-
-def _prepare_convolutions(
-    manifest: Manifest, options: BuildOptions, suits_gpu: bool, progress: Progress
-) -> None:
-    if suits_gpu and find_gpu(options.device):
-        from trtbuild.gpu.driver import Context
-        from trtbuild.runtime.kernel import prepare_kernels
-
-        with Context(options.device):
-            prepare_kernels(manifest, progress)
-    elif options.number_format.has_convolution:
-        log.info("on most GPUs its convolutions need `pip install 'trtbuild[cutlass]'` to run")
 
 
 def sources(model: Path, output: Path, options: BuildOptions) -> dict[str, str]:

@@ -14,6 +14,7 @@ from trtbuild.api.shaping import declare_inputs
 from trtbuild.api.spelling import spelt_out
 from trtbuild.api.staging import StagedEngine, staging_folder
 from trtbuild.api.verify import verify
+from trtbuild.api.warming import with_compiled
 from trtbuild.artifact import fingerprint
 from trtbuild.artifact.edges import Edges
 from trtbuild.artifact.manifest import Manifest
@@ -44,7 +45,8 @@ from trtbuild.shapes.statistics import Collection
 log = logging.getLogger(__name__)
 _REMADE = (
     "profiles", "segments", "buffers", "outputs", "kernels", "fusions", "coverage", "regions",
-    "batched", "unbatched_because", "format", "learnt", "host_cost", "origins",
+    "batched", "unbatched_because", "format", "learnt", "host_cost", "origins", "warm", "tiles",
+    "compiled",
 )  # fmt: skip
 
 
@@ -163,7 +165,7 @@ def _rebuilt(
     collected = Collection.read(ranges) if ranges and ranges.exists() else None
     collected = (old.edges or Edges()).for_engine(collected)
     with staging_folder(model.path, engine, options, silent) as staging:
-        staged = staging.build(replace(recipe, collection=collected))
+        staged = with_compiled(staging, staging.build(replace(recipe, collection=collected)))
         made = {name: getattr(staged.manifest, name) for name in _REMADE}
         checked = old.checked and replace(old.checked, gpu=None, gpu_error=None)
         staged = replace(staged, manifest=replace(old, **made, checked=checked))

@@ -42,7 +42,7 @@ class Recipe(Decisions):
     @classmethod
     def of(cls, manifest: Manifest) -> Recipe:
         """Return the decisions that made that engine."""
-        tuned = {
+        tuned = manifest.tuned or {
             name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
         }
         dropped = manifest.checked.dropped if manifest.checked else ()

@@ -1,4 +1,4 @@
-"""The .trtb file: an uncompressed zip of a manifest and one file for each segment.
+"""The .trtb file: an uncompressed zip of a manifest, a file for each segment, and compiled code.
 
 Members are read into memory by names that are made here. Nothing is unpacked, or unpickled.
 """
@@ -17,6 +17,7 @@ from trtbuild.files import os_error
 
 SUFFIX = ".trtb"
 MANIFEST = "manifest.json"
+FAULTS = zipfile.BadZipFile, EOFError, OSError, ValueError, RuntimeError, OverflowError
 _EXTENSIONS = {"tensorrt": "plan", "kernel": "npz", "host": "onnx", "branch": "npz", "loop": "npz"}
 
 
@@ -28,12 +29,23 @@ def member(number: int, kind: str) -> str:
     return f"segments/{number}.{_EXTENSIONS[kind]}"
 
 
-def write_bundle(file: IO[bytes], manifest: str, files: Sequence[tuple[str, bytes]]) -> None:
-    """Write a bundle from its manifest, and each segment's kind and contents."""
+def compiled_member(name: str) -> str:
+    return f"compiled/{name}"
+
+
+def write_bundle(
+    file: IO[bytes],
+    manifest: str,
+    files: Sequence[tuple[str, bytes]],
+    compiled: Sequence[tuple[str, bytes]] = (),
+) -> None:
+    """Write a bundle from its manifest, each segment's kind and contents, and what is compiled."""
     with zipfile.ZipFile(file, "w") as archive:
         archive.writestr(zipfile.ZipInfo(MANIFEST), manifest)
         for number, (kind, data) in enumerate(files):
             archive.writestr(zipfile.ZipInfo(member(number, kind)), data)
+        for name, data in compiled:
+            archive.writestr(zipfile.ZipInfo(compiled_member(name)), data)
 
 
 def damaged(path: Path, why: str) -> InputError:
@@ -51,14 +63,7 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
             yield archive
     except KeyError as error:
         raise damaged(path, error.args[0]) from error
-    except (
-        zipfile.BadZipFile,
-        EOFError,
-        OSError,
-        ValueError,
-        RuntimeError,
-        OverflowError,
-    ) as error:
+    except FAULTS as error:
         raise damaged(path, f"it is not a whole bundle: {error}") from error
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field, replace
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from trtbuild import serial
 from trtbuild.artifact.backends import Backend
@@ -16,8 +16,12 @@ from trtbuild.precisions import PRECISIONS
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 
-FORMAT = 2
-"""An engine has format 1 unless it has a branch or a loop, or fetches sizes from the device."""
+if TYPE_CHECKING:
+    from trtbuild.plugins.arguments import Tensor
+
+FORMAT = 3
+"""An engine has the lowest that can hold it: 2 if it has a branch or a loop, or fetches sizes from
+the device; and 3 if its segments share weights."""
 PLACES = {"attention": "Attention blocks", "conv": "Convolutions"}
 _VERDICTS: dict[bool | None, str] = {True: "fused by TensorRT; ", False: "NOT fused by TensorRT; "}
 
@@ -63,12 +67,34 @@ class Tuning:
 
 @dataclass(frozen=True)
 class KernelUse:
-    """An operator of ours at a profile's opt, so that its kernel can be made ready beforehand."""
+    """An operator of ours at one set of shapes, so that its kernel can be made ready beforehand."""
 
     operator: str
     attributes: dict[str, Any]
     inputs: list[TensorSpec]
     outputs: list[TensorSpec]
+    weights: list[int] | None = None
+    """The inputs that are constants."""
+
+    def tensors(self) -> tuple[list[Tensor], list[Tensor]]:
+        import numpy as np  # Commands that only read a manifest start without it.
+
+        from trtbuild.plugins.arguments import Tensor
+
+        inputs, outputs = (
+            [Tensor(spec.static_shape() or (), np.dtype(spec.dtype)) for spec in side]
+            for side in (self.inputs, self.outputs)
+        )
+        return inputs, outputs
+
+
+@dataclass(frozen=True)
+class Compiled:
+    """A cubin or a runtime cache in a bundle, without which it is only slower to start."""
+
+    name: str
+    digest: str
+    size: int
 
 
 @dataclass(frozen=True)
@@ -179,6 +205,13 @@ class Manifest:
     """The name of the library from `plugins compile`, if that runs our operators in this plan."""
     origins: dict[str, list[str]] | None = None
     """For each node that the compiler made, or merged others into, the model's own nodes."""
+    warm: list[KernelUse] | None = None
+    """What the collected shapes need beyond `kernels`, which are at each profile's opt."""
+    tiles: dict[str, list[str]] | None = None
+    """The variants that were fastest, by a digest of the problem, the GPU and the sources."""
+    compiled: list[Compiled] | None = None
+    tuned: dict[str, bool] | None = None
+    """Whether `--tune` chose ours, for each family and each kind of region that it measured."""
 
     def __post_init__(self) -> None:
         names = {spec.name for spec in self.inputs}
@@ -208,9 +241,14 @@ class Manifest:
         return is_plan and any(self.fusions.values()) and not self.native_library
 
     @property
+    def weight_bytes(self) -> int:
+        """The size of its segments' files, which is nearly all weights."""
+        return sum(segment.size for segment in self.segments)
+
+    @property
     def headline(self) -> list[str]:
         """Its precision, size, back end and targets, in words."""
-        size = sum(segment.size for segment in self.segments) / 2**20
+        size = (self.weight_bytes + sum(entry.size for entry in self.compiled or ())) / 2**20
         targets = ", ".join(self.targets) or f"{PRECISIONS[self.precision].oldest} and later"
         return [self.precision.upper(), f"{size:,.1f} MiB", str(self.backend), f"for {targets}"]
 

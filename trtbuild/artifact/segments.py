@@ -55,6 +55,8 @@ class KernelSegment(Segment):
     shape_values: list[list[Any]] | None = None
     node: str | None = None
     """Its node's name in the compiled graph."""
+    shared: dict[str, tuple[str, str]] | None = None
+    """For each constant that an earlier segment holds, its digest and the position there."""
 
 
 @dataclass(frozen=True, kw_only=True)

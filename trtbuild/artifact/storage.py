@@ -2,18 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
+import logging
+import zipfile
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import IO
 
 from trtbuild import ownership
 from trtbuild.artifact import bundle
-from trtbuild.artifact.manifest import Manifest
+from trtbuild.artifact.manifest import Compiled, Manifest
 from trtbuild.artifact.segments import Segment
 from trtbuild.errors import InputError
 from trtbuild.files import os_error, read_text, replacing, sidecar, steady
 
+log = logging.getLogger(__name__)
+
+_READERS = 4
 ENGINE_SUFFIXES = (".engine", ".plan", ".trt", bundle.SUFFIX)
 
 
@@ -43,9 +50,15 @@ def write_engine(engine: Path, manifest: Manifest, contents: Sequence[bytes]) ->
         staged_files[1].write_bytes(manifest.to_json().encode())
 
 
-def pack(file: IO[bytes], manifest: Manifest, contents: Sequence[bytes]) -> None:
-    kinds = [segment.kind for segment in manifest.segments]
-    bundle.write_bundle(file, manifest.to_json(), list(zip(kinds, contents, strict=True)))
+def pack(
+    file: IO[bytes], manifest: Manifest, contents: Sequence[bytes], text: str | None = None
+) -> None:
+    """Write a bundle. `text` is the manifest as it was stored, if it is to stay so."""
+    kinds, count = [segment.kind for segment in manifest.segments], len(manifest.segments)
+    names = [entry.name for entry in manifest.compiled or ()]
+    segments = [*zip(kinds, contents[:count], strict=True)]
+    compiled = [*zip(names, contents[count:], strict=True)]
+    bundle.write_bundle(file, text or manifest.to_json(), segments, compiled)
 
 
 def read_engine(engine: Path) -> tuple[Manifest, list[bytes]]:
@@ -55,14 +68,29 @@ def read_engine(engine: Path) -> tuple[Manifest, list[bytes]]:
 
 
 def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:
-    """Return each segment's file, checked against its digest."""
+    """Return each segment's file and then each compiled one, checked against its digest."""
     if not bundle.is_bundle(engine):
         return [read_plan(engine, manifest.segments[0])]
-    with bundle.opened(engine) as archive:
-        return [
-            bundle.read_member(archive, bundle.member(number, segment.kind), segment.digest)
-            for number, segment in enumerate(manifest.segments)
-        ]
+    names = [bundle.member(n, segment.kind) for n, segment in enumerate(manifest.segments)]
+    digests = [segment.digest for segment in manifest.segments]
+    # Hashing lets go of the interpreter.
+    with bundle.opened(engine) as archive, ThreadPoolExecutor(_READERS) as pool:
+        files = [*pool.map(functools.partial(bundle.read_member, archive), names, digests)]
+        return files + [_read_compiled(engine, archive, each) for each in manifest.compiled or ()]
+
+
+def _read_compiled(engine: Path, archive: zipfile.ZipFile, entry: Compiled) -> bytes:
+    try:
+        return bundle.read_member(archive, bundle.compiled_member(entry.name), entry.digest)
+    except (KeyError, *bundle.FAULTS):
+        log.warning("%r in %s is damaged, so it is compiled again if needed", entry.name, engine)
+        return b""
+
+
+def compiled_in(manifest: Manifest, contents: Sequence[bytes]) -> dict[str, bytes]:
+    """Return the cubins and runtime caches that are whole, by name."""
+    pairs = zip(manifest.compiled or (), contents[len(manifest.segments) :], strict=False)
+    return {entry.name: data for entry, data in pairs if data}
 
 
 def read_plan(engine: Path, segment: Segment) -> bytes:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +17,7 @@ from trtbuild.backend.reduction import Reducer
 from trtbuild.backend.refusals import refuse, refused
 from trtbuild.backend.segments import (
     Built,
+    Weights,
     control_details,
     dependence,
     explained,
@@ -62,6 +63,7 @@ class _Layout:
     ranges: Sequence[CutRanges]
     is_checked: bool
     """Whether the plans' profiles are compared with the collected ranges."""
+    weights: Weights = field(default_factory=Weights)
 
 
 class _RetryError(Exception):
@@ -149,7 +151,7 @@ class Bundler:
         file, node = self._builder.folder / f"segment{next(self._numbers)}", piece.nodes[0]
         inner = list[Built]()
         if piece.kind == "kernel":
-            details |= kernel_details(node, layout.sizes, file)
+            details |= kernel_details(node, layout.sizes, file, layout.weights)
         elif piece.kind == "host":
             assert piece.model is not None
             write_bytes(file, ir.serde.serialize_model(piece.model).SerializeToString())

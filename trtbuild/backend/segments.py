@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import io
+import functools
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,24 +12,24 @@ from typing import Any
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.artifact.manifest import HostCost, KernelUse
-from trtbuild.artifact.segments import KINDS, Body, Kind, Segment
+from trtbuild.artifact.manifest import HostCost
+from trtbuild.artifact.segments import KINDS, Body, KernelSegment, Kind, Segment
 from trtbuild.compiler.analysis.matching import explanation
-from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.analysis.value_rules import boxed
-from trtbuild.compiler.partition.cut_ranges import CutRanges
 from trtbuild.compiler.partition.cutting import Piece
-from trtbuild.errors import InputError
-from trtbuild.files import file_digest, write_bytes
+from trtbuild.files import file_digest, os_error
 from trtbuild.model.dependence import shape_operands
-from trtbuild.model.operators import data_inputs, is_ours, operator_of
+from trtbuild.model.operators import data_inputs, operator_of
 from trtbuild.model.structure import constant, parsed_name, signature
 from trtbuild.shapes import symbolic
+from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.ranges import Ranges
 from trtbuild.shapes.signature import TensorSpec
 from trtbuild.shapes.symbolic import symbols
 
 Faults = Mapping[ir.Node | None, str]
+_WORTH_SHARING = 16 << 10
 
 
 @dataclass
@@ -56,6 +55,11 @@ class Built:
         self.buffers |= {name: first + home for name, home in body.buffers.items()}
 
     @property
+    def format(self) -> int:
+        is_sharing = any(isinstance(each, KernelSegment) and each.shared for each in self.segments)
+        return 3 if is_sharing else 2 if self.fetches else 1
+
+    @property
     def host_cost(self) -> HostCost | None:
         waits = sum(segment.kind == "host" for segment in self.segments)
         share = self.work["host"] / max(self.work["all"], 1)
@@ -71,30 +75,6 @@ class Built:
 def explained(node: ir.Node | None, reason: str) -> str:
     why = node and explanation(node)
     return f"{reason}; {why}" if why else reason
-
-
-def kernel_uses(model: ir.Model, profiles: Sequence[Ranges], collected: Ranges) -> list[KernelUse]:
-    ours = [
-        (node, operator)
-        for node in model.graph
-        if is_ours(node) and (operator := operator_of(node))
-    ]
-    if not ours:
-        return []
-    sizes, found = shapes_of(model), dict[str, KernelUse]()
-    for ranges in (CutRanges(model, sizes, profile, collected) for profile in profiles):
-        for node, operator in ours:
-            with contextlib.suppress(InputError):  # Then it is made ready at its first call.
-                inputs, outputs = (
-                    [
-                        TensorSpec("", spec.dtype, ranges.of(v).opt)
-                        for v, spec in zip(side, signature(side), strict=True)
-                    ]
-                    for side in (data_inputs(node, operator), node.outputs)
-                )
-                use = KernelUse(operator.name(), operator.attributes(), inputs, outputs)
-                found[repr(use)] = use
-    return list(found.values())
 
 
 def specs(values: Sequence[ir.Value]) -> list[TensorSpec]:
@@ -117,10 +97,12 @@ def dependence(piece: Piece, sizes: ShapeAnalysis) -> dict[str, bool | None]:
     }
 
 
-def kernel_details(node: ir.Node, sizes: ShapeAnalysis, file: Path) -> dict[str, Any]:
+def kernel_details(
+    node: ir.Node, sizes: ShapeAnalysis, file: Path, weights: Weights
+) -> dict[str, Any]:
     operator = operator_of(node)
     assert operator is not None
-    _store_constants(inputs := data_inputs(node, operator), file)
+    shared = weights.store(inputs := data_inputs(node, operator), file)
     contents = [sizes.contents[value].ravel().tolist() for value in shape_operands(node)]
     return {
         "operator": operator.name(),
@@ -129,13 +111,14 @@ def kernel_details(node: ir.Node, sizes: ShapeAnalysis, file: Path) -> dict[str,
         "shape_values": [[*map(symbolic.encode, numbers)] for numbers in contents] or None,
         "waits": bool(operator.counted) or None,
         "node": parsed_name(node),
+        "shared": shared or None,
     }
 
 
 def control_details(
     node: ir.Node, sizes: ShapeAnalysis, bodies: list[Body], file: Path
 ) -> dict[str, Any]:
-    _store_constants(node.inputs, file)
+    _store_constants(_constants(node.inputs), file)
     steering = (sizes.contents.get(value) if value else None for value in node.inputs[:2])
     rows = [sizes.dims.get(value, ())[1:] for value in node.outputs[len(node.inputs) - 2 :]]
     return {
@@ -153,7 +136,42 @@ def control_details(
     }
 
 
-def _store_constants(inputs: Sequence[ir.Value | None], file: Path) -> None:
-    arrays = {str(n): constant(v) for n, v in enumerate(inputs) if v and v.is_initializer()}
-    np.savez(stored := io.BytesIO(), allow_pickle=False, **arrays)  # type: ignore[arg-type]
-    write_bytes(file, stored.getvalue())
+def _store_constants(arrays: Mapping[str, Array], file: Path) -> None:
+    try:  # It is a temporary file, so it need not be synchronised.
+        with file.open("wb") as opened:
+            np.savez(opened, allow_pickle=False, **arrays)  # type: ignore[arg-type]
+    except OSError as error:
+        raise os_error(f"write {file}", error) from error
+
+
+def _constants(inputs: Sequence[ir.Value | None]) -> dict[str, Array]:
+    found = {str(n): constant(v) for n, v in enumerate(inputs) if v and v.is_initializer()}
+    return {n: np.asarray(array, order="C") for n, array in found.items() if array is not None}
+
+
+class Weights:
+    """Stores each large constant once, in the file of the first kernel that reads it."""
+
+    def __init__(self) -> None:
+        self._held: dict[object, list[tuple[Array, Path, str]]] = {}
+        self._digest = functools.cache(file_digest)
+
+    def store(self, inputs: Sequence[ir.Value], file: Path) -> dict[str, tuple[str, str]]:
+        """Write those that are new, and return where the others are."""
+        own, shared, new = {}, {}, []
+        for position, array in _constants(inputs).items():
+            raw = array.reshape(-1).view(np.uint8)
+            key = array.dtype, array.shape, raw[:: raw.size // 251 + 1].tobytes()
+            same = (held for held in self._held.get(key, ()) if np.array_equal(held[0], raw))
+            if found := next(same, None):
+                shared[position] = self._digest(found[1]), found[2]
+                continue
+            new += [(key, (raw, file, position))] if raw.size >= _WORTH_SHARING else []
+            # NumPy's format has no names for the types of ml_dtypes.
+            own[position] = (
+                array.view(f"V{array.itemsize}") if array.dtype.isbuiltin == 2 else array
+            )
+        _store_constants(own, file)
+        for key, held in new:
+            self._held.setdefault(key, []).append(held)
+        return shared

@@ -11,9 +11,9 @@ from pathlib import Path
 
 from trtbuild.artifact import backends, fingerprint
 from trtbuild.artifact.backends import Backend
-from trtbuild.artifact.bundle import MANIFEST, is_bundle, opened, read_member, write_bundle
+from trtbuild.artifact.bundle import MANIFEST, is_bundle, opened, read_member
 from trtbuild.artifact.manifest import Manifest
-from trtbuild.artifact.storage import read_engine, read_manifest
+from trtbuild.artifact.storage import pack, read_engine, read_manifest
 from trtbuild.errors import InputError
 from trtbuild.files import file_digest, steady
 from trtbuild.gpu.devices import find_gpu
@@ -85,11 +85,7 @@ def _read(engine: Path) -> Manifest:
     if is_bundle(engine):  # The digests cover its members, and this the bytes between them.
         with opened(engine) as archive:
             text, again = read_member(archive, MANIFEST).decode(), io.BytesIO()
-        write_bundle(
-            again,
-            text,
-            [(s.kind, data) for s, data in zip(manifest.segments, contents, strict=True)],
-        )
+        pack(again, manifest, contents, text)
         if again.getbuffer() != engine.read_bytes():
             raise InputError(f"{engine} has been altered")
     return manifest

@@ -17,7 +17,7 @@ from trtbuild.artifact.backends import gpu_conflict, loader_for
 from trtbuild.artifact.bundle import damaged
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.segments import PlanSegment
-from trtbuild.artifact.storage import read_engine
+from trtbuild.artifact.storage import compiled_in, read_engine
 from trtbuild.backend.libraries import load_libraries
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
@@ -82,6 +82,7 @@ class GpuSession(Session):
             )
         path = Path(path)
         manifest, files = read_engine(path)
+        compiled = compiled_in(manifest, files)
         self.manifest, specialization = manifest, specialization or manifest.specialization
         self.inputs, self.outputs = manifest.inputs, manifest.outputs
         self.precision = manifest.precision
@@ -128,18 +129,20 @@ class GpuSession(Session):
                 version_compatible=portable or bool(manifest.options.get("embed_plugins")),
                 uses_tf32=manifest.options.get("tf32", True),
                 trace=trace,
+                compiled=compiled,
             )
             self.context_memory = max(self.context_memory, plan.engine.device_memory_size_v2)
             return plan
 
         with self.context:
-            load_libraries(backend.module(), plugin_libraries)
+            if plugin_libraries:  # A bundle with no plan never imports TensorRT.
+                load_libraries(backend.module(), plugin_libraries)
             if manifest.has_plugins:
                 plugins.register(backend.module())
-            if manifest.kernels:
-                from trtbuild.runtime.kernel import prepare_kernels
+            if manifest.kernels or compiled:
+                from trtbuild.runtime.warming import prepare_kernels
 
-                prepare_kernels(manifest, progress)
+                prepare_kernels(manifest, progress, compiled)
             self.stream = Stream(stream)
             self._memory = Memory(self.stream, manifest.buffers or {})
             tensors = self._tensors = Tensors(manifest, self._memory)

@@ -2,43 +2,29 @@
 
 from __future__ import annotations
 
-import io
+import functools
+from collections.abc import Callable
 
 import numpy as np
 
-from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.segments import KernelSegment
-from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins import catalogue, tuning
 from trtbuild.plugins.kernel import Kernel
-from trtbuild.plugins.spec import INT32, Tensor, plan_outputs
-from trtbuild.progress import Progress
+from trtbuild.plugins.spec import INT32, Tensor, plan_outputs, scratch_offsets
 from trtbuild.runtime.memory import SCRATCH, Memory
+from trtbuild.runtime.shared import Shared
 from trtbuild.runtime.steps import Call, HostSizes
-
-
-def prepare_kernels(manifest: Manifest, progress: Progress) -> None:
-    """Compile and time, in the current context, what the engine's commonest shapes need."""
-    problems: list[tuning.Problem] = []
-    for use in manifest.kernels or ():
-        operator = catalogue.create(use.operator, use.attributes)
-        inputs, outputs = (
-            [Tensor(spec.static_shape() or (), np.dtype(spec.dtype)) for spec in side]
-            for side in (use.inputs, use.outputs)
-        )
-        problems.append((operator, inputs, outputs))
-    tuning.prepare(problems, progress)
+from trtbuild.runtime.warming import cold_inputs
 
 
 class KernelStep:
-    def __init__(self, segment: KernelSegment, data: bytes) -> None:
+    def __init__(self, segment: KernelSegment, data: bytes, shared: Shared) -> None:
         self.operator = catalogue.create(segment.operator, segment.attributes)
         self.operands = [(spec.name, np.dtype(spec.dtype)) for spec in segment.operands]
-        with np.load(io.BytesIO(data), allow_pickle=False) as arrays:
-            self.constants = {
-                self.operands[int(n)][0]: DeviceArray.upload(arrays[n]) for n in arrays
-            }
+        self.shared, weights = shared, shared.weights(segment, data)
+        self.constants = {self.operands[n][0]: array for n, array in weights.items()}
+        self.weights = sorted(weights)
         self.shape_values = HostSizes(segment.shape_values or [])
         self.inputs = [*(segment.inputs or ()), *self.shape_values.shapes_read]
         self.host_inputs = self.shape_values.contents_read
@@ -53,30 +39,42 @@ class KernelStep:
 
     def close(self) -> None:
         self.constants.clear()
+        self.shared.close()
 
 
 class KernelBinding:
     capturable = True
-    _kernel: Kernel
+    _kernel: Kernel | None
+    _make: Callable[[], Kernel]
 
     def __init__(self, step: KernelStep) -> None:
         self._step = step
 
     def prepare(self, call: Call, memory: Memory) -> None:
-        step = self._step
-        shapes = call.shapes | {name: array.shape for name, array in step.constants.items()}
-        inputs = [Tensor(shapes[name], dtype) for name, dtype in step.operands]
-        outputs = plan_outputs(step.operator, inputs, step.shape_values.at(call))
-        self._kernel = Kernel(
-            step.operator, inputs, outputs, tuning.fastest((step.operator, inputs, outputs))
-        )
+        """Choose its program. That is compiled only once all the stage's steps have chosen."""
+        step, constants = self._step, self._step.constants
+        inputs = [
+            Tensor(constants[name].shape if name in constants else call.shapes[name], dtype)
+            for name, dtype in step.operands
+        ]
+        operator, cold = step.operator, cold_inputs(step.weights, step.shared.size)
+        outputs = plan_outputs(operator, inputs, step.shape_values.at(call))
+        program = tuning.quickly(tuning.Problem(operator, inputs, outputs, cold))
+        step.shared.wanted[program] = None
+        self._kernel = None
+        self._make = functools.partial(Kernel, operator, inputs, outputs, program)
         for name, tensor in zip(step.outputs, outputs, strict=True):
             call.shapes[name] = tensor.shape
             memory.reserve(name, tensor.nbytes)
-        memory.reserve(SCRATCH, self._kernel.workspace)
+        memory.reserve(SCRATCH, scratch_offsets(operator.workspace(inputs, outputs))[-1])
 
     def enqueue(self, memory: Memory, stream: Stream) -> None:
         step = self._step
+        if self._kernel is None:
+            if wanted := step.shared.wanted:
+                step.shared.wanted = {}
+                tuning.compile_all(wanted)
+            self._kernel = self._make()
         inputs = [
             (step.constants.get(name) or memory.buffer(name)).pointer for name, _ in step.operands
         ]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import logging
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
@@ -53,6 +53,7 @@ class Plan:
         version_compatible: bool = False,
         uses_tf32: bool = True,
         trace: Trace | None = None,
+        compiled: Mapping[str, bytes] | None = None,
     ) -> None:
         self.trace = trace
         trt = self.trt = backend.module()
@@ -99,7 +100,7 @@ class Plan:
                 trt.DynamicShapesKernelSpecializationStrategy, specialization.upper()
             )
             key = segment.digest[:32], gpu.target, backend.version, specialization, tf32.in_force()
-            self._cache = KernelCache(self._config, "-".join(map(str, key)))
+            self._cache = KernelCache(self._config, "-".join(map(str, key)), compiled or {})
 
     def bind(self) -> PlanBinding:
         return PlanBinding(self, self.new_context())

@@ -16,6 +16,7 @@ from trtbuild.artifact.segments import (
 from trtbuild.runtime.captured import GraphStage
 from trtbuild.runtime.control import ControlStage
 from trtbuild.runtime.plan import Plan
+from trtbuild.runtime.shared import Shared
 from trtbuild.runtime.steps import Stage, Step
 from trtbuild.runtime.tensors import Tensors
 
@@ -26,7 +27,9 @@ def load_stages(
     load_plan: Callable[[PlanSegment, bytes], Plan],
     tensors: Tensors,
     graphs: int,
+    shared: Shared | None = None,
 ) -> list[Stage]:
+    shared = shared or Shared(sum(segment.size for segment in segments))
     stages: list[Stage] = []
     steps: list[Step] = []
 
@@ -51,7 +54,7 @@ def load_stages(
             stages.append(HostStage(segment, data, tensors))
         elif isinstance(segment, ControlSegment):
             end_stage()
-            bodies = [load_stages(own, files, load_plan, tensors, graphs) for own in inner]
+            bodies = [load_stages(own, files, load_plan, tensors, graphs, shared) for own in inner]
             stages.append(ControlStage(segment, data, [*itertools.chain(*inner)], bodies, tensors))
         elif isinstance(segment, KernelSegment) and _is_view(segment):
             from trtbuild.runtime.view import ViewStep
@@ -60,7 +63,7 @@ def load_stages(
         elif isinstance(segment, KernelSegment):
             from trtbuild.runtime.kernel import KernelStep
 
-            add(KernelStep(segment, data))
+            add(KernelStep(segment, data, shared))
         elif isinstance(segment, PlanSegment):
             add(load_plan(segment, data))
     end_stage()

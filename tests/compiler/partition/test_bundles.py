@@ -184,7 +184,7 @@ def test_a_damaged_bundle_is_refused(cli):
         ({"segments/0.plan": None}, "segments/0.plan"),
         ({"manifest.json": None}, "manifest.json"),
         ({"manifest.json": shuffled}, "before it is read"),
-        ({"manifest.json": json.dumps(manifest | {"format": 3})}, "upgrade trtbuild"),
+        ({"manifest.json": json.dumps(manifest | {"format": 4})}, "upgrade trtbuild"),
     ):
         with zipfile.ZipFile("m.trtb", "w") as archive:
             for name, data in (members | changes).items():

@@ -1,0 +1,114 @@
+"""Seconds from `load` to the first answer, in fresh processes, with empty caches and warm ones.
+
+python -m benchmarks.startup [NAME] [--plugins FAMILIES] [--keep FOLDER]
+
+The bundle is built on this GPU in FP16. `stripped` is the same one without its cubins, tiles and
+runtime caches, as a machine with no GPU builds it. The clock starts before `import trtbuild`.
+Each answer is checked against PyTorch's in FP32. `new shape` is a later call, at a shape that was
+not collected, and `native` has TRTBUILD_LIBRARY set.
+"""
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+
+TOLERANCE = 2e-2
+
+
+def first_answer(engine: str, folder: Path) -> None:
+    """Print the seconds that each stage takes in this process."""
+    marks = [time.perf_counter()]
+    import numpy as np
+
+    import trtbuild
+
+    session = trtbuild.load(engine)
+    marks.append(time.perf_counter())
+    feed = dict(np.load(folder / "feed.npz"))
+    answer = session.run(feed)["y"]
+    marks.append(time.perf_counter())
+    session.run({name: array[: len(array) // 2 + 1] for name, array in feed.items()})
+    marks.append(time.perf_counter())
+    session.close()
+    expected = np.load(folder / "answer.npy")
+    error = float(np.linalg.norm(answer - expected) / np.linalg.norm(expected))
+    print(json.dumps([*np.diff(marks), error]))
+
+
+def prepare(name: str, folder: Path, plugins: str) -> None:
+    import numpy as np
+    import torch
+
+    import trtbuild
+    from benchmarks.architectures import ARCHITECTURES, export
+    from trtbuild.artifact.storage import read_engine, write_engine
+    from trtbuild.plugins.native.library import compile_library
+
+    architecture = ARCHITECTURES[name]
+    module, samples = architecture.module(), architecture.samples()
+    export(module, samples, folder / "model.onnx", dynamo=architecture.dynamo)
+    torch.backends.cudnn.allow_tf32 = False
+    with torch.no_grad():
+        answer = module.cuda()(*(torch.from_numpy(x).cuda() for x in samples[0].values()))
+    np.save(folder / "answer.npy", answer.cpu().numpy())
+    np.savez(folder / "feed.npz", **samples[0])
+    os.environ["TRTBUILD_CACHE"], start = str(folder / "cache"), time.perf_counter()
+    options = {"data": [samples[0], *samples], "precision": "fp16", "plugins": plugins}
+    trtbuild.build(folder / "model.onnx", folder / "bundle.trtb", **options)
+    seconds = time.perf_counter() - start
+    manifest, contents = read_engine(folder / "bundle.trtb")
+    count, compiled = len(manifest.segments), manifest.compiled or []
+    plans = sum(segment.kind == "tensorrt" for segment in manifest.segments)
+    print(
+        f"{name} on {torch.cuda.get_device_name()}, with {len(os.sched_getaffinity(0))} cores: "
+        f"built in {seconds:.0f} s; {count} segments, of which {plans} are plans; "
+        f"{manifest.weight_bytes >> 20} MiB, and {sum(each.size for each in compiled) >> 10} KiB "
+        f"in {len(compiled)} compiled files"
+    )
+    stripped = replace(manifest, compiled=None, tiles=None)
+    write_engine(folder / "stripped.trtb", stripped, contents[:count])
+    compile_library(folder / "core.so", core_only=True)
+
+
+def measure(folder: Path) -> None:
+    print(f"{'':28}   load  first call  together  new shape")
+    for way, caches in (("bundle", "empty warm native"), ("stripped", "empty warm")):
+        with tempfile.TemporaryDirectory() as cache:
+            # The driver's own cache is emptied too, as TensorRT-RTX compiles through it.
+            environment = os.environ | {"TRTBUILD_CACHE": cache, "CUDA_CACHE_PATH": f"{cache}/cuda"}
+            for state in caches.split():
+                environment["TRTBUILD_LIBRARY"] = str(folder / "core.so") * (state == "native")
+                command = [sys.executable, "-m", __spec__.name, "--keep", folder, "--answer"]
+                command.append(folder / f"{way}.trtb")
+                printed = subprocess.check_output(command, env=environment)
+                load, first, later, error = json.loads(printed.splitlines()[-1])
+                assert error <= TOLERANCE, f"the error is {error:.3g}"
+                label = f"{way}, {state}"
+                print(f"{label:28}{load:7.2f}{first:12.2f}{load + first:10.2f}{later:11.3f}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("name", nargs="?", default="bert", help="one of benchmarks.architectures")
+    parser.add_argument("--plugins", default="auto")
+    parser.add_argument("--keep", type=Path, help="build in this folder, unless that is done")
+    parser.add_argument("--answer", help=argparse.SUPPRESS)
+    options = parser.parse_args()
+    if options.answer:
+        return first_answer(options.answer, options.keep)
+    sys.stdout.reconfigure(line_buffering=True)
+    with tempfile.TemporaryDirectory() as temporary:
+        (folder := options.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
+        if not (folder / "core.so").exists():
+            prepare(options.name, folder, options.plugins)
+        return measure(folder)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,135 @@
+"""Do at build time what loading would do, and store the results in the engine."""
+
+from __future__ import annotations
+
+import hashlib
+import logging
+from collections.abc import Iterable
+from dataclasses import replace
+
+from trtbuild.api.staging import StagedEngine, StagingFolder
+from trtbuild.artifact.bundle import is_bundle
+from trtbuild.artifact.manifest import Compiled, KernelUse, Manifest
+from trtbuild.artifact.segments import PlanSegment
+from trtbuild.errors import InputError, MachineError
+from trtbuild.files import os_error
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.shapes.ranges import Point
+
+log = logging.getLogger(__name__)
+
+_PROCESSORS = {75: 40, 80: 108, 90: 132}
+"""Of the commonest GPU of an architecture, by which tiles are estimated. Others count as 84."""
+
+
+def _uses(manifest: Manifest) -> list[KernelUse]:
+    return [*(manifest.kernels or ()), *(manifest.warm or ())]
+
+
+def warm_kernels(staging: StagingFolder, staged: StagedEngine) -> dict[str, list[str]]:
+    """Compile and time on this GPU what the collected shapes need, and return the choices."""
+    if not (uses := _uses(staged.manifest)) or not find_gpu(staging.options.device):
+        return {}
+    from trtbuild.gpu.driver import Context
+    from trtbuild.plugins import tuning
+    from trtbuild.runtime.warming import problems_of
+
+    with Context(staging.options.device):
+        tuning.prepare(problems := problems_of(staged.manifest, uses), staging.progress)
+        return tuning.choices_for(problems)
+
+
+def warm_plans(staging: StagingFolder, staged: StagedEngine) -> None:
+    """Have TensorRT-RTX compile for the collected shapes that a bundle's check has not run."""
+    manifest, options, reference = staged.manifest, staging.options, staged.recipe.reference
+    plans = [each for each in manifest.segments if isinstance(each, PlanSegment)]
+    if not (plans and is_bundle(staging.output) and manifest.backend.is_rtx):
+        return
+    if options.no_check or not find_gpu(options.device):
+        return
+    from trtbuild.api.runner import Runner
+    from trtbuild.backend.uses import usual_points
+    from trtbuild.shapes.feeds import synthesise
+
+    points = usual_points(staged.recipe.collection, manifest.profiles)
+    points = points or [Point.at(profile, "opt") for profile in manifest.profiles]
+    if manifest.specialization == "none" or all(plan.sized_by_data for plan in plans):
+        points = points[: not reference]  # One set of kernels serves every shape.
+    samples = reference.samples if reference else []
+    done = [{name: x.shape for name, x in s.feed.items()} for s in (*samples[:1], *samples[-1:])]
+    like = samples[-1].feed if samples else None
+    try:
+        feeds = [synthesise(manifest.inputs, p, like) for p in points if p.shapes not in done]
+    except InputError as error:
+        feeds, why = [], error.message
+    else:
+        why = ""
+    if feeds:
+        staging.progress("Warming the plans", 0, None)
+        libraries = list(options.plugin_libraries)
+        with Runner(manifest.backend.name, options.device, options.tf32) as runner:
+            settings = {"specialization": manifest.specialization, "plugin_libraries": libraries}
+            why = runner.run(staged.path, feeds, options.check_seconds, **settings)[1] or ""
+    if why:
+        log.info("not every collected shape is warmed, as %s", why)
+
+
+def with_compiled(
+    staging: StagingFolder, staged: StagedEngine, suits_gpu: bool = True
+) -> StagedEngine:
+    """Return it with its tiles, and if it is a bundle with its cubins and runtime caches."""
+    manifest, gpu = staged.manifest, find_gpu(staging.options.device) if suits_gpu else None
+    tiles, entries = warm_kernels(staging, staged) if gpu else {}, dict[str, bytes]()
+    if is_bundle(staging.output) and _uses(manifest):
+        entries |= _cubins(staging, manifest, gpu is not None)
+    if is_bundle(staging.output) and gpu:
+        from trtbuild.runtime.kernel_cache import caches_on_disk
+
+        entries |= caches_on_disk(manifest, gpu.target)
+    files = [staged.name.with_name(f"compiled{number}") for number in range(len(entries))]
+    try:
+        for file, data in zip(files, entries.values(), strict=True):
+            file.write_bytes(data)
+    except OSError as error:
+        raise os_error(f"write in {staging.folder}", error) from error
+    compiled = [Compiled(n, hashlib.sha256(x).hexdigest(), len(x)) for n, x in entries.items()]
+    manifest = replace(manifest, tiles=tiles or None, compiled=compiled or None)
+    staged.name.unlink(missing_ok=True)  # It was written without them.
+    return replace(staged, files=[*staged.files, *files], manifest=manifest)
+
+
+def _cubins(staging: StagingFolder, manifest: Manifest, has_gpu: bool) -> dict[str, bytes]:
+    """Return those of every variant that is worth timing, as other shapes may want the losers."""
+    if not (has_gpu or manifest.targets):
+        return {}
+    from trtbuild.gpu.driver import Context
+    from trtbuild.plugins import cubins, tuning
+    from trtbuild.plugins.compiler import Device, Program
+    from trtbuild.plugins.kernel import current_device
+    from trtbuild.runtime.warming import problem_of, problems_of
+
+    def entries(programs: Iterable[Program], architecture: int) -> dict[str, bytes]:
+        cubins.compile_all(jobs := dict.fromkeys((p, architecture) for p in programs), progress)
+        return dict(cubins.entry(*job) for job in jobs)
+
+    uses, found, progress = _uses(manifest), dict[str, bytes](), staging.progress
+    targets = {int(target.removeprefix("sm")) for target in manifest.targets}
+    if has_gpu:
+        with Context(staging.options.device):
+            device, problems = current_device(), problems_of(manifest, uses)
+            programs = [
+                p for x in problems for p in (*tuning.contenders(x), *tuning.rivals(x, device))
+            ]
+        found |= entries(programs, device.architecture)
+        targets.discard(device.architecture)
+    for target in sorted(targets):
+        device = Device(target, _PROCESSORS.get(target, 84))
+        try:
+            found |= entries(
+                (p for u in uses for p in tuning.rivals(problem_of(u), device)), target
+            )
+        except MachineError as error:
+            log.warning(
+                "no kernels are stored for sm%d, so loading compiles them: %s", target, error
+            )
+    return found
