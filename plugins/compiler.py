@@ -22,7 +22,7 @@ log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 HOPPER_SHARED_BYTES = 227 << 10
-_INCLUDED = re.compile(rb'(?m)^#include "([\w./]+/[\w.]+)"')
+_INCLUDED = re.compile(rb'(?m)^#include "([\w./]+)"')
 C_TYPES = {
     "float32": "float", "float16": "Half", "bfloat16": "BFloat", "int64": "long long",
     "int32": "int", "int8": "signed char", "uint8": "unsigned char", "bool": "bool",

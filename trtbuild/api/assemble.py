@@ -143,7 +143,7 @@ def assemble(
         buffers=built.buffers or None,
         kernels=kernels or None,
         warm=warm or None,
-        tuned=dict(recipe.tuned) or None,
+        tuned=dict(recipe.tuned) if recipe.tuned or options.tune else None,
         coverage=_coverage(report, builder.attention) or None,
         fp32_share=report.fp32_share,
         fp32_cause=report.fp32_cause,

@@ -42,9 +42,9 @@ class Recipe(Decisions):
     @classmethod
     def of(cls, manifest: Manifest) -> Recipe:
         """Return the decisions that made that engine."""
-        tuned = manifest.tuned or {
-            name: times.ours < times.tensorrt for name, times in (manifest.tuning or {}).items()
-        }
+        timed = (manifest.tuning or {}).items()  # Release 0.1.0 kept only these.
+        implied = {name: times.ours < times.tensorrt for name, times in timed}
+        tuned = implied if manifest.tuned is None else manifest.tuned
         dropped = manifest.checked.dropped if manifest.checked else ()
         recipe = cls(
             manifest.kept_in_fp32, tuned=tuned, dropped=dropped, quantised=manifest.quantisation

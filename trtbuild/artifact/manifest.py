@@ -34,6 +34,8 @@ class Choice:
     node: str
     fused: bool
     reason: str
+    kind: str | None = None
+    """In a tuned engine, the name that it shares with the regions that were decided with it."""
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 
 import onnx_ir as ir
 
+from trtbuild.plugins import FUSIONS
+
 
 @dataclass(frozen=True)
 class Region:
@@ -32,7 +34,7 @@ class Policy:
     """The families in `--plugins`. None is `auto`."""
     is_bundle: bool
     measured: Mapping[str, bool] = field(default_factory=dict)
-    """Whether ours was faster, or is to be timed, by a region's name or else by family."""
+    """Whether ours was faster, or is to be timed, by a region's name or kind, or else by family."""
     dropped: Collection[str] = ()
     """Families that were found to change the answers."""
     estimates: bool = False
@@ -60,5 +62,6 @@ class Policy:
 
     def prefers(self, family: str) -> bool:
         """Return whether it may choose one of our dense kernels, which TensorRT has too."""
-        names = ("", *self.measured)
+        others = set(FUSIONS) - {family}
+        names = ("", *(name for name in self.measured if name.partition(": ")[0] not in others))
         return any(self.choose(family, name, faster=self.estimates)[0] for name in names)

@@ -16,6 +16,7 @@ from trtbuild.artifact.manifest import Choice
 from trtbuild.compiler.analysis.matching import NoMatchError, explain
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.decisions import Decisions
+from trtbuild.compiler.kinds import kind_of
 from trtbuild.compiler.policy import Policy, Region
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.edit import clone
@@ -141,9 +142,12 @@ def fusion(family: str, **details: Any) -> Callable[[Callable[[Unit], Iterator[R
 
     def run(find: Callable[[Unit], Iterator[Region]], unit: Unit) -> None:
         policy = unit.policy
+        sizes = unit.shapes if unit.options.tune or policy.measured else None
         for region in find(unit):
             own, name = region.family or family, describe(region.node)
-            is_fused, reason = policy.choose(own, name, region.needed, region.faster)
+            kind = sizes and kind_of(own, region.node, sizes)
+            key = kind if kind and kind in policy.measured else name
+            is_fused, reason = policy.choose(own, key, region.needed, region.faster)
             if any(is_named(node.outputs, unit.on_host) for node in (region.node, *region.parts)):
                 is_fused, reason = False, "part of it is put on the host"
             try:
@@ -154,7 +158,7 @@ def fusion(family: str, **details: Any) -> Callable[[Callable[[Unit], Iterator[R
                 is_fused, reason = False, str(why)
                 for node in (region.node, *region.parts):
                     explain(node, f"it is not fused, as {why}")
-            unit.report.regions.append(Choice(own, name, is_fused, reason))
+            unit.report.regions.append(Choice(own, name, is_fused, reason, kind))
 
     return lambda find: Pass(
         find.__name__.replace("_", "-"), functools.partial(run, find), **details
