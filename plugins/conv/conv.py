@@ -1,36 +1,34 @@
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from typing_extensions import Self
 
 from trtbuild.plugins import headers
+from trtbuild.plugins.activations import ACTIVATIONS, number_of
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
-from trtbuild.plugins.conv import tiling
-from trtbuild.plugins.conv.window import HALF, Windowed
+from trtbuild.plugins.conv import narrow, tiling
+from trtbuild.plugins.conv.window import HALF, HALVES, Windowed, up
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import FLOATS, Dims, DType, Tensor, Tensors, may_equal
+from trtbuild.plugins.spec import ALL_FLOATS, Dims, DType, Tensor, Tensors, may_equal
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
-ACTIVATIONS: dict[str, Callable[[Array, float], Array]] = {
-    "identity": lambda x, alpha: x,
-    "relu": lambda x, alpha: np.maximum(x, 0),
-    "silu": lambda x, alpha: x / (1 + np.exp(-x)),
-    "leaky_relu": lambda x, alpha: np.where(x < 0, alpha * x, x),
-    "sigmoid": lambda x, alpha: 1 / (1 + np.exp(-x)),
-}
 RESIDUALS = ("none", "before", "after")
+_COMMON = ("identity", "relu", "hard_swish", "silu")
+"""The activations that every program has."""
 
 
 @dataclass(frozen=True)
 class Conv(Windowed):
-    """A convolution, from x [N,H,W,C], filters [K,R,S,C], bias, [residual] to [N,P,Q,K]."""
+    """A convolution, from x [N,H,W,C], filters [K,R,S,C/G], bias, [residual] to [N,P,Q,K]."""
 
     activation: str = "identity"
     alpha: float = 0.0
@@ -38,14 +36,18 @@ class Conv(Windowed):
     """Whether it is added before or after the activation."""
     channels_first: bool = False
     """Whether x is [N,C,H,W], and perhaps float32. Only where `tiling.is_stem` holds."""
+    groups: int = 1
+    constant_weights: bool = False
+    """Whether no kernel writes the filters and the bias, which may then be fetched early."""
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
         self.require(self.activation in ACTIVATIONS, f"an activation in {', '.join(ACTIVATIONS)}")
         self.require(self.residual in RESIDUALS, f"a residual in {', '.join(RESIDUALS)}")
+        self.require(self.groups > 0, "at least one group")
         count = 3 + (self.residual != "none")
         self.require(len(dtypes) == count, f"{count} inputs")
-        is_typed = len(set(dtypes[self.channels_first :])) == 1 and dtypes[0].name in FLOATS
-        kinds = ["float16"] if self.channels_first else FLOATS
+        is_typed = len(set(dtypes[self.channels_first :])) == 1 and dtypes[0].name in ALL_FLOATS
+        kinds = HALVES if self.channels_first else ALL_FLOATS
         self.require(
             is_typed and dtypes[1].name in kinds, f"inputs that are all {' or all '.join(kinds)}"
         )
@@ -59,8 +61,10 @@ class Conv(Windowed):
         self.require([*map(len, shapes[:3])] == [4, 4, 1], "inputs of ranks 4, 4 and 1")
         batch, *image, channels = self._image(x)
         self.require(
-            may_equal(channels, filters[3]) and may_equal(bias[0], filters[0]),
-            "filters and a bias that suit its input",
+            may_equal(channels, filters[3] * self.groups)
+            and may_equal(bias[0], filters[0])
+            and may_equal(filters[0] // self.groups * self.groups, filters[0]),
+            "filters and a bias that suit its input and its groups",
         )
         out = (batch, *self.slid(image, filters[1:3]), filters[0])
         self.require(
@@ -76,11 +80,20 @@ class Conv(Windowed):
         taps = zip(
             self.taps(x, filters.shape[1:3], 0), np.ndindex(*filters.shape[1:3]), strict=True
         )
-        y = sum((np.tensordot(tap, filters[:, r, s], (3, 1)) for tap, (r, s) in taps), bias)
+        y = sum((self._product(tap, filters[:, r, s]) for tap, (r, s) in taps), bias)
         y = ACTIVATIONS[self.activation](
             y + residual[0] if self.residual == "before" else y, self.alpha
         )
         return y + residual[0] if self.residual == "after" else y
+
+    def _product(self, x: Array, filters: Array) -> Array:
+        """Return the pixels [N,P,Q,C] times one tap of the filters, [K,C/G]."""
+        count, depth = filters.shape
+        if depth == 1:
+            return x.repeat(count // self.groups, 3) * filters[:, 0]
+        pixels = x.reshape(-1, self.groups, depth).transpose(1, 0, 2)
+        y = pixels @ filters.reshape(self.groups, -1, depth).transpose(0, 2, 1)
+        return y.transpose(1, 0, 2).reshape(*x.shape[:3], count)
 
     def reference(self, *inputs: Array) -> list[Array]:
         return [self.exact(*inputs, dtype=np.float32).astype(inputs[1].dtype)]
@@ -89,83 +102,121 @@ class Conv(Windowed):
         return self.variants(inputs, outputs, Device(75, 40))[0]
 
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
-        x, filters = inputs[:2]
-        if filters.dtype != HALF:
-            return [Program.of("conv/plain.cu").launched(PIXELS=64, FILTERS=64)]
-        is_stem = tiling.is_stem(self, filters.shape)
+        (x, weights, *_), has_residual = inputs, self.residual != "none"
+        filters = tuple(map(int, weights.shape))
+        make = functools.partial(
+            Program.of,
+            T=weights.dtype,
+            RARE=0 if self.activation in _COMMON else number_of(self.activation),
+            oldest=80 if weights.dtype.name == "bfloat16" else 75,
+        )
+        direct = make("conv/direct.cu", R=filters[1], S=filters[2])
+        if weights.dtype.name not in HALVES:
+            plain = make("conv/plain.cu").launched(PIXELS=64, FILTERS=64)
+            return [plain if self.groups == 1 else direct]
+        is_stem = self.groups == 1 and tiling.is_stem(self, filters)
         self.require(
             is_stem or not self.channels_first, "few channels and a small window, to read NCHW"
         )
-        pixels = usual(math.prod(outputs[0].shape[:3]))
-        device = Device(device.architecture, usual(device.processors))
-        found = [tiling.stem(self, filters.shape, x.dtype, self.channels_first)] if is_stem else []
-        if device.architecture == 90 and tiling.suits_hopper(self, filters.shape):
-            found += tiling.hopper(device, pixels, filters.shape, self.residual != "none")
-        if self.channels_first or (found and not headers.has_cutlass()):
-            return found
-        return found + tiling.cutlass(device, pixels, filters.shape)
+        if is_stem:
+            return [tiling.stem(make, self, filters, x.dtype, self.channels_first)]
+        out = tuple(map(usual, outputs[0].shape))
+        pixels, device = math.prod(out[:3]), Device(device.architecture, usual(device.processors))
+        found = []
+        if self.groups > 1 and narrow.suits(filters, self.groups):
+            found += tiling.narrow_groups(make, self, device, out, filters, has_residual)
+        elif device.architecture == 90 and tiling.suits_hopper(self, filters, self.groups):
+            found += tiling.hopper(make, device, pixels, filters, self.groups, has_residual)
+        if self.groups > 1 and filters[3] < 8:
+            return [*found, direct]
+        if self.groups == 1 and weights.dtype == HALF and headers.has_cutlass():
+            found += tiling.cutlass(make, device, pixels, filters)
+        return [*found, tiling.portable(make, device, pixels, filters)]
 
     def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
         """Return a key that sizes within a fifth of each other share."""
         pixels = max(math.prod(outputs[0].shape[:3]), 1)
-        return round(4 * math.log2(pixels)), inputs[1].shape, self.strides, self.residual != "none"
+        key = round(4 * math.log2(pixels)), inputs[1].shape, self.strides, self.residual != "none"
+        return (
+            key if self.groups == 1 else (*key, self.groups, self.dilations, outputs[0].shape[1:3])
+        )
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x, filters, bias, *rest), (out,), given = inputs, outputs, gpu.program.constants
         (batch, *image, channels), (count, *window, _) = self._image(x.shape), filters.shape
         if not out.size:
             return None
-        residual, pixels = rest[0] if rest else out, out.size // count
+        residual, (_, high, wide, _) = rest[0] if rest else out, out.shape
         problem = struct(
-            *(x, filters, bias, residual, out, batch, channels, count),
-            *self.axes(image, window, out.shape[1:3]),
-            *(
-                list(ACTIVATIONS).index(self.activation),
-                RESIDUALS.index(self.residual),
-                float(self.alpha),
-            ),
+            *(x, filters, bias, residual, out, batch, channels, count, self.groups),
+            *self.axes(image, window, (high, wide)),
+            *(number_of(self.activation), RESIDUALS.index(self.residual), float(self.alpha)),
+            self.constant_weights,
         )
-        across = -(-count // given["FILTERS"])
-        if "CHANNELS_FIRST" in given:
-            patches = batch * -(-out.shape[1] // 8) * -(-out.shape[2] // 16)
-            return gpu(
-                "convolve", (min(patches, 4 * gpu.processors), across), 128, problem, pdl=True
+        kind, run = Path(gpu.program.source).stem, functools.partial(gpu, "convolve")
+        if kind == "direct":
+            return run(up(batch * high * up(wide, 4) * count, 256), 256, problem, pdl=True)
+        if kind == "narrow":
+            packs, across, down = given["packs"], given["across"], given["down"]
+            blocks = (
+                batch * up(count, 8 * packs) * up(wide, across) * up(high, down * given["ROWS"])
             )
-        blocks = -(-pixels // given["PIXELS"]) * across
-        if "GROUPS" not in given:
-            return gpu("convolve", blocks, 128 if out.dtype == HALF else 256, problem)
-
-        def matrix(tensor: Tensor, width: int, tile: Sequence[int]) -> object:
-            return gpu.tensor_map(
-                tensor.pointer,
-                (width, pixels, 1, 1),
-                (width, tensor.size, tensor.size),
-                (*tile, 1, 1),
+            return run(
+                blocks,
+                given["threads"],
+                problem,
+                packs,
+                across,
+                down,
+                shared=given["shared"],
+                pdl=True,
             )
-
-        is_pointwise = (*window, *self.strides, *self.pads) == (1, 1, 1, 1, 0, 0, 0, 0)
-        tile, taps = (given["DEPTH"], given["PIXELS"]), math.prod(window)
-        maps = [
-            matrix(x, channels, tile)
-            if is_pointwise
-            else gpu.pixel_map(x, tiling.corners(self, window), self.strides, tile),
-            gpu.tensor_map(
-                filters.pointer,
-                (channels, taps, count, 1),
-                (channels, channels * taps, filters.size),
-                (given["DEPTH"], 1, given["FILTERS"], 1),
-            ),
-            *(matrix(tensor, count, (min(given["FILTERS"], 64), 64)) for tensor in (residual, out)),
-        ]
-        return gpu(
-            "convolve",
+        across = up(count // self.groups, given["FILTERS"]) * self.groups
+        if kind == "stem":
+            patches = batch * up(high, 8) * up(wide, 16)
+            return run((min(patches, 4 * gpu.processors), across), 128, problem, pdl=True)
+        blocks = up(batch * high * wide, given["PIXELS"]) * across
+        if kind != "hopper":
+            return run(blocks, 256 if kind == "plain" else 128, problem, pdl=kind == "portable")
+        return run(
             blocks * given["split_k"],
             128 * given["GROUPS"] + 32,
-            *(problem, *maps, is_pointwise, given["stages"], given["split_k"], given["out_offset"]),
+            *(problem, *self._for_tma(gpu, x, filters, residual, out)),
+            *(given[name] for name in ("depth", "stages", "split_k", "out_offset")),
             shared=given["shared"],
             pdl=True,
             cluster=given["split_k"],
         )
+
+    def _for_tma(self, gpu: Launcher, x: Tensor, filters: Tensor, *results: Tensor) -> list[object]:
+        """Return the tensor maps of hopper.cu, and whether the first is a plain matrix's."""
+        (count, *window, depth), given = filters.shape, gpu.program.constants
+        pixels, taps, own = math.prod(results[0].shape[:3]), math.prod(window), count // self.groups
+        is_pointwise = (*window, *self.strides, *self.pads) == (1, 1, 1, 1, 0, 0, 0, 0)
+        tile, channels = (given["depth"], given["PIXELS"]), x.shape[3]
+        return [
+            gpu.tensor_map(
+                x.pointer, (channels, pixels, 1, 1), (channels, x.size, x.size), (*tile, 1, 1)
+            )
+            if is_pointwise
+            else gpu.pixel_map(x, tiling.corners(self, window), self.strides, tile),
+            gpu.tensor_map(
+                filters.pointer,
+                (depth, taps, count, 1),
+                (depth, depth * taps, filters.size),
+                (given["depth"], 1, given["FILTERS"], 1),
+            ),
+            *(
+                gpu.tensor_map(
+                    tensor.pointer,
+                    (own, self.groups, pixels, 1),
+                    (own, count, tensor.size),
+                    (min(given["FILTERS"], 64), 1, 64, 1),
+                )
+                for tensor in results
+            ),
+            is_pointwise,
+        ]
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
@@ -173,6 +224,12 @@ class Conv(Windowed):
         for operator, x, filters in (
             (cls(*same, activation="relu", residual="before"), (2, 13, 11, 136), (264, 3, 3, 136)),
             (cls(activation="silu", residual="after"), (3, 19, 7, 24), (40, 1, 1, 24)),
+            (cls(*same, groups=3, constant_weights=True), (2, 9, 7, 72), (120, 3, 3, 24)),
+            (
+                cls((2, 1), (2, 1, 0, 2), (1, 2), "hard_swish", 0, "after", groups=40),
+                (2, 19, 21, 40),
+                (40, 5, 3, 1),
+            ),
             (
                 cls((2, 3), (0, 2, 3, 1), (2, 1), "leaky_relu", 0.125),
                 (2, 23, 29, 16),

@@ -1,14 +1,16 @@
 // Convolution as an implicit GEMM, with wgmma and TMA.
-// Tiling: a block takes 64 * GROUPS pixels and FILTERS filters, and DEPTH channels of one tap a step. With split-K,
+// Tiling: a block takes 64 * GROUPS pixels and FILTERS filters of one group, and `depth` channels of one tap a step.
+// With split-K,
 //   the blocks of a cluster share out those steps.
-// Pipeline: a producer warp has TMA fill a ring of `stages`, and GROUPS consumer warpgroups empty it. The epilogue
+// Pipeline: a producer warp has TMA fill a ring of `stages`, and GROUPS consumer warpgroups empty it. The first
+//   stages' filters are fetched while the kernel before still runs. The epilogue
 //   adds the bias and the residual, activates, and stores through TMA.
-// Requires: sm_90a, FP16, NHWC, and channels and filters in multiples of 8.
+// Requires: sm_90a, FP16 or BF16, NHWC, and each group's channels and filters in multiples of 8.
 #include "../hopper.cuh"
 #include "problem.cuh"
 
 struct Tile {
-  static constexpr int PIXELS = 64 * GROUPS, ROW = 2 * DEPTH, STAGE = (PIXELS + FILTERS) * ROW;
+  static constexpr int PIXELS = 64 * GROUPS;
   static constexpr int PANEL = FILTERS < 64 ? FILTERS : 64, OUT_ROW = 2 * PANEL, OUT_BYTES = 64 * FILTERS * 2;
 };
 constexpr int WORKERS = 128 * GROUPS, MOST_STAGES = 12;
@@ -49,19 +51,62 @@ __device__ void reduce_split_k(float (&sums)[FILTERS / 2], unsigned tiles, int s
   cluster_sync();
 }
 
-// The grid is (split_k, filter tiles, pixel tiles), folded into x. Results wait at `out_offset`.
+// The consumers' main loop. All three depths are in one program, so that a network needs few.
+template <int DEPTH>
+__device__ __forceinline__ void multiply(float (&sums)[FILTERS / 2], unsigned tiles, unsigned full, int group,
+                                         int steps, int stages) {
+  constexpr int ROW = 2 * DEPTH, STAGE = (Tile::PIXELS + FILTERS) * ROW;
+  for (int step = 0, stage = 0, round = 0, before = 0; step < steps; ++step) {
+    const auto a = wgmma_descriptor<ROW>(tiles + stage * STAGE + group * 64 * ROW);
+    const auto b = wgmma_descriptor<ROW>(tiles + stage * STAGE + Tile::PIXELS * ROW);
+    mbarrier_wait(full + 8 * stage, round);
+    pin(sums), wgmma_fence();
+#pragma unroll
+    for (int c = 0; c < DEPTH; c += 16) wgmma_ss<T, true>(sums, a + c / 8, b + c / 8);
+    wgmma_commit();
+    wgmma_wait<1>();
+    if (step && lane() == 0) mbarrier_arrive(full + 8 * (MOST_STAGES + before));
+    before = stage;
+    if (++stage == stages) stage = 0, ++round;
+  }
+  wgmma_wait<0>(), pin(sums);
+}
+
+// Where a lane gives ldmatrix or stmatrix its row of the 16 results from filter `n` on.
+__device__ unsigned place_of(unsigned results, int n) {
+  const int row = threadIdx.x % 128 / 32 * 16 + lane() % 16;
+  return results + n / Tile::PANEL * Tile::PANEL * 128 +
+         swizzled<Tile::OUT_ROW>(row * Tile::OUT_ROW + n % Tile::PANEL * 2 + lane() / 16 * 16);
+}
+
+__device__ __forceinline__ void add_residual(float (&v)[Tile::PANEL / 2], unsigned results, int panel) {
+#pragma unroll
+  for (int n = 0; n < Tile::PANEL; n += 16) {
+    union {
+      unsigned pairs[4];
+      T at[8];
+    } held;
+    ldmatrix<false>(held.pairs, place_of(results, panel + n));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) v[n / 2 + i] += upcast(held.at[i]);
+  }
+}
+
+// The grid is (split_k, filter tiles, groups, pixel tiles), folded into x. Results wait at `out_offset`.
+// The maps of the residual and of the result are over [pixels, groups, a group's filters].
 extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256 ? 1 : 2)
-    convolve(const __grid_constant__ Problem p, MAP x, MAP weights, MAP residual, MAP out, int is_pointwise, int stages,
-             int split_k, int out_offset) {
+    convolve(const __grid_constant__ Problem p, MAP x, MAP weights, MAP residual, MAP out, int is_pointwise, int depth,
+             int stages, int split_k, int out_offset) {
   __shared__ unsigned long long barriers[2 * MOST_STAGES + 1];
   __shared__ alignas(8) float bias[FILTERS];
   const unsigned tiles = shared_tiles(), full = shared_address(barriers), empty = full + 8 * MOST_STAGES;
   const unsigned residual_is_in = empty + 8 * MOST_STAGES;
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
-  const unsigned split = blockIdx.x % split_k, tile = blockIdx.x / split_k,
-                 across = (p.filters + FILTERS - 1) / FILTERS;
-  const int pixel = tile / across * Tile::PIXELS, filter = tile % across * FILTERS;
-  const unsigned chunks = (p.channels + DEPTH - 1) / DEPTH, steps = chunks * p.y_axis.filter * p.x_axis.filter;
+  const unsigned filters = unsigned(p.filters) / p.groups, channels = unsigned(p.channels) / p.groups;
+  const unsigned split = blockIdx.x % split_k, tile = blockIdx.x / split_k, across = (filters + FILTERS - 1) / FILTERS;
+  const int pixel = tile / across / p.groups * Tile::PIXELS, part = tile / across % p.groups,
+            filter = tile % across * FILTERS;
+  const unsigned chunks = (channels + depth - 1) / depth, steps = chunks * p.y_axis.filter * p.x_axis.filter;
   const unsigned first = steps * split / split_k, end = steps * (split + 1) / split_k;
 
   if (threadIdx.x == WORKERS) prefetch(x), prefetch(weights), prefetch(residual), prefetch(out);
@@ -70,21 +115,30 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256
   if (threadIdx.x == 0) mbarrier_init(residual_is_in, 1);
   fence_async_proxy();
   __syncthreads();
+  p.await_weights();
 
   if (group == GROUPS) {
     if (lane()) return;
-    const int rows = pixel / p.x_axis.out;
+    const int rows = pixel / p.x_axis.out, bytes = (Tile::PIXELS + FILTERS) * 2 * depth;
     const int3 at = {pixel % p.x_axis.out * p.x_axis.stride - p.x_axis.pad,
                      rows % p.y_axis.out * p.y_axis.stride - p.y_axis.pad, rows / p.y_axis.out};
+    const auto load_weights = [&](int stage, int chunk, int tap) {
+      mbarrier_expect_tx(full + 8 * stage, bytes);
+      tma_load(tiles + stage * bytes + Tile::PIXELS * 2 * depth, weights, full + 8 * stage, chunk * depth, tap,
+               part * filters + filter, 0);
+    };
     int chunk = first % chunks, tap = first / chunks, s = tap % p.x_axis.filter, r = tap / p.x_axis.filter;
+    for (int stage = 0, c = chunk, t = tap; stage < stages && first + stage < end; ++stage) {
+      load_weights(stage, c, t);
+      if (++c == chunks) c = 0, ++t;
+    }
     pdl_wait();
     for (int step = first, stage = 0, round = 0; step < end; ++step) {
-      const unsigned target = tiles + stage * Tile::STAGE, barrier = full + 8 * stage;
-      if (round) mbarrier_wait(empty + 8 * stage, round - 1);
-      mbarrier_expect_tx(barrier, Tile::STAGE);
-      if (is_pointwise) tma_load(target, x, barrier, chunk * DEPTH, pixel, 0, 0);
-      else tma_load_im2col(target, x, barrier, chunk * DEPTH, at, s * p.x_axis.dilation, r * p.y_axis.dilation);
-      tma_load(target + Tile::PIXELS * Tile::ROW, weights, barrier, chunk * DEPTH, tap, filter, 0);
+      const unsigned target = tiles + stage * bytes, barrier = full + 8 * stage,
+                     channel = part * channels + chunk * depth;
+      if (round) mbarrier_wait(empty + 8 * stage, round - 1), load_weights(stage, chunk, tap);
+      if (is_pointwise) tma_load(target, x, barrier, channel, pixel, 0, 0);
+      else tma_load_im2col(target, x, barrier, channel, at, s * p.x_axis.dilation, r * p.y_axis.dilation);
       if (++chunk == chunks && (chunk = 0, ++tap, ++s == p.x_axis.filter)) s = 0, ++r;
       if (++stage == stages) stage = 0, ++round;
     }
@@ -92,60 +146,42 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256
   }
 
   const unsigned results = tiles + out_offset + group * Tile::OUT_BYTES;
+  for (int n = threadIdx.x; n < FILTERS; n += WORKERS)
+    bias[n] = filter + n < filters ? upcast(p.bias[part * filters + filter + n]) : 0;
   pdl_wait();
   if (threadIdx.x == 0 && p.residual_goes && !split) {
     mbarrier_expect_tx(residual_is_in, GROUPS * Tile::OUT_BYTES);
     for (int g = 0; g < GROUPS; ++g)
       for (int n = 0; n < FILTERS; n += Tile::PANEL)
-        tma_load(results + g * Tile::OUT_BYTES + n * 128, residual, residual_is_in, filter + n, pixel + 64 * g, 0, 0);
+        tma_load(results + g * Tile::OUT_BYTES + n * 128, residual, residual_is_in, filter + n, part, pixel + 64 * g,
+                 0);
   }
-  for (int n = threadIdx.x; n < FILTERS; n += WORKERS)
-    bias[n] = filter + n < p.filters ? upcast(p.bias[filter + n]) : 0;
 
   float sums[FILTERS / 2] = {};
-  for (int step = first, stage = 0, round = 0, before = 0; step < end; ++step) {
-    const auto a = wgmma_descriptor<Tile::ROW>(tiles + stage * Tile::STAGE + group * 64 * Tile::ROW);
-    const auto b = wgmma_descriptor<Tile::ROW>(tiles + stage * Tile::STAGE + Tile::PIXELS * Tile::ROW);
-    mbarrier_wait(full + 8 * stage, round);
-    pin(sums), wgmma_fence();
-#pragma unroll
-    for (int c = 0; c < DEPTH; c += 16) wgmma_ss<Half, true>(sums, a + c / 8, b + c / 8);
-    wgmma_commit();
-    wgmma_wait<1>();
-    if (step > first && lane() == 0) mbarrier_arrive(empty + 8 * before);
-    before = stage;
-    if (++stage == stages) stage = 0, ++round;
-  }
-  wgmma_wait<0>(), pin(sums);
+  if (depth == 64) multiply<64>(sums, tiles, full, group, end - first, stages);
+  else if (depth == 32) multiply<32>(sums, tiles, full, group, end - first, stages);
+  else multiply<16>(sums, tiles, full, group, end - first, stages);
   barrier_sync(MAINLOOP_DONE, WORKERS);
   if (split_k > 1) reduce_split_k(sums, tiles, split, split_k);
   if (split) return;
 
   if (p.residual_goes) mbarrier_wait(residual_is_in, 0);
-  const int row = threadIdx.x % 128 / 32 * 16 + lane() % 16;
 #pragma unroll
   for (int panel = 0; panel < FILTERS; panel += Tile::PANEL) {
+    float v[Tile::PANEL / 2];
 #pragma unroll
-    for (int n = panel; n < panel + Tile::PANEL; n += 16) {
-      const unsigned place =
-          results + panel * 128 + swizzled<Tile::OUT_ROW>(row * Tile::OUT_ROW + n % Tile::PANEL * 2 + lane() / 16 * 16);
-      union {
-        unsigned pairs[4];
-        Half at[8];
-      } held = {};
-      if (p.residual_goes) ldmatrix<false>(held.pairs, place);
-      float v[8], added[8];
+    for (int i = 0; i < Tile::PANEL / 2; ++i)
+      v[i] = sums[panel / 2 + i] + bias[panel + i / 4 * 8 + lane() % 4 * 2 + i % 2];
+    if (p.residual_goes == BEFORE) add_residual(v, results, panel);
+    activate(v, p);
+    if (p.residual_goes == AFTER) add_residual(v, results, panel);
 #pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        v[i] = sums[n / 2 + i] + bias[n + i / 4 * 8 + lane() % 4 * 2 + i % 2];
-        added[i] = upcast(held.at[i]);
-      }
-      finish(v, added, p);
-      stmatrix(place, pair<Half>(v[0], v[1]), pair<Half>(v[2], v[3]), pair<Half>(v[4], v[5]), pair<Half>(v[6], v[7]));
-    }
+    for (int i = 0; i < Tile::PANEL / 2; i += 8)
+      stmatrix(place_of(results, panel + 2 * i), pair<T>(v[i], v[i + 1]), pair<T>(v[i + 2], v[i + 3]),
+               pair<T>(v[i + 4], v[i + 5]), pair<T>(v[i + 6], v[i + 7]));
     fence_async_proxy();
     barrier_sync(EPILOGUE + group, 128);
-    if (threadIdx.x % 128 == 0) tma_store(results + panel * 128, out, filter + panel, pixel + 64 * group, 0, 0);
+    if (threadIdx.x % 128 == 0) tma_store(results + panel * 128, out, filter + panel, part, pixel + 64 * group, 0);
   }
   if (threadIdx.x % 128 == 0) tma_store_wait();
 }

@@ -1,5 +1,5 @@
 // Concat of NHWC tensors along their channels, each enlarged by repeating pixels. No pipeline.
-// Tiling: a thread moves eight channels of one pixel. Requires: FP16, and channels in multiples of 8.
+// Tiling: a thread moves eight channels of one pixel. Requires: 16-bit elements, and channels in multiples of 8.
 #include "common.cuh"
 
 struct Part {

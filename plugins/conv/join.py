@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Program
-from trtbuild.plugins.conv.window import HALF
+from trtbuild.plugins.conv.window import HALF, HALVES
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, may_equal
 from trtbuild.shapes.feeds import Array
@@ -25,9 +25,13 @@ class JoinChannels(Operator):
     family = "conv"
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
-        self.require(list(dtypes) == [HALF] * len(self.factors), "a float16 input for each factor")
+        is_typed = len(set(dtypes)) == 1 and dtypes[0].name in HALVES
+        self.require(
+            is_typed and len(dtypes) == len(self.factors),
+            "a float16 input for each factor, or a bfloat16 one",
+        )
         self.require(0 < len(dtypes) <= MOST_PARTS and min(self.factors) > 0, "factors above 0")
-        return [HALF]
+        return [dtypes[0]]
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
         is_packed = all(

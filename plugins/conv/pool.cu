@@ -1,11 +1,10 @@
 // Max or mean pooling. No pipeline.
-// Tiling: a thread takes WIDTH channels of one result. Requires: FP16 and NHWC.
-#include "problem.cuh"
+// Tiling: a thread takes WIDTH channels of one result. Requires: NHWC.
+#include "window.cuh"
 
 // A thread takes WIDTH channels of one result.
 KERNEL(256)
-pool(const Pack<Half, WIDTH>* x, Pack<Half, WIDTH>* out, int batch, int packs, Axis down, Axis across,
-     int counts_padding) {
+pool(const Pack<T, WIDTH>* x, Pack<T, WIDTH>* out, int batch, int packs, Axis down, Axis across, int counts_padding) {
   const unsigned index = blockIdx.x * 256 + threadIdx.x, pixel = index / packs, rows = pixel / across.out,
                  image = rows / down.out;
   const int top = rows % down.out * down.stride - down.pad, left = pixel % across.out * across.stride - across.pad;
@@ -25,7 +24,7 @@ pool(const Pack<Half, WIDTH>* x, Pack<Half, WIDTH>* out, int batch, int packs, A
         found[i] = IS_MAX ? fmaxf(found[i], upcast(pack.at[i])) : found[i] + upcast(pack.at[i]);
       ++count;
     }
-  Pack<Half, WIDTH> result;
+  Pack<T, WIDTH> result;
   for (int i = 0; i < WIDTH; ++i) store(result.at[i], IS_MAX ? found[i] : found[i] / (counts_padding ? R * S : count));
   out[index] = result;
 }

@@ -8,7 +8,7 @@ import numpy as np
 from typing_extensions import Self
 
 from trtbuild.plugins.compiler import Program
-from trtbuild.plugins.conv.window import HALF, Windowed
+from trtbuild.plugins.conv.window import HALF, HALVES, Windowed
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Tensors
 from trtbuild.shapes.feeds import Array
@@ -24,11 +24,11 @@ class Pool(Windowed):
     mode: str = "max"
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
-        self.require(list(dtypes) == [HALF], "one float16 input")
+        self.require(len(dtypes) == 1 and dtypes[0].name in HALVES, "one float16 or bfloat16 input")
         self.require(
             self.mode in MODES and len(self.window) == 2, f"a window of two, and a mode in {MODES}"
         )
-        return [HALF]
+        return [dtypes[0]]
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
         self.require(len(shapes[0]) == 4, "an input of rank 4")
@@ -36,15 +36,17 @@ class Pool(Windowed):
         return [(batch, *self.slid(image, self.window), channels)]
 
     def reference(self, *inputs: Array) -> list[Array]:
-        x = inputs[0].astype(np.float32)
+        x, dtype = inputs[0].astype(np.float32), inputs[0].dtype
         if self.mode == "max":
-            return [functools.reduce(np.maximum, self.taps(x, self.window, -np.inf)).astype(HALF)]
+            return [functools.reduce(np.maximum, self.taps(x, self.window, -np.inf)).astype(dtype)]
         ones = self.taps(np.ones_like(x[..., :1]), self.window, self.mode == "mean_with_padding")
-        return [np.divide(sum(self.taps(x, self.window, 0)), sum(ones)).astype(HALF)]
+        return [np.divide(sum(self.taps(x, self.window, 0)), sum(ones)).astype(dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         width, (r, s) = 1 if inputs[0].shape[3] % 8 else 8, self.window
-        return Program.of("conv/pool.cu", WIDTH=width, R=r, S=s, IS_MAX=self.mode == "max")
+        return Program.of(
+            "conv/pool.cu", T=inputs[0].dtype, WIDTH=width, R=r, S=s, IS_MAX=self.mode == "max"
+        )
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (x,), (out,), width = inputs, outputs, gpu.program.constants["WIDTH"]

@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
-from trtbuild.plugins.conv.window import Windowed
+from trtbuild.plugins.conv import narrow
+from trtbuild.plugins.conv.window import Windowed, up
 from trtbuild.plugins.spec import DType
+from trtbuild.shapes.ranges import Shape
 
-_TIMED = 24
+Make = Callable[..., Program]
+"""`Program.of`, with the element type and the activation already given."""
 
-
-def _up(size: int, step: int) -> int:
-    return -(-size // step)
+_TIMED, _TIMED_PATCHES = 16, 6
 
 
 def _stem_filters(filters: Sequence[int]) -> int:
@@ -27,16 +28,18 @@ def is_stem(conv: Windowed, filters: Sequence[int]) -> bool:
         (tile - 1) * conv.strides[n] + (filters[n + 1] - 1) * conv.dilations[n] + 1
         for n, tile in enumerate((8, 16))
     )
-    weights = _stem_filters(filters) * (_up(filters[1] * filters[2], 4) * 16 + 8)
+    weights = _stem_filters(filters) * (up(filters[1] * filters[2], 4) * 16 + 8)
     return filters[3] <= 4 and 2 * weights + 8 * height * width <= 48 << 10
 
 
-def stem(conv: Windowed, filters: Sequence[int], dtype: DType, channels_first: bool) -> Program:
+def stem(
+    make: Make, conv: Windowed, filters: Sequence[int], dtype: DType, channels_first: bool
+) -> Program:
     names = ("R", "S", "C", "STRIDE_Y", "STRIDE_X", "DILATION_Y", "DILATION_X")
     sizes: dict[str, Any] = dict(
         zip(names, (*filters[1:], *conv.strides, *conv.dilations), strict=True)
     )
-    return Program.of(
+    return make(
         "conv/stem.cu",
         X=dtype,
         FILTERS=_stem_filters(filters),
@@ -45,13 +48,13 @@ def stem(conv: Windowed, filters: Sequence[int], dtype: DType, channels_first: b
     )
 
 
-def cutlass(device: Device, pixels: int, filters: Sequence[int]) -> list[Program]:
+def cutlass(make: Make, device: Device, pixels: int, filters: Sequence[int]) -> list[Program]:
     count, r, s, channels = filters
     alignment = next(n for n in (8, 2, 1) if channels % n == 0)
-    fills = _up(pixels, 128) * _up(count, 128) >= device.processors
+    fills = up(pixels, 128) * up(count, 128) >= device.processors
     tiles = [(128, 128 if count > 64 else 64), (64, 64)][:: 1 if fills else -1]
     return [
-        Program.of(
+        make(
             "conv/cutlass.cu",
             "-default-device",
             headers="cutlass",
@@ -66,34 +69,65 @@ def cutlass(device: Device, pixels: int, filters: Sequence[int]) -> list[Program
     ]
 
 
+def portable(make: Make, device: Device, pixels: int, filters: Sequence[int]) -> Program:
+    fills = up(pixels, 128) * up(filters[0], 64) >= 2 * device.processors
+    return make(
+        "conv/portable.cu", PIXELS=128 if fills else 64, IS_PACKED=filters[3] % 8 == 0
+    ).launched(FILTERS=64)
+
+
+def narrow_groups(
+    make: Make, conv: Windowed, device: Device, out: Shape, filters: Shape, has_residual: bool
+) -> list[Program]:
+    rows, (_, r, s, width) = narrow.rows_of(filters), filters
+    program = make(
+        "conv/narrow.cu",
+        R=r,
+        S=s,
+        WIDTH=width,
+        ROWS=rows,
+        STRIDE_Y=conv.strides[0],
+        DILATION_Y=conv.dilations[0],
+        HAS_RESIDUAL=has_residual,
+    )
+    patches = narrow.patches(conv, filters, out, rows, device)[:_TIMED_PATCHES]
+    return [program.launched(**patch._asdict()) for patch in patches]
+
+
 def corners(conv: Windowed, window: Sequence[int]) -> list[list[int]]:
     """Return where the first window starts, and how far before the end the last may."""
     ends = [conv.pads[n + 2] - (window[n] - 1) * conv.dilations[n] for n in (0, 1)]
     return [[-pad for pad in conv.pads[:2]], ends]
 
 
-def suits_hopper(conv: Windowed, filters: Sequence[int]) -> bool:
+def suits_hopper(conv: Windowed, filters: Sequence[int], groups: int = 1) -> bool:
     """Return whether TMA can do it: it moves multiples of 16 bytes, and has small fields."""
     reach = [n for corner in corners(conv, filters[1:3]) for n in corner]
     reach += [(filters[n + 1] - 1) * conv.dilations[n] for n in (0, 1)]
     return (
-        filters[0] % 8 == filters[3] % 8 == 0
+        filters[0] // groups % 8 == filters[3] % 8 == 0
         and max(conv.strides) <= 8
         and max(map(abs, reach)) < 128
     )
 
 
 def hopper(
-    device: Device, pixels: int, filters: Sequence[int], has_residual: bool
+    make: Make, device: Device, pixels: int, filters: Sequence[int], parts: int, has_residual: bool
 ) -> list[Program]:
-    """Return the wgmma tilings, in the order of a rough estimate of their cycles."""
-    count, r, s, channels = filters
+    """Return the wgmma tilings, in the order of a rough estimate of their cycles.
+
+    `parts` are the convolution's groups, and `groups` a block's warpgroups.
+    """
+    count, (r, s, channels) = filters[0] // parts, filters[1:]
     depth = next(n for n in (16, 32, 64) if channels <= n or n == 64)
-    steps, found = r * s * _up(channels, depth), dict[tuple[int, ...], tuple[float, Program]]()
+    steps, found = r * s * up(channels, depth), dict[tuple[int, ...], tuple[float, Program]]()
     for groups, width, split_k, crowd in itertools.product(
         (1, 2), (32, 64, 128, 256), (1, 2, 4, 8), (1, 2, 3, 4)
     ):
-        blocks, own = _up(pixels, 64 * groups) * _up(count, width) * split_k, _up(steps, split_k)
+        blocks, own = (
+            up(pixels, 64 * groups) * up(count, width) * parts * split_k,
+            up(steps, split_k),
+        )
         if (
             width >= max(2 * count, 64)
             or (width == 256 and groups == 1)
@@ -103,7 +137,7 @@ def hopper(
         if split_k > 1 and (blocks > 1.5 * device.processors or own < 4 or width > 128):
             continue
         if crowd > min(
-            {256: 1, 128: 4 - groups}.get(width, 6 - groups), max(_up(blocks, device.processors), 2)
+            {256: 1, 128: 4 - groups}.get(width, 6 - groups), max(up(blocks, device.processors), 2)
         ):
             continue
         stage, results = 2 * depth * (64 * groups + width), 128 * groups * width
@@ -114,21 +148,21 @@ def hopper(
         if stages < min(own, 2) or ring > spare:
             continue
         rounds, together = (
-            _up(blocks, device.processors),
-            min(crowd, _up(blocks, device.processors)),
+            up(blocks, device.processors),
+            min(crowd, up(blocks, device.processors)),
         )
         step = max(stage / 48, groups * width * depth / 32, 900 / (stages * together))
         # Clusters are slow to place on a GPU that is nearly full.
         joining = 900 + 4 * width * split_k + 9000 * (blocks > 0.75 * device.processors)
         ends = 1500 + 6 * width + joining * (split_k > 1)
         cycles = (
-            rounds * (own * step + results / 24) + _up(rounds, together) * ends + 300 * (crowd == 1)
+            rounds * (own * step + results / 24) + up(rounds, together) * ends + 300 * (crowd == 1)
         )
-        program = Program.of("conv/hopper.cu", oldest=90, GROUPS=groups, FILTERS=width, DEPTH=depth)
+        program = make("conv/hopper.cu", oldest=90, GROUPS=groups, FILTERS=width)
         settings = {"stages": stages, "split_k": split_k, "out_offset": ring * has_residual}
         shared = 1024 + ring + results * has_residual
         found[groups, width, split_k, stages] = (
             cycles,
-            program.launched(PIXELS=64 * groups, shared=shared, **settings),
+            program.launched(PIXELS=64 * groups, depth=depth, shared=shared, **settings),
         )
     return [program for _, program in sorted(found.values(), key=lambda pair: pair[0])[:_TIMED]]

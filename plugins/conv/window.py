@@ -13,6 +13,12 @@ from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.symbolic import Size
 
 HALF = np.dtype(np.float16)
+HALVES = ("float16", "bfloat16")
+
+
+def up(size: int, step: int) -> int:
+    """Return how many steps cover that size."""
+    return -(-size // step)
 
 
 @dataclass(frozen=True)
@@ -53,5 +59,5 @@ class Windowed(Operator):
             yield padded[:, r * dy :: down, s * dx :: across][:, :height, :width]
 
     def axes(self, image: Sequence[int], window: Sequence[int], out: Sequence[int]) -> list[object]:
-        """Return the `Axis` structs of problem.cuh."""
+        """Return the `Axis` structs of window.cuh."""
         return [*map(struct, image, window, out, self.strides, self.pads, self.dilations)]

@@ -5,7 +5,8 @@ import trtbuild
 from tests.models import noise, relative_error
 from tests.plugins.kernels import directly, variants
 from trtbuild.files import cache_folder
-from trtbuild.plugins.conv.conv import ACTIVATIONS, RESIDUALS, Conv
+from trtbuild.plugins.activations import ACTIVATIONS
+from trtbuild.plugins.conv.conv import RESIDUALS, Conv
 
 pytestmark = pytest.mark.gpu
 
