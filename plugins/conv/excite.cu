@@ -17,7 +17,7 @@ struct Excitation {
   Eight* out;
   const float* partial;
   int pixels, packs, hidden, parts, members, is_staged, has_constant_weights, activation, gate;
-  float alpha;
+  float alpha, gate_factor;
 };
 
 KERNEL(THREADS) squeeze(const Eight* x, float* partial, int pixels, int packs, int parts) {
@@ -102,7 +102,7 @@ KERNEL(THREADS) excite(const __grid_constant__ Excitation p) {
   __syncthreads();
   reduce_columns<false>(
       second, p.is_staged ? own : p.packs, p.hidden, own, of_warps, [&](int unit) { return hidden[unit]; },
-      [&](int c, float sum) { channels[c] = activated(sum + upcast(bias[p.hidden + c]), p.gate, 0); });
+      [&](int c, float sum) { channels[c] = activated(p.gate_factor * (sum + upcast(bias[p.hidden + c])), p.gate, 0); });
 
   const Slab slab(own);
   for (int column = slab.pack; column < own; column += 32) {

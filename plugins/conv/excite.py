@@ -30,6 +30,8 @@ class SqueezeExcite(Operator):
     activation: str = "relu"
     alpha: float = 0.0
     gate: str = "sigmoid"
+    gate_factor: float = 1.0
+    """What the gate's input is multiplied by."""
     constant_weights: bool = False
     """Whether no kernel writes the weights, which may then be fetched early."""
 
@@ -62,7 +64,7 @@ class SqueezeExcite(Operator):
         x, first, first_bias, second, second_bias = (array.astype(np.float32) for array in inputs)
         means = x.mean((1, 2), np.float64, keepdims=True)
         hidden = ACTIVATIONS[self.activation](means @ first + first_bias, self.alpha)
-        gates = ACTIVATIONS[self.gate](hidden @ second + second_bias, 0)
+        gates = ACTIVATIONS[self.gate](self.gate_factor * (hidden @ second + second_bias), 0)
         return [(x * gates.astype(np.float32)).astype(inputs[0].dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
@@ -102,7 +104,12 @@ class SqueezeExcite(Operator):
         problem = struct(
             *(*inputs, *outputs, *scratch, *sizes, inputs[1].shape[1], parts, members),
             *(given["is_staged"], self.constant_weights),
-            *(number_of(self.activation), number_of(self.gate), float(self.alpha)),
+            *(
+                number_of(self.activation),
+                number_of(self.gate),
+                float(self.alpha),
+                float(self.gate_factor),
+            ),
         )
         blocks = batch * parts * members
         gpu("excite", blocks, THREADS, problem, shared=given["shared"], pdl=True, cluster=members)
@@ -110,7 +117,11 @@ class SqueezeExcite(Operator):
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
         for operator, image, hidden in (
-            (cls(gate="hard_sigmoid", constant_weights=True), (3, 19, 11, 72), 24),
+            (
+                cls(gate="hard_sigmoid", gate_factor=1.25, constant_weights=True),
+                (3, 19, 11, 72),
+                24,
+            ),
             (cls("silu"), (2, 1, 2, 280), 264),
         ):
             c = image[3]

@@ -22,13 +22,14 @@ def _is_wanted(unit: Unit) -> bool:
 def fold_affine(unit: Unit) -> None:
     """Fold them, and name each result after the last tensor that it now stands for."""
     editor, spared = Editor(unit.model.graph), unit.spared
+    ranks = (3, 4) if unit.policy.prefers("conv") else (4,)
     for node in unit.nodes("Conv"):
         weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
-        if weights is None or weights.ndim != 4 or (bias is None and input_at(node, 2)):
+        if weights is None or weights.ndim not in ranks or (bias is None and input_at(node, 2)):
             continue
         end, scale = node.outputs[0], np.ones(len(weights))
         shift = np.zeros(len(weights)) if bias is None else bias.astype(np.float64)
-        while (user := only_user(end)) and (found := _affine(user, end, len(weights))):
+        while (user := only_user(end)) and (found := affine(user, end, len(weights), weights.ndim)):
             if user.name in spared or end.name in spared:
                 break
             more = scale * found[0], shift * found[0] + found[1]
@@ -38,7 +39,7 @@ def fold_affine(unit: Unit) -> None:
             end, (scale, shift) = user.outputs[0], more
         if end is not node.outputs[0]:
             node.resize_inputs(3)
-            for index, array in ((1, weights * scale[:, None, None, None]), (2, shift)):
+            for index, array in ((1, (weights.T * scale).T), (2, shift)):
                 node.replace_input_with(
                     index, editor.constant(array.astype(weights.dtype), "folded")
                 )
@@ -47,7 +48,8 @@ def fold_affine(unit: Unit) -> None:
             end.name, node.outputs[0].name = editor.name(f"{name}/folded"), name
 
 
-def _affine(node: ir.Node, x: ir.Value, channels: int) -> tuple[Array, Array] | None:
+def affine(node: ir.Node, x: ir.Value, channels: int, rank: int = 4) -> tuple[Array, Array] | None:
+    """Return the scale and the shift, by channel, that the node applies to `x`."""
     found = [constant(value) for value in inputs_of(node) if value is not x]
     arrays = [array.astype(np.float64) for array in found if array is not None]
     if op(node) == "BatchNormalization" and len(arrays) == 4 and len(node.outputs) == 1:
@@ -57,8 +59,8 @@ def _affine(node: ir.Node, x: ir.Value, channels: int) -> tuple[Array, Array] | 
         is_plain = scale.shape == (channels,) and not node.attributes.get_int("training_mode", 0)
         return (scale, beta - mean * scale) if is_plain else None
     if op(node) in ("Add", "Mul") and len(arrays) == 1:
-        shape = (1,) * (4 - arrays[0].ndim) + arrays[0].shape
-        if shape in ((1, 1, 1, 1), (1, channels, 1, 1)):
+        shape = (1,) * (rank - arrays[0].ndim) + arrays[0].shape
+        if shape in ((1,) * rank, (1, channels) + (1,) * (rank - 2)):
             return (
                 (np.ones(1), arrays[0].ravel())
                 if op(node) == "Add"

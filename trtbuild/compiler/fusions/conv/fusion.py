@@ -4,95 +4,122 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import NoMatchError, expect
+from trtbuild.compiler import estimate
+from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of
 from trtbuild.compiler.analysis.shape_rules import Operands
-from trtbuild.compiler.fusions.conv.convolutions import CanRun, fuse_convolution, fuse_long_product
-from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, Layouts
+from trtbuild.compiler.fusions.conv import convolutions, costs, squeezing
+from trtbuild.compiler.fusions.conv.layouts import Layouts
 from trtbuild.compiler.fusions.conv.propagation import carry
+from trtbuild.compiler.fusions.conv.strided import drop_strided_copies
 from trtbuild.compiler.normalise import prune
 from trtbuild.compiler.passes.simplify import simplify
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
-from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, op
-from trtbuild.options.build import BuildOptions
-from trtbuild.plugins import FUSIONS, headers
-from trtbuild.plugins.conv import tiling
+
+_QUANTISED = "trtbuild.TrtbuildQuantisedConv"
 
 
 def _is_fused(unit: Unit) -> bool:
     """Return whether some convolution may become ours."""
-    is_suited = unit.precision.has_convolution or unit.options.is_exact
+    is_suited = unit.precision.is_reduced or unit.options.is_exact
     return is_suited and unit.policy.prefers("conv") and unit.has("Conv")
 
 
-simplify_convolutions = replace(simplify, when=_is_fused, opset=11)
+def _simplify(unit: Unit) -> None:
+    simplify.run(unit)
+    drop_strided_copies(unit)
 
 
-@fusion("conv", when=lambda unit: unit.has("Conv"))
+simplify_convolutions = replace(simplify, run=_simplify, when=_is_fused, opset=11)
+
+
+def _refused(node: ir.Node, why: str) -> Region:
+    return Region(node, functools.partial(expect, False, why), faster=False)
+
+
+@fusion("conv", when=lambda unit: unit.has("Conv", _QUANTISED))
 def fuse_convolutions(unit: Unit) -> Iterator[Region]:
     """Yield each convolution of a downcast graph, and carry NHWC through what lies between."""
-    graph, dtype = unit.model.graph, ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
-    if not _is_fused(unit):
-        refuse = functools.partial(expect, False, "ours runs in FP16, or in FP32 with --no-tf32")
-        yield from (Region(n, refuse, faster=False) for n in all_nodes(graph) if op(n) == "Conv")
+    nodes = list(all_nodes(unit.model.graph))
+    if not _is_fused(unit) and not unit.has(_QUANTISED):
+        why = "ours runs in FP16 or BF16, or in FP32 with --no-tf32"
+        yield from (_refused(node, why) for node in nodes if op(node) == "Conv")
         return
-    sizes, editor, can_run = unit.shapes, Editor(graph), _runs_here(unit.options)
-    layouts, taken = Layouts(sizes.dims), set[ir.Node]()
-
-    def swap(node: ir.Node, x: Operands | None) -> None:
-        expect(node.graph is graph, "it is inside a subgraph")
-        if not x or node.outputs[0] not in sizes.dims:
-            raise NoMatchError("its shapes are not known")
-        taken.update(fuse_convolution(x, Emitter(editor, node), layouts, dtype, can_run))
-
-    for node in list(all_nodes(graph)):
-        x = sizes.operands(node) if node.graph is graph else None
-        if op(node) == "Conv":
-            yield Region(node, functools.partial(swap, node, x), faster=False)
-        elif x and op(node) == "Gemm" and dtype == ir.DataType.FLOAT:
-            fuse_long_product(x, Emitter(editor, node))
-        elif x and node not in taken and any(value in layouts.made for value in node.inputs):
-            with contextlib.suppress(NoMatchError):
-                ranks = {len(sizes.dims.get(value, ())) for value in node.outputs}
-                expect(ranks == {4}, "its result is not an image")
-                layouts.made.update(
-                    zip(node.outputs, carry(x, Emitter(editor, node), layouts), strict=True)
-                )
-    for value in layouts.made:
-        maker = value.producer()
-        assert maker is not None
-        _read_shapes_from_nhwc(value, layouts, editor)
-        layouts.leave(Emitter(editor, maker), value)
+    walk = _Walk(unit)
+    for node in nodes:
+        yield from walk.visit(node)
+    walk.layouts.leave(walk.editor)
     prune(unit.model)
-    unit.report.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in layouts.changes)
+    changes = walk.layouts.changes
+    unit.report.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in changes)
 
 
-def _read_shapes_from_nhwc(value: ir.Value, layouts: Layouts, editor: Editor) -> None:
-    for user in value.consumers():
-        if op(user) == "Shape" and user.graph is editor.graph:
-            span = slice(user.attributes.get_int("start", 0), user.attributes.get_int("end"))
-            if axes := TO_FIRST[span]:
-                emit = Emitter(editor, user)
-                editor.replace(
-                    user.outputs[0], emit("Gather", emit("Shape", layouts.made[value]), axes)
-                )
+class _Walk:
+    """One way through the graph in order, which leaves the old nodes in place until the end."""
 
+    def __init__(self, unit: Unit) -> None:
+        self.unit, self.sizes, self.editor = unit, unit.shapes, Editor(unit.model.graph)
+        self.layouts = Layouts(dict(self.sizes.dims), self.sizes.bounds(unit.profile))
+        self.dtype = ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
+        self.taken = set[ir.Node]()
+        ends = (value for n in unit.nodes("Conv") for value in (inputs_of(n)[0], *n.outputs))
+        self.elements = {value: estimate.elements(unit, value) for value in ends}
 
-def _runs_here(options: BuildOptions) -> CanRun:
-    """Return a test that, under `--plugins all` without CUTLASS, refuses what needs it."""
-    if options.families() != frozenset(FUSIONS) or headers.has_cutlass():
-        return lambda conv, filters: True
-    gpu = find_gpu(options.device)
-    is_hopper = gpu is not None and gpu.capability == (9, 0) and not options.targets
-    return lambda conv, filters: (
-        tiling.is_stem(conv, filters) or (is_hopper and tiling.suits_hopper(conv, filters))
-    )
+    def visit(self, node: ir.Node) -> Iterator[Region]:
+        layouts, emit = self.layouts, Emitter(self.editor, node)
+        is_outer = node.graph is self.editor.graph
+        x = self.sizes.operands(node) if is_outer and node.outputs[0] in layouts.dims else None
+        if node in self.taken:
+            return
+        if op(node) == "Conv":
+            why = "its shapes are not known" if is_outer else "it is inside a subgraph"
+            yield self._convolution(x, emit) if x else _refused(node, why)
+        elif x and op(node) == "Gemm" and self.dtype == ir.DataType.FLOAT:
+            convolutions.fuse_long_product(x, emit)
+        elif not x or layouts.adopt(node) or layouts.made.keys().isdisjoint(node.inputs):
+            return
+        elif node.inputs[0] in layouts.made and (mode := squeezing.global_mode(x)):
+            if mode == "mean" and (region := self._excitation(node, emit)):
+                yield region
+            if node not in self.taken:
+                squeezing.pool_globally(x, mode, emit, layouts)
+        else:
+            with contextlib.suppress(NoMatchError):
+                layouts.made.update(zip(node.outputs, carry(x, emit, layouts), strict=True))
+
+    def _convolution(self, x: Operands, emit: Emitter) -> Region:
+        try:
+            layer = convolutions.match_convolution(x, self.layouts, self.dtype)
+        except NoMatchError as why:
+            return _refused(x.node, str(why))
+        given, made = self.elements[inputs_of(x.node)[0]], self.elements[x.node.outputs[0]]
+        fuse = functools.partial(convolutions.fuse_convolution, layer, emit, self.layouts)
+        return self._region(
+            x.node, layer.nodes, fuse, costs.saving(layer, self.layouts, given, made)
+        )
+
+    def _excitation(self, pool: ir.Node, emit: Emitter) -> Region | None:
+        try:
+            found = squeezing.match_excitation(pool, self.layouts)
+        except NoMatchError:
+            return None
+        fuse = functools.partial(squeezing.fuse_excitation, found, emit, self.layouts)
+        return self._region(pool, found.nodes, fuse, costs.EXCITATION)
+
+    def _region(
+        self, node: ir.Node, nodes: list[ir.Node], fuse: Callable[[], None], saves: float
+    ) -> Region:
+        def swap() -> None:
+            fuse()
+            self.taken.update(nodes)
+
+        return Region(node, swap, faster=estimate.repays(self.unit, nodes, saves))
