@@ -1,3 +1,4 @@
+import ml_dtypes
 import numpy as np
 import pytest
 
@@ -7,6 +8,8 @@ from tests.plugins.kernels import directly, variants
 from trtbuild.files import cache_folder
 from trtbuild.plugins.activations import ACTIVATIONS
 from trtbuild.plugins.conv.conv import RESIDUALS, Conv
+from trtbuild.plugins.conv.excite import SqueezeExcite
+from trtbuild.plugins.conv.global_pool import GlobalPool
 
 pytestmark = pytest.mark.gpu
 
@@ -18,7 +21,7 @@ def test_every_variant_is_close_to_float64(channels):
         strides, dilations, window = (tuple(random.integers(1, 4, 2).tolist()) for _ in range(3))
         if channels == 3 and number > 2:  # Each geometry of the stem is a kernel of its own.
             strides, dilations, window = (2, 2), (1, 1), (3, 3)
-        activation, residual = list(ACTIVATIONS)[number % 5], RESIDUALS[number % 3]
+        activation, residual = list(ACTIVATIONS)[number % 3], RESIDUALS[number // 3 % 3]
         operator = Conv(
             strides, tuple(random.integers(0, 3, 4).tolist()), dilations, activation, 0.1, residual
         )
@@ -38,6 +41,72 @@ def test_every_variant_is_close_to_float64(channels):
                 program.source,
                 program.constants,
             )
+
+
+def assert_every_variant_agrees(operator, arrays, dtype):
+    arrays = [array.astype(dtype) for array in arrays]
+    (expected,) = operator.reference(*arrays)
+    for program in variants(operator, arrays):
+        (got,) = directly(operator, arrays, program)
+        error = relative_error(got.astype(np.float32), expected.astype(np.float32))
+        assert error < 2 * float(ml_dtypes.finfo(dtype).eps), (program.source, program.constants)
+
+
+GROUPED = [
+    ((2, 37, 29), 72, 1, 1, (3, 3), (1, 1), (1, 1)),
+    ((3, 30, 45), 200, 1, 1, (5, 5), (2, 2), (1, 1)),
+    ((2, 14, 19), 96, 1, 1, (7, 7), (1, 1), (1, 1)),
+    ((1, 211, 1), 40, 1, 1, (31, 1), (1, 1), (1, 1)),
+    ((1, 19, 23), 8, 1, 1, (2, 4), (3, 2), (2, 3)),
+    ((1, 75, 80), 16, 1, 1, (3, 3), (1, 1), (36, 36)),
+    ((2, 1, 1), 24, 1, 1, (3, 3), (1, 1), (1, 1)),
+    ((2, 11, 13), 58, 1, 1, (3, 3), (2, 1), (1, 1)),
+    ((2, 11, 13), 8, 1, 3, (3, 3), (1, 1), (1, 1)),
+    ((2, 17, 9), 12, 2, 2, (3, 3), (1, 1), (1, 1)),
+    ((2, 17, 9), 32, 4, 4, (3, 3), (2, 2), (1, 1)),
+    ((2, 17, 9), 13, 8, 8, (3, 3), (1, 1), (1, 1)),
+    ((2, 17, 9), 5, 16, 16, (3, 3), (1, 1), (1, 1)),
+    ((2, 17, 9), 3, 56, 56, (3, 3), (2, 2), (1, 1)),
+    ((2, 17, 9), 3, 20, 70, (1, 1), (1, 1), (1, 1)),
+    ((2, 17, 9), 2, 80, 136, (1, 1), (1, 1), (1, 1)),
+    ((2, 17, 9), 1, 3, 40, (3, 3), (2, 2), (1, 1)),
+]
+"""The image, the groups, each one's channels and filters, the window, strides and dilations."""
+
+
+@pytest.mark.parametrize("number", range(len(GROUPED)))
+def test_groups_of_any_width_with_any_activation(number):
+    image, groups, channels, filters, window, strides, dilations = GROUPED[number]
+    pads = (window[0] // 2, window[1] // 2, window[0] // 2 + number % 2, window[1] // 2)
+    activation, residual = list(ACTIVATIONS)[number % len(ACTIVATIONS)], RESIDUALS[number % 3]
+    operator = Conv(
+        *(strides, pads, dilations, activation, 0.1, residual),
+        groups=groups,
+        constant_weights=number % 4 > 0,
+    )
+    weights = noise(groups * filters, *window, channels, seed=1) / np.sqrt(
+        channels * np.prod(window)
+    )
+    arrays = [noise(*image, groups * channels), weights, noise(groups * filters, seed=2)]
+    (shape,) = operator.output_shapes([array.shape for array in arrays], [])
+    arrays += [noise(*shape, seed=3)] * (residual != "none")
+    assert_every_variant_agrees(
+        operator, arrays, ml_dtypes.bfloat16 if number % 3 == 1 else np.float16
+    )
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize(
+    ("image", "hidden"),
+    [((1, 1, 1, 8), 8), ((3, 7, 7, 960), 240), ((1, 111, 95, 32), 8), ((2, 5, 3, 3024), 760)],
+)
+def test_squeezing_images_of_any_size(image, hidden, dtype):
+    x, channels = noise(*image) + noise(image[0], 1, 1, image[3], seed=5), image[3]
+    first, second = noise(channels, hidden, seed=1), noise(hidden, channels, seed=2)
+    weights = first / channels**0.5, noise(hidden), second / hidden**0.5, noise(channels, seed=3)
+    assert_every_variant_agrees(SqueezeExcite("silu"), [x, *weights], dtype)
+    assert_every_variant_agrees(GlobalPool(), [x], dtype)
+    assert_every_variant_agrees(GlobalPool("max"), [x[..., 1:]], dtype)
 
 
 def test_a_network_at_sizes_that_were_not_collected():

@@ -47,7 +47,7 @@ def test_real_resnet50():
 
 WEIGHTS = {
     "w": noise(16, 16, 3, 3, scale=0.1), "odd": noise(5, 16, 1, 1, scale=0.3), "back": noise(16, 5, 2, 3),
-    "point": noise(16, 16, 1, 1, scale=0.3), "deep": noise(16, 1, 3, 3), "b": noise(16), "g": np.abs(noise(16)) + 1,
+    "point": noise(16, 16, 1, 1, scale=0.3), "b": noise(16), "g": np.abs(noise(16)) + 1,
     "row": noise(16, 1, 1), "twice": np.float32([1, 1, 2, 2]), "halves": [8, 8], "one": [1], "nine": [9],
     "low": 0.0, "high": 1.0,
 }  # fmt: skip
@@ -113,12 +113,12 @@ def test_without_tf32_long_sums_are_ours_too():
 
 def test_what_stays_with_tensorrt_is_reported(cli):
     models.save(
-        f"(float[1,16,9,9] x) => (float[] y) {{ {FIRST}  [dw] y = Conv<group=16>(a, deep) }}",
+        f"(float[1,16,9,9] x) => (float[] y) {{ {FIRST}  v = Mul(a, a)  [own] y = Conv(a, v) }}",
         **WEIGHTS,
     )
     cli("build model.onnx -o m.trtb --precision fp16 --plugins conv")
     report = cli("inspect m.trtb").stdout
     assert "Convolutions: 1 of 2 fused, with 2 layout changes" in report
-    assert "dw (Conv)  it is grouped or depthwise" in report
+    assert "own (Conv)  its weights are not constant" in report
     for flags in ("--precision fp16", "--plugins conv"):
         assert "0 of 2 fused" in cli(f"build model.onnx -o m.trtb {flags}").stdout

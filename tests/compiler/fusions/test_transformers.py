@@ -164,7 +164,7 @@ def test_a_patch_embedding_is_a_product_at_any_size():
     assert "Conv" not in kinds()
 
 
-def test_all_plugins_means_all_that_can_run_here(cli, monkeypatch):
+def test_all_plugins_need_no_cutlass(cli, monkeypatch):
     monkeypatch.setattr(headers, "has_cutlass", lambda: False)
     models.save(
         "(float[1,3,32,32] x) => (float[1,10,28,28] y) { h = Conv(x, w)  [odd] y = Conv(h, v) }",
@@ -172,5 +172,4 @@ def test_all_plugins_means_all_that_can_run_here(cli, monkeypatch):
         v=noise(10, 16, 3, 3),
     )
     report = cli("build model.onnx --precision fp16 --plugins all --target sm86 -o m.trtb").stdout
-    assert "Convolutions: 1 of 2 fused" in report
-    assert "odd (Conv)  it needs CUTLASS here: pip install 'trtbuild[cutlass]'" in report
+    assert "Convolutions: 2 of 2 fused" in report
