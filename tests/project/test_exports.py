@@ -177,14 +177,13 @@ def test_trtexecs_shapes_alone_fix_the_profile(cli):
     models.dense()
     done = cli("trtexec --onnx=model.onnx --saveEngine=m.bin --shapes=x:3x32 --workspace=256")
     assert read_manifest(Path("m.bin")).profiles[0]["x"].max == (3, 32)
-    assert "p50" in done.stdout if has_gpu() else "is not run" in done.stderr
+    assert "Throughput" in done.stdout if has_gpu() else "is not run" in done.stderr
 
 
 @pytest.mark.parametrize(
     ("flags", "words"),
     [
         ("--int4", "has no --int4"),
-        ("--loadEngine=m.engine", "trtbuild bench ENGINE"),
         ("--minshapes=x:1x32", "did you mean '--minShapes'"),
         ("--saveEngine m.engine", "--saveEngine=VALUE"),
         ("--memPoolSize=dlaSRAM:1", "dlaSRAM"),

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 import logging
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from trtbuild import serial
@@ -15,7 +17,8 @@ from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.progress import Progress, silent
-from trtbuild.runtime.bench import Timing, time_call
+from trtbuild.runtime import profiling
+from trtbuild.runtime.bench import Timing, throughput, time_call
 from trtbuild.runtime.edges import samples_for
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.session import Specialization, is_onnx
@@ -23,6 +26,8 @@ from trtbuild.shapes.feeds import Feed, conform, synthesise
 from trtbuild.shapes.ranges import Point, Shape, corner_points
 
 log = logging.getLogger(__name__)
+
+MAX_STREAMS = 64
 
 
 @dataclass(frozen=True)
@@ -42,22 +47,36 @@ def bench(
     iterations: int = 200,
     shapes: int = 8,
     graphs: bool = True,
+    streams: Sequence[int] = (),
+    profile: bool = False,
     device: int | None = None,
     specialization: Specialization | None = None,
     plugin_libraries: Sequence[PathLike] = (),
     progress: Progress = silent,
 ) -> Benchmark:
-    """Time an engine at its profiles' corners, or at the `shapes` commonest shapes of `data`."""
+    """Time an engine at its profiles' corners, or at the `shapes` commonest shapes of `data`.
+
+    Args:
+        streams: Also measure the throughput with each of these numbers of streams.
+        profile: Also give each kernel's time, with the model's nodes that it does.
+    """
+    if not all(isinstance(n, int) and 1 <= n <= MAX_STREAMS for n in streams):
+        raise InputError(
+            f"cannot time with {', '.join(map(str, streams))} streams",
+            hint=f"give numbers from 1 to {MAX_STREAMS}",
+        )
     if is_onnx(Path(engine)):
         raise InputError(f"{engine} is a model, not an engine", hint="run `trtbuild build` first")
-    with GpuSession(
+    load = functools.partial(
+        GpuSession,
         Path(engine),
         device=device,
         graphs=int(graphs),
         specialization=specialization,
         plugin_libraries=plugin_libraries,
         progress=progress,
-    ) as session:
+    )
+    with load() as session, ExitStack() as stack:
         manifest = session.manifest
         if data is None:
             feeds = [
@@ -69,6 +88,14 @@ def bench(
         for feed in feeds:
             progress("Timing", len(timings), len(feeds))
             timings.append(time_call(session, feed, iterations))
+        others = [stack.enter_context(load()) for _ in range(max(streams, default=1) - 1)]
+        for number, feed in enumerate(feeds if streams else ()):
+            progress("Timing streams", number, len(feeds))
+            rates = [throughput([session, *others][:n], feed, iterations) for n in streams]
+            timings[number] = replace(timings[number], throughput=rates)
+        for number, feed in enumerate(feeds if profile else ()):  # Last, as CUPTI slows launches.
+            progress("Profiling", number, len(feeds))
+            timings[number] = replace(timings[number], profile=profiling.profile(session, feed))
         memory = session.context_memory
     return Benchmark(
         str(session.gpu), manifest.backend, manifest.precision, memory, iterations, timings

@@ -46,8 +46,10 @@ class GrowingSession(Session):
     def run(self, inputs: object) -> Feed:
         return self._call(lambda session: session.run(inputs))
 
-    def run_device(self, inputs: object, *, trim: bool = True) -> dict[str, DeviceArray]:
-        return self._call(lambda session: session.run_device(inputs, trim=trim))
+    def run_device(
+        self, inputs: object, *, trim: bool = True, copy: bool = True
+    ) -> dict[str, DeviceArray]:
+        return self._call(lambda session: session.run_device(inputs, trim=trim, copy=copy))
 
     def synchronize(self) -> None:
         self._current.synchronize()

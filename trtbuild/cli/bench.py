@@ -1,6 +1,6 @@
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -8,11 +8,22 @@ import click
 
 from trtbuild.artifact.edges import Edges
 from trtbuild.cli import common
-from trtbuild.errors import CheckError, InputError
+from trtbuild.errors import CheckError, InputError, printable
 
 if TYPE_CHECKING:
     from trtbuild.api.bench import Benchmark
     from trtbuild.runtime.bench import Timing
+
+
+_WIDEST = 48
+"""The characters of a kernel's name that a terminal is shown."""
+
+
+def _numbers(context: click.Context, param: click.Parameter, text: str | None) -> list[int]:
+    try:
+        return [] if text is None else [*map(int, text.split(","))]
+    except ValueError as error:
+        raise click.BadParameter(f"'{text}' is not a list of numbers, such as 1,2,4") from error
 
 
 @click.command("bench", cls=common.Sectioned, epilog=common.DATA_HELP)
@@ -27,6 +38,13 @@ if TYPE_CHECKING:
     help="How many of DATA's commonest shapes to time.",
 )
 @click.option("--graphs/--no-graphs", default=True, help="Replay CUDA graphs.")
+@click.option(
+    "--streams",
+    callback=_numbers,
+    metavar="N,N",
+    help="Also measure the throughput with so many streams, as in 1,2,4.",
+)
+@click.option("--profile", is_flag=True, help="Also give each kernel's time, with its ONNX nodes.")
 @click.option("--baseline", type=common.PATH, help="An earlier `bench --json`; exit 1 if slower.")
 @click.option("--max-regression", default="5%", show_default=True, help="The slowdown allowed.")
 @common.image_options
@@ -110,6 +128,9 @@ def _side_by_side(
     with reporting(verbose) as progress:
         results = {str(e): bench(e, samples, progress=progress, **options) for e in engines}
     click.echo(serial.dumps(results).rstrip() if as_json else comparison(results, edges))
+    for name, result in () if as_json else results.items():
+        for text in _details(result):
+            click.echo(f"\n{name}: {text}")
     report(
         [
             Outcome(f"{name}: {Point(t.shapes)}", f"{t.device.p50} µs", True)
@@ -157,4 +178,29 @@ def summary(result: Benchmark) -> str:
         for t in result.timings
     ]
     heading = f"on {result.gpu}, with {mebibytes(result.context_memory)} of context memory"
-    return f"{heading}\n{table(rows, '  ')}"
+    return "\n\n".join([f"{heading}\n{table(rows, '  ')}", *_details(result)])
+
+
+def _details(result: Benchmark) -> Iterator[str]:
+    from trtbuild.cli.summaries import table
+    from trtbuild.project import profiles
+    from trtbuild.shapes.ranges import Point
+
+    if rates := [
+        (each.streams, f"{each.device:,.0f}", f"{each.with_copies:,.0f}", Point(t.shapes))
+        for t in result.timings
+        for each in t.throughput or ()
+    ]:
+        yield "Throughput\n" + table(
+            [("streams", "calls/s", "with copies", "shapes"), *rates], "  "
+        )
+    for timing in result.timings:
+        if found := timing.profile:
+            rows: list[tuple[str, ...]] = [profiles.HEADINGS]
+            for row in found.rows:
+                *figures, name = profiles.cells(found, row)
+                name = name if len(name) <= _WIDEST else f"{name[: _WIDEST - 16]}…{name[-15:]}"
+                more = f" and {len(row.nodes) - 3:,} more" * (len(row.nodes) > 3)
+                rows.append((*figures, name, ", ".join(row.nodes[:3]) + more))
+            title = printable(f"Profile at {Point(timing.shapes)}")
+            yield "\n".join([title, table(rows, "  "), *profiles.totals(timing)])

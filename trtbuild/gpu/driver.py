@@ -13,7 +13,18 @@ from cuda.bindings import driver as cu
 from trtbuild.errors import MachineError
 from trtbuild.shapes.feeds import Array
 
-__all__ = ["Buffer", "Context", "Graph", "PinnedBuffer", "Stream", "Timer", "check", "cu"]
+__all__ = [
+    "Buffer",
+    "Context",
+    "Event",
+    "Graph",
+    "Loan",
+    "PinnedBuffer",
+    "Stream",
+    "Timer",
+    "check",
+    "cu",
+]
 
 
 def check(result: tuple[Any, ...]) -> Any:
@@ -39,12 +50,27 @@ class Context:
         with self:
             self.index = int(check(cu.cuCtxGetDevice()))
 
+    @classmethod
+    def holding(cls, pointer: int) -> Context:
+        """Return the context in which some memory was allocated."""
+        context, kinds = cls.__new__(cls), cu.CUpointer_attribute
+        context.handle = check(
+            cu.cuPointerGetAttribute(kinds.CU_POINTER_ATTRIBUTE_CONTEXT, pointer)
+        )
+        context.index = gpu_holding(pointer)
+        return context
+
     def __enter__(self) -> Context:
         check(cu.cuCtxPushCurrent(self.handle))
         return self
 
     def __exit__(self, *exception: object) -> None:
         cu.cuCtxPopCurrent()
+
+
+def gpu_holding(pointer: int) -> int:
+    ordinal = cu.CUpointer_attribute.CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+    return int(check(cu.cuPointerGetAttribute(ordinal, pointer)))
 
 
 def _own(owner: object, free: Callable[[Any], object], handle: Any) -> None:
@@ -65,6 +91,13 @@ class Buffer:
         _own(self, cu.cuMemFree, self.pointer)
 
 
+class Loan(Buffer):
+    """Memory that another library owns."""
+
+    def __init__(self, pointer: int, size: int, owner: object) -> None:
+        self.pointer, self.size, self.owner = pointer, size, owner
+
+
 class PinnedBuffer:
     def __init__(self, size: int) -> None:
         self.size = max(size, 256)
@@ -80,6 +113,7 @@ class PinnedBuffer:
 class Stream:
     def __init__(self, borrowed: int | None = None, *, blocking: bool = True) -> None:
         """Make a stream. A blocking one is ordered with the default, which PyTorch uses."""
+        self._in_step = (0, 1) if borrowed is None and blocking else ()  # The default's handles.
         if borrowed is None:
             flags = cu.CUstream_flags.CU_STREAM_NON_BLOCKING if not blocking else 0
             self.handle = int(check(cu.cuStreamCreate(int(flags))))
@@ -97,18 +131,46 @@ class Stream:
 
     def wait_for(self, other: int) -> None:
         """Order later work on this stream after what `other` holds now."""
-        if other != self.handle:
+        if other != self.handle and other not in self._in_step:
             check(cu.cuEventRecord(self._event, other))
             check(cu.cuStreamWaitEvent(self.native, self._event, 0))
 
     def hold_back(self, other: int) -> None:
         """Order later work on `other` after what this stream holds now."""
-        if other != self.handle:
+        if other != self.handle and other not in self._in_step:
             check(cu.cuEventRecord(self._event, self.native))
             check(cu.cuStreamWaitEvent(other, self._event, 0))
 
     def synchronize(self) -> None:
         check(cu.cuStreamSynchronize(self.native))
+
+    def pause(self, microseconds: int) -> None:
+        """Delay later work, so that the host can queue all of it before any begins."""
+        launch = ctypes.CDLL("libcuda.so.1").cuLaunchHostFunc  # The bindings' would hold the GIL.
+        stream, delay = ctypes.c_void_p(self.handle), ctypes.c_void_p(microseconds)
+        check((cu.CUresult(launch(stream, ctypes.CDLL(None).usleep, delay)),))
+
+
+class Event:
+    def __init__(self) -> None:
+        self._native = check(cu.cuEventCreate(0))
+        _own(self, cu.cuEventDestroy, self._native)
+
+    def record(self, stream: Stream) -> Event:
+        check(cu.cuEventRecord(self._native, stream.native))
+        return self
+
+    def hold(self, stream: Stream) -> None:
+        """Order later work on `stream` after it."""
+        check(cu.cuStreamWaitEvent(stream.native, self._native, 0))
+
+    def synchronize(self) -> None:
+        check(cu.cuEventSynchronize(self._native))
+
+    def since(self, earlier: Event) -> float:
+        """Wait for it, and return the milliseconds on the GPU's own clock."""
+        self.synchronize()
+        return float(check(cu.cuEventElapsedTime(earlier._native, self._native)))
 
 
 class Graph:
@@ -135,14 +197,9 @@ class Timer:
     """A timer on the GPU's own clock."""
 
     def __init__(self) -> None:
-        self._events = [check(cu.cuEventCreate(0)) for _ in range(2)]
-        for event in self._events:
-            _own(self, cu.cuEventDestroy, event)
+        self._start, self._stop = Event(), Event()
 
     def microseconds(self, stream: Stream, enqueue: Callable[[], object]) -> float:
-        start, stop = self._events
-        check(cu.cuEventRecord(start, stream.native))
+        self._start.record(stream)
         enqueue()
-        check(cu.cuEventRecord(stop, stream.native))
-        check(cu.cuEventSynchronize(stop))
-        return float(check(cu.cuEventElapsedTime(start, stop))) * 1000
+        return self._stop.record(stream).since(self._start) * 1000

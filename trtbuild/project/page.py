@@ -6,6 +6,7 @@ import html
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from importlib import resources
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from trtbuild import serial
 from trtbuild.api.inputs import files_read
@@ -21,6 +22,9 @@ from trtbuild.project.histogram import histogram
 from trtbuild.shapes.distributions import by_axis, distributions
 from trtbuild.shapes.ranges import CORNERS, Point, Ranges, format_shape
 from trtbuild.shapes.statistics import Collection
+
+if TYPE_CHECKING:
+    from trtbuild.runtime.bench import Timing
 
 Section = tuple[str, str]
 
@@ -51,7 +55,7 @@ def write_page(
         sections = [("Inputs and outputs", _table((), rows))]
         sections.append(("Operators", _table(("Operator", "Nodes"), record["operators"].items())))
     sections += [_verification(verification)] if verification else []
-    sections += [_benchmark(benchmark)] if benchmark else []
+    sections += _benchmark(benchmark) if benchmark else []
     style = resources.files(__package__).joinpath("page.css").read_text()
     body = "\n".join(
         f"<section><h2>{title}</h2>\n{content}</section>" for title, content in sections
@@ -197,7 +201,7 @@ def _verification(path: Path) -> Section:
     return "Verification", f'<p class="{"good" if result else "bad"}">{_text(verdict)}</p>{cases}'
 
 
-def _benchmark(path: Path) -> Section:
+def _benchmark(path: Path) -> Iterator[Section]:
     from trtbuild.api.bench import read_benchmark
 
     result = read_benchmark(path)
@@ -206,4 +210,36 @@ def _benchmark(path: Path) -> Section:
         for t in result.timings
     ]
     head = "Shapes", "p50, µs", "p99, µs", "With copies, µs", "First call, ms"
-    return "Benchmark", f"<p>On {_text(result.gpu)}.</p>{_table(head, rows)}"
+    rates = [
+        (Point(t.shapes), each.streams, f"{each.device:,.0f}", f"{each.with_copies:,.0f}")
+        for t in result.timings
+        for each in t.throughput or ()
+    ]
+    streams = _table(("Shapes", "Streams", "Calls a second", "With copies"), rates) if rates else ""
+    yield "Benchmark", f"<p>On {_text(result.gpu)}.</p>{_table(head, rows)}{streams}"
+    profiled = [t for t in result.timings if t.profile]
+    if parts := [_folded(str(Point(t.shapes)), _profile(t), t is profiled[0]) for t in profiled]:
+        yield "Profile", "".join(parts)
+
+
+def _profile(timing: Timing) -> str:
+    from trtbuild.project import profiles
+
+    assert timing.profile is not None
+    longest = max((row.microseconds for row in timing.profile.rows), default=0) or 1
+    lines = [
+        "".join(
+            f"<th>{name[0].upper() if name.isascii() else name[0]}{name[1:]}</th>"
+            for name in profiles.HEADINGS
+        )
+    ]
+    for row in timing.profile.rows:
+        time, share, *rest = map(_text, profiles.cells(timing.profile, row))
+        nodes = _text(", ".join(row.nodes))
+        if row.nodes[3:]:
+            nodes = _folded(f"{row.nodes[0]} and {len(row.nodes) - 1:,} more", nodes)
+        bar = f'<meter value="{row.microseconds / longest:.3f}"></meter> {share}'
+        lines.append("".join(f"<td>{cell}</td>" for cell in (time, bar, *rest, nodes)))
+    lead = "".join(f"<p>{_text(line)}.</p>" for line in profiles.totals(timing))
+    body = "\n".join(f"<tr>{line}</tr>" for line in lines)
+    return f'{lead}<table class="profile">{body}</table>'

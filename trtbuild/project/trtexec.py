@@ -1,4 +1,4 @@
-"""trtexec's build flags, with its meanings."""
+"""trtexec's command, and its flags for building, with its meanings."""
 
 from __future__ import annotations
 
@@ -11,20 +11,23 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from trtbuild.api.bench import Benchmark, bench
 from trtbuild.api.build import build, check_files, sources
+from trtbuild.api.inputs import files_read
 from trtbuild.artifact.bundle import is_bundle
 from trtbuild.artifact.manifest import Manifest
-from trtbuild.artifact.storage import copy_engine
+from trtbuild.artifact.storage import copy_engine, read_manifest, write_engine
 from trtbuild.backend.libraries import find_library
-from trtbuild.errors import InputError, TrtbuildError, did_you_mean
+from trtbuild.errors import InputError, MachineError, TrtbuildError, did_you_mean
+from trtbuild.files import sidecar
 from trtbuild.gpu.devices import find_gpu, survey
 from trtbuild.options.build import BuildOptions
+from trtbuild.ownership import ENGINE, REPORT, TIMING_CACHE, check_outputs
 from trtbuild.precisions import FP32, PRECISIONS
 from trtbuild.progress import Progress
-from trtbuild.runtime.admission import admit
-from trtbuild.shapes.feeds import synthesise
-from trtbuild.shapes.ranges import Corner, Point, Shape
+from trtbuild.project import trtexec_running as running
+from trtbuild.runtime.foreign import read_foreign
+from trtbuild.runtime.session import is_onnx
+from trtbuild.shapes.ranges import Corner, Shape
 from trtbuild.shapes.syntax import parse_shapes, parse_size
 
 log = logging.getLogger(__name__)
@@ -32,13 +35,19 @@ log = logging.getLogger(__name__)
 _REDUCED = [f"--{name}" for name, precision in PRECISIONS.items() if precision.is_reduced]
 SWITCHES = (
     *_REDUCED, "--noTF32", "--stronglyTyped", "--explicitBatch", "--versionCompatible",
-    "--vc", "--skipInference", "--verbose",
+    "--vc", "--skipInference", "--verbose", *running.SWITCHES,
 )  # fmt: skip
 VALUED = (
     "--onnx", "--saveEngine", "--minShapes", "--optShapes", "--maxShapes", "--shapes", "--profile",
     "--memPoolSize", "--workspace", "--builderOptimizationLevel", "--timingCacheFile",
     "--staticPlugins", "--plugins", "--hardwareCompatibilityLevel", "--device", "--calib",
+    "--profilingVerbosity", "--loadEngine", *running.VALUED,
 )  # fmt: skip
+_WHEN_LOADING = {
+    "--loadEngine", "--shapes", "--optShapes", "--staticPlugins", "--plugins", "--device",
+    "--skipInference", "--verbose", "--profilingVerbosity", *running.SWITCHES, *running.VALUED,
+}  # fmt: skip
+_VERBOSITIES = "layer_names_only", "detailed", "none", "default", "verbose"
 _CORNERS: dict[str, Corner] = {"--minShapes": "min", "--optShapes": "opt", "--maxShapes": "max"}
 _STAND_INS: dict[Corner, tuple[Corner, ...]] = {
     "min": ("min", "opt", "max"),
@@ -63,11 +72,14 @@ Shapes = dict[str, Shape]
 
 @dataclass(frozen=True)
 class Request:
-    model: Path
+    model: Path | None
     output: Path | None
     options: BuildOptions
     timed_at: Shapes | None
     """The shapes that differ from the first profile's opt. None with --skipInference."""
+    inference: running.Inference
+    engine: Path | None = None
+    """The one to load, if there is no model."""
 
 
 @contextmanager
@@ -90,12 +102,8 @@ def parse(arguments: Sequence[str]) -> Request:
     for flag in given.keys() - {"--staticPlugins", "--plugins", "--profile", *_CORNERS}:
         if len({value for other, value in pairs if other == flag}) > 1:
             raise InputError(f"{flag} is given twice", hint="give it once")
-    if "--onnx" not in given:
-        raise InputError("there is no model", hint="give --onnx=model.onnx")
-    model = Path(given["--onnx"])
-    timed = _shapes(given["--shapes"], "--shapes", model) if "--shapes" in given else {}
-    first, *others = _profiles(pairs, model)
-    first = {corner: timed | shapes for corner, shapes in first.items()}
+    if not given.keys() & {"--onnx", "--loadEngine"}:
+        raise InputError("there is no model", hint="give --onnx=model.onnx, or --loadEngine=FILE")
 
     def value(flag: str, read: Callable[[str], Any], default: Any = None) -> Any:
         try:
@@ -105,8 +113,32 @@ def parse(arguments: Sequence[str]) -> Request:
                 f"{flag} cannot be '{given[flag]}'", hint="see `trtbuild trtexec --help`"
             ) from error
 
-    shapes: dict[str, Any] = {f"{corner}_shapes": own or None for corner, own in first.items()}
+    value("--profilingVerbosity", _VERBOSITIES.index)  # Plans always keep every detail.
+    inference, is_run = running.parse(given), "--skipInference" not in given
     options = BuildOptions(
+        plugin_libraries=tuple(map(find_library, libraries)), device=value("--device", int, 0)
+    )
+    if "--loadEngine" in given:
+        if "--saveEngine" in given:
+            raise InputError("--loadEngine and --saveEngine cannot go together", hint="give one")
+        if idle := [flag for flag in given if flag not in _WHEN_LOADING]:
+            log.warning(
+                "with --loadEngine nothing is built, so these do nothing: %s", " ".join(idle)
+            )
+        timed: Shapes = {}
+        for flag in (flag for flag in ("--optShapes", "--shapes") if flag in given):
+            timed |= parse_shapes(next(text for own, text in pairs if own == flag), flag)
+        return Request(
+            None, None, options, timed if is_run else None, inference, value("--loadEngine", Path)
+        )
+
+    model = Path(given["--onnx"])
+    timed = _shapes(given["--shapes"], "--shapes", model) if "--shapes" in given else {}
+    first, *others = _profiles(pairs, model)
+    first = {corner: timed | shapes for corner, shapes in first.items()}
+    shapes: dict[str, Any] = {f"{corner}_shapes": own or None for corner, own in first.items()}
+    options = replace(
+        options,
         **shapes,
         more_shapes=others,
         precision=_precision(given),
@@ -115,45 +147,68 @@ def parse(arguments: Sequence[str]) -> Request:
         workspace=value("--memPoolSize", _workspace, value("--workspace", parse_size)),
         optimization_level=value("--builderOptimizationLevel", int),
         timing_cache=given.get("--timingCacheFile"),
-        plugin_libraries=tuple(map(find_library, libraries)),
         version_compatible=bool({"--versionCompatible", "--vc"} & given.keys()),
         hardware_compatibility=value("--hardwareCompatibilityLevel", lambda v: _LEVELS[v.lower()]),
-        device=value("--device", int, 0),
     )
     output = value("--saveEngine", Path)
-    return Request(model, output, options, None if "--skipInference" in given else timed)
+    return Request(model, output, options, timed if is_run else None, inference)
 
 
 @_in_its_words()
-def execute(request: Request, progress: Progress) -> tuple[Manifest, Benchmark | None]:
-    """Build and time the engine. It may have any name, so it is built under another."""
-    options, output = request.options, request.output
-    check_files(request.model, output, options)
+def execute(request: Request, progress: Progress) -> tuple[Manifest, list[str]]:
+    """Build or load the engine and run it. Return its manifest, and the lines to print."""
+    options, output, inference = request.options, request.output, request.inference
+    libraries = options.plugin_libraries
+    written = [(path, REPORT) for path in inference.exports.values()] + [(output, ENGINE)]
+    read = request.model, request.engine, options.calib, *inference.inputs.values(), *libraries
+    check_outputs([*written, (options.timing_cache, TIMING_CACHE)], files_read(*read))
+    if asked := inference.results_asked:
+        if request.timed_at is None and (idle := [f for f in asked if "LayerInfo" not in f]):
+            raise InputError(f"{idle[0]} needs a run", hint="leave it or --skipInference out")
+        if not find_gpu(options.device):
+            raise MachineError(
+                f"{asked[0]} needs a GPU", survey().problem or "", hint="leave it out"
+            )
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
-        engine = Path(folder, "model.trtb" if output and is_bundle(output) else "model.engine")
-        manifest = build(request.model, engine, options, progress=progress)
-        opt, timed = Point.at(manifest.profiles[0], "opt"), request.timed_at or {}
-        shapes = {name: shape for name, shape in timed.items() if name not in opt.values}
-        point = Point(opt.shapes | shapes, {n: timed.get(n, v) for n, v in opt.values.items()})
-        admit(manifest, point, "--shapes")
-        if output:
+        if request.model:  # It may have any name, so it is built under another.
+            check_files(request.model, output, options)
+            engine = Path(folder, "model.trtb" if output and is_bundle(output) else "model.engine")
+            manifest = build(request.model, engine, options, progress=progress)
+        else:
+            engine, manifest = _loaded(request, Path(folder))
+        feed = running.feed_for(manifest, request.timed_at or {}, inference.inputs)
+        if output and request.model:
             manifest = replace(manifest, sources=sources(request.model, output, options))
             copy_engine(engine, output, manifest)
-        if request.timed_at is None:
-            return manifest, None
-        if not find_gpu(options.device):
-            log.warning("the engine is not run, as %s; --skipInference says so", survey().problem)
-            return manifest, None
-        sample, libraries = synthesise(manifest.inputs, point), options.plugin_libraries
-        return manifest, bench(engine, [sample], device=options.device, plugin_libraries=libraries)
+        if request.model and not asked:
+            if request.timed_at is None:
+                return manifest, []
+            if not find_gpu(options.device):
+                why = survey().problem
+                log.warning("the engine is not run, as %s; --skipInference says so", why)
+                return manifest, []
+        given = None if request.timed_at is None else feed
+        return manifest, [
+            *running.run(engine, given, inference, options.device, libraries, progress)
+        ]
+
+
+def _loaded(request: Request, folder: Path) -> tuple[Path, Manifest]:
+    """Return the engine to load. A plan from another builder is copied, with a manifest."""
+    path, options = request.engine or Path(), request.options
+    if is_onnx(path):
+        raise InputError(f"{path} is a model, not an engine", hint=f"give --onnx={path}")
+    if not path.is_file() or is_bundle(path) or sidecar(path).exists():
+        return path, read_manifest(path)
+    manifest, plan = read_foreign(path, options.device, options.plugin_libraries)
+    write_engine(copy := folder / "model.engine", manifest, [plan])
+    return copy, manifest
 
 
 def _pair(argument: str) -> tuple[str, str]:
     flag, _, value = argument.partition("=")
     if flag not in (*SWITCHES, *VALUED):
         nearest = did_you_mean(flag, (*SWITCHES, *VALUED))
-        if flag == "--loadEngine":  # The nearest would overwrite it.
-            nearest = "time an engine with `trtbuild bench ENGINE`;"
         listed = "`trtbuild trtexec --help` lists those that it takes"
         raise InputError(
             f"trtbuild trtexec has no {flag}", hint=f"{nearest} {listed}" if nearest else listed

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.runtime.gpu_session import GpuSession
+from trtbuild.runtime.profiling import Profile
+from trtbuild.runtime.streams import Load, drive
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Shape
 
@@ -26,6 +28,16 @@ class Latency:
 
 
 @dataclass(frozen=True)
+class Throughput:
+    """Calls a second, with every stream kept busy."""
+
+    streams: int
+    device: float
+    with_copies: float
+    """From pinned memory to pinned memory."""
+
+
+@dataclass(frozen=True)
 class Timing:
     shapes: dict[str, Shape]
     first_call_ms: float
@@ -33,6 +45,8 @@ class Timing:
     """With inputs and outputs on the device."""
     host: Latency
     """From NumPy arrays to NumPy arrays."""
+    throughput: list[Throughput] | None = None
+    profile: Profile | None = None
 
 
 def latency(call: Callable[[], object], iterations: int) -> Latency:
@@ -58,3 +72,11 @@ def time_call(session: GpuSession, feed: Feed, iterations: int) -> Timing:
     shapes = {name: array.shape for name, array in feed.items()}
     device = latency(on_device, iterations)
     return Timing(shapes, first, device, latency(lambda: session.run(feed), iterations))
+
+
+def throughput(sessions: Sequence[GpuSession], feed: Feed, iterations: int) -> Throughput:
+    """Time sessions of one engine, each on its own stream."""
+    replays, each = [session._replay(feed) for session in sessions], -(-iterations // len(sessions))
+    loads = (Load(each, warm_up=0.01, seconds=0.05, copies=copies) for copies in (False, True))
+    rates = (round(drive(replays, sessions[0].context, load).rate, 1) for load in loads)
+    return Throughput(len(sessions), *rates)

@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+from trtbuild.artifact.segments import Segment
 from trtbuild.errors import MachineError
 from trtbuild.gpu.driver import Graph, Stream
-from trtbuild.runtime import host_memory
+from trtbuild.runtime import host_memory, marks
 from trtbuild.runtime.graph_cache import GraphCache, Key
 from trtbuild.runtime.steps import Binding, Call, Step
 from trtbuild.runtime.tensors import Tensors
@@ -30,7 +31,7 @@ class _CapturedGraph:
 
 
 class GraphStage:
-    def __init__(self, steps: Sequence[Step], tensors: Tensors, capacity: int) -> None:
+    def __init__(self, steps: Mapping[Step, Segment], tensors: Tensors, capacity: int) -> None:
         self._steps = steps
         self._tensors, self._memory = tensors, tensors.memory
         self._capture = Stream(blocking=False) if capacity else None
@@ -50,7 +51,9 @@ class GraphStage:
             self._tensors.fetch(self._host_inputs, call)
         shapes = [call.shapes[name] for name in self._inputs]
         contents = [call.contents[name].tobytes() for name in self._host_inputs]
-        key = call.profile, (*shapes, *contents)
+        loans = self._memory.loans  # A graph holds their addresses.
+        lent = [(home, loan.pointer) for home, loan in loans.items()] if loans else ()
+        key = call.profile, (*shapes, *contents, *(lent if self._capture else ()))
         if (entry := self._cache.find(key)) is not None:
             call.shapes.update(entry.shapes)
             self._launch(entry, call)
@@ -62,15 +65,16 @@ class GraphStage:
             self._launch(entry, call)
 
     def _launch(self, entry: _CapturedGraph, call: Call) -> None:
-        memory = self._memory
+        memory, is_watched = self._memory, marks.WATCHER.get() is not None
         if entry.generation != memory.generation:
             entry.graph, entry.generation = None, memory.generation
-        elif entry.graph is None:
+        elif entry.graph is None and not is_watched:
             entry.graph = self._record(entry)
-        if entry.graph is None:
+        if entry.graph is None or is_watched:
             self._enqueue(entry, memory.stream)
         else:
-            entry.graph.launch(memory.stream)
+            with marks.nvtx_range("CUDA graph"):
+                entry.graph.launch(memory.stream)
         entry.bindings[-1].finish(call, memory)
 
     def _prepare(self, key: Key, call: Call) -> _CapturedGraph:
@@ -102,8 +106,9 @@ class GraphStage:
         self._residue.bytes = 0
 
     def _enqueue(self, entry: _CapturedGraph, stream: Stream) -> None:
-        for binding in entry.bindings:
-            binding.enqueue(self._memory, stream)
+        for segment, binding in zip(self._steps.values(), entry.bindings, strict=True):
+            with marks.around(segment):
+                binding.enqueue(self._memory, stream)
 
     def _record(self, entry: _CapturedGraph) -> Graph | None:
         stream = self._capture

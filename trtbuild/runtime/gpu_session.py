@@ -21,15 +21,17 @@ from trtbuild.artifact.storage import compiled_in, read_engine
 from trtbuild.backend.libraries import load_libraries
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
-from trtbuild.gpu.arrays import DeviceArray
+from trtbuild.gpu.arrays import DeviceArray, is_on_device, taken
 from trtbuild.gpu.devices import require_gpu
-from trtbuild.gpu.driver import Context, Stream
+from trtbuild.gpu.driver import Context, Event, Stream, gpu_holding
 from trtbuild.plugins.alarms import Alarms
 from trtbuild.precisions import PRECISIONS
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
+from trtbuild.runtime.captured import GraphStage
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
+from trtbuild.runtime.replay import Replay
 from trtbuild.runtime.session import Session, Specialization
 from trtbuild.runtime.stages import load_stages
 from trtbuild.runtime.steps import Call, Stage
@@ -41,10 +43,12 @@ from trtbuild.shapes.signature import TensorSpec
 
 _SMALL = 1 << 20
 """Padded outputs up to this many bytes are fetched whole, which saves waiting twice."""
+_ALIGNMENT = 256
+"""What TensorRT asks of a tensor's address."""
 
 
 class GpuSession(Session):
-    """A loaded engine, which takes NumPy arrays or anything with `__cuda_array_interface__`."""
+    """A loaded engine, which takes NumPy arrays, DLPack tensors and `__cuda_array_interface__`."""
 
     manifest: Manifest
     records_refusals = True
@@ -117,9 +121,10 @@ class GpuSession(Session):
         self._results = {spec.name: spec for spec in (*self.outputs, *counts)}
         self.context_memory: int = 0
         """Bytes of working memory that TensorRT needs for the engine's profiles."""
+        self.plans = weakref.WeakValueDictionary[str, Plan]()  # By their segments' digests.
 
         def load_plan(segment: PlanSegment, data: bytes) -> Plan:
-            plan = Plan(
+            plan = self.plans[segment.digest] = Plan(
                 data,
                 segment,
                 segment.outputs or list(self._results.values()),
@@ -143,7 +148,7 @@ class GpuSession(Session):
                 from trtbuild.runtime.warming import prepare_kernels
 
                 prepare_kernels(manifest, progress, compiled)
-            self.stream = Stream(stream)
+            self.stream, self._read = Stream(stream), Event()
             self._memory = Memory(self.stream, manifest.buffers or {})
             tensors = self._tensors = Tensors(manifest, self._memory)
             try:
@@ -193,17 +198,20 @@ class GpuSession(Session):
             state.update({fed[name]: call.contents[name] for name in fed if name not in padded})
             return results
 
-    def run_device(self, inputs: object, *, trim: bool = True) -> dict[str, DeviceArray]:
+    def run_device(
+        self, inputs: object, *, trim: bool = True, copy: bool = True
+    ) -> dict[str, DeviceArray]:
         """Run, and leave the results on the device, waiting only to trim padded ones.
 
         They are views of the session's buffers, filled in order on `self.stream`, and the next
         call overwrites them. With `trim=False`, the outputs in `manifest.counts` stay padded, and
         their counts come with them. An index that a kernel finds out of range is raised by
-        `synchronize`, or by a later call.
+        `synchronize`, or by a later call. With `copy=False`, inputs on the device are read where
+        they lie, and each new set of addresses needs a CUDA graph, as a new shape does.
         """
         with self._lock, self.context:
             self._alarms.check()
-            call = self._enqueue(inputs)
+            call = self._enqueue(inputs, copy=copy)
             for name in self._results.keys() & call.contents.keys():
                 if name not in call.shapes or call.contents[name].dtype.hasobject:
                     raise InputError(f"{name} cannot be put on the device", hint="use `run`")
@@ -237,7 +245,37 @@ class GpuSession(Session):
             self._finalizer()
             self._memory = self._tensors.memory = Memory(self.stream, {})
 
-    def _enqueue(self, inputs: object) -> Call:
+    def _replay(self, feed: Feed) -> Replay:
+        first, *others = self._stages
+        waits = bool(others or self.manifest.segments[-1].waits) or not isinstance(
+            first, GraphStage
+        )
+        with self.context:
+            call, _ = self._begin(feed)
+            return Replay(call, self._run, self._tensors, self._results, waits=waits)
+
+    def _enqueue(self, inputs: object, *, copy: bool = True) -> Call:
+        call, given = self._begin(inputs, copy=copy)
+        is_awaited = any(array.on_loan for array in given)
+        if is_awaited and copy:
+            self._read.record(self.stream)
+        try:
+            self._run(call)
+        finally:
+            if not copy:  # Their owners may refill them as soon as the call returns.
+                for stream in {array.stream for array in given if array.stream is not None}:
+                    self.stream.hold_back(stream)
+            if is_awaited:
+                (self._read if copy else self.stream).synchronize()
+        return call
+
+    def _run(self, call: Call) -> None:
+        with self._alarms.listening():
+            for stage in self._stages:
+                stage.run(call)
+
+    def _begin(self, inputs: object, *, copy: bool = True) -> tuple[Call, list[DeviceArray]]:
+        """Admit a call and put its inputs in place. Also return those that are on the device."""
         if not self._stages:
             raise InputError("the session is closed", hint="load the engine again")
         given = by_name(inputs, self.inputs, "the call")
@@ -253,22 +291,37 @@ class GpuSession(Session):
             raise
         if self.recorder:
             self.recorder.add(Point(dict(shapes), dict(zip(contents, values, strict=True))))
-        for name, array in arrays.items():
-            self._tensors.give(name, contents.get(name, array), call)
-        with self._alarms.listening():
-            for stage in self._stages:
-                stage.run(call)
-        return call
+        self._memory.loans.clear()
+        for name, array in (arrays | contents).items():
+            if not copy and isinstance(array, DeviceArray) and array.nbytes:
+                self._lend(name, array)
+            else:
+                self._tensors.give(name, array, call)
+        return call, [array for array in arrays.values() if isinstance(array, DeviceArray)]
+
+    def _lend(self, name: str, array: DeviceArray) -> None:
+        is_a_result = self._memory.holds(array.pointer)
+        if (
+            array.pointer % _ALIGNMENT
+            or is_a_result
+            or gpu_holding(array.pointer) != self.gpu.index
+        ):
+            raise InputError(
+                f"the device array for {name} cannot be read where it lies",
+                f"it must be on GPU {self.gpu.index}, aligned to {_ALIGNMENT} bytes, "
+                "and no result of this session",
+                hint="leave copy=False out",
+            )
+        self._memory.lend(name, array)
 
     def _view(self, name: str, call: Call) -> DeviceArray:
         return self._memory.view(name, call.shapes[name], np.dtype(self._results[name].dtype))
 
     def _accept(self, spec: TensorSpec, value: object) -> Array | DeviceArray:
         if not isinstance(value, DeviceArray):
-            interface = getattr(value, "__cuda_array_interface__", None)
-            if interface is None:
+            if not is_on_device(value):
                 return convert(value, spec, "the call")
-            value = DeviceArray.borrow(spec.name, value, interface)
+            value = taken(spec.name, value, self.stream, self.gpu.index)
         wanted = np.dtype(spec.dtype)
         if value.dtype != wanted and value.dtype.str != wanted.str.replace("<V", "|V"):
             raise InputError(

@@ -10,6 +10,7 @@ from google.protobuf.message import DecodeError
 from trtbuild.artifact.segments import Segment
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.structure import all_nodes, name_of
+from trtbuild.runtime import marks
 from trtbuild.runtime.steps import Call, HostSizes
 from trtbuild.runtime.tensors import Tensors
 
@@ -19,7 +20,7 @@ class HostStage:
 
     def __init__(self, segment: Segment, data: bytes, tensors: Tensors) -> None:
         model = _parse(data)
-        self._executor, self._tensors = Executor(model), tensors
+        self._segment, self._executor, self._tensors = segment, Executor(model), tensors
         self._shape_only = list(segment.carriers or {})
         self._lengths = HostSizes([list((segment.carriers or {}).values())])
         self._inputs = [name_of(v) for v in model.graph.inputs if v.name not in self._shape_only]
@@ -29,7 +30,9 @@ class HostStage:
         feed = {name: call.contents[name] for name in self._inputs}
         for name, length in zip(self._shape_only, *self._lengths.at(call), strict=True):
             feed[name] = np.zeros(length, np.int32)
-        for name, result in self._executor.run(feed).items():
+        with marks.around(self._segment):
+            results = self._executor.run(feed)
+        for name, result in results.items():
             self._tensors.give(name, result, call)
 
     def close(self) -> None:

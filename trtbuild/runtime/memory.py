@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.gpu.arrays import DeviceArray
-from trtbuild.gpu.driver import Buffer, PinnedBuffer, Stream
+from trtbuild.gpu.driver import Buffer, Loan, PinnedBuffer, Stream
 from trtbuild.shapes.feeds import Array, Feed
 from trtbuild.shapes.ranges import Shape
 
@@ -27,6 +27,8 @@ class Memory:
         self.stream = stream
         self.generation = 0
         """Goes up whenever an address changes."""
+        self.loans: dict[Hashable, Loan] = {}
+        """The caller's own memory, where it stands in for buffers during this call."""
         self._homes = homes
         self._buffers: dict[Hashable, Buffer] = {}
         self._pinned: dict[tuple[str, str], PinnedBuffer] = {}
@@ -37,7 +39,17 @@ class Memory:
         return sum(buffer.size for buffer in self._buffers.values())
 
     def buffer(self, name: Hashable) -> Buffer:
-        return self._buffers[self._homes.get(name, name)]
+        home = self._homes.get(name, name)
+        return self.loans.get(home) or self._buffers[home]
+
+    def holds(self, pointer: int) -> bool:
+        return any(0 <= pointer - own.pointer < own.size for own in self._buffers.values())
+
+    def lend(self, name: str, array: DeviceArray) -> None:
+        """Read a tensor where it lies, until `loans` is cleared."""
+        if array.stream is not None:
+            self.stream.wait_for(array.stream)
+        self.loans[self._homes.get(name, name)] = Loan(array.pointer, array.nbytes, array)
 
     def view(self, name: str, shape: Shape, dtype: np.dtype[Any]) -> DeviceArray:
         buffer = self.buffer(name)
@@ -46,7 +58,7 @@ class Memory:
     def reserve(self, name: Hashable, size: int) -> Buffer:
         """Return the tensor's buffer, with its contents, grown to `size` if need be."""
         home = self._homes.get(name, name)
-        old = self._buffers.get(home)
+        old = self.loans.get(home) or self._buffers.get(home)
         if old is not None and old.size >= size:
             return old
         new = self._buffers[home] = Buffer(_roomy(size, old.size if old else 0))
@@ -79,6 +91,10 @@ class Memory:
         self.stream.copy(target, staging.pointer, size)
         self._uploading.add(name)
 
+    def upload(self, name: str, size: int, stream: Stream) -> None:
+        """Copy once more what `put` last took from the host."""
+        stream.copy(self.buffer(name).pointer, self._pinned["up", name].pointer, size)
+
     def kept(self, array: DeviceArray, old: object) -> DeviceArray:
         """Return a copy in a buffer of its own: that of `old`, an earlier copy, if it fits."""
         buffer = old.owner if isinstance(old, DeviceArray) else None
@@ -87,13 +103,18 @@ class Memory:
         self.stream.copy(buffer.pointer, array.pointer, array.nbytes)
         return DeviceArray(buffer.pointer, array.shape, array.dtype, self.stream.handle, buffer)
 
-    def fetch(self, arrays: Mapping[str, DeviceArray]) -> Feed:
-        """Return copies on the host, for one wait."""
+    def download(self, arrays: Mapping[str, DeviceArray], stream: Stream) -> Feed:
+        """Start copies to pinned memory, and return views of that."""
         views = {}
         for name, array in arrays.items():
             staging = self._staging("down", name, array.nbytes)
-            self.stream.copy(staging.pointer, array.pointer, array.nbytes)
+            stream.copy(staging.pointer, array.pointer, array.nbytes)
             views[name] = staging.view(array.shape, array.dtype)
+        return views
+
+    def fetch(self, arrays: Mapping[str, DeviceArray]) -> Feed:
+        """Return copies on the host, for one wait."""
+        views = self.download(arrays, self.stream)
         self.wait()
         return {name: view.copy() for name, view in views.items()}
 

@@ -31,7 +31,7 @@ def load_stages(
 ) -> list[Stage]:
     shared = shared or Shared(sum(segment.size for segment in segments))
     stages: list[Stage] = []
-    steps: list[Step] = []
+    steps: dict[Step, Segment] = {}
 
     def end_stage() -> None:
         if steps:
@@ -41,7 +41,7 @@ def load_stages(
     def add(step: Step) -> None:
         if any(name in before.outputs for before in steps for name in step.host_inputs):
             end_stage()
-        steps.append(step)
+        steps[step] = segment
         if step.waits:
             end_stage()
 

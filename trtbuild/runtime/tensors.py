@@ -34,6 +34,9 @@ class Tensors:
     def view(self, name: str, call: Call) -> DeviceArray:
         return self.memory.view(name, call.shapes[name], np.dtype(self.dtypes[name]))
 
+    def is_uploaded(self, name: str) -> bool:
+        return name in self._read_on_the_device
+
     def fetch(self, names: Iterable[str], call: Call) -> None:
         """Bring them to the host, for one wait, unless they are there."""
         if absent := {name: self.view(name, call) for name in names if name not in call.contents}:

@@ -16,14 +16,12 @@ from typing import Any
 import numpy as np
 
 from trtbuild.backend.layers import onnx_nodes
+from trtbuild.gpu.dlpack import unwrap
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins.dtypes import numpy_name
 from trtbuild.shapes.feeds import Array
 
 _PACKED = ("INT4", "FP4")
-_unwrap = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-    ("PyCapsule_GetPointer", ctypes.pythonapi)
-)
 
 
 @dataclass(frozen=True)
@@ -93,5 +91,5 @@ def _copy(data: Any, dtype: str, shape: Sequence[int]) -> Array:
     """Copy a row-major host tensor that TensorRT lends only for the callback."""
     if not (size := math.prod(shape) * np.dtype(dtype).itemsize):
         return np.empty(shape, dtype)
-    address = data if isinstance(data, int) else _unwrap(data, None)  # Documented as a capsule.
+    address = data if isinstance(data, int) else unwrap(data, None)  # Documented as a capsule.
     return np.frombuffer(ctypes.string_at(address, size), dtype).reshape(shape)

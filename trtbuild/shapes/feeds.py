@@ -37,12 +37,13 @@ def by_name(sample: object, inputs: Sequence[TensorSpec], source: str) -> dict[s
     return {name: sample[name] for name in names}
 
 
-def convert(value: object, spec: TensorSpec, source: str) -> Array:
+def convert(value: Any, spec: TensorSpec, source: str) -> Array:
     """Return a contiguous array of the input's type. Only floats may be rounded."""
     hint = f"the model takes {spec}"
     try:
-        array = np.asarray(value, order="C")
-    except (TypeError, ValueError, RuntimeError) as error:
+        speaks_only_dlpack = not hasattr(value, "__array__") and hasattr(value, "__dlpack__")
+        array = np.asarray(np.from_dlpack(value) if speaks_only_dlpack else value, order="C")
+    except (BufferError, TypeError, ValueError, RuntimeError) as error:
         raise InputError(f"{source}: {spec.name} is not an array", str(error), hint=hint) from error
     wanted = array.dtype if spec.dtype == "unknown" else np.dtype(spec.dtype)
     if array.dtype == wanted or (wanted.kind == "O" and array.dtype.kind in "US"):

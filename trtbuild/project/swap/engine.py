@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from trtbuild.errors import InputError, suggest
+from trtbuild.gpu.arrays import is_on_device
 from trtbuild.runtime.session import Session
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.signature import TensorSpec
@@ -58,10 +59,6 @@ class Engine:
 def _as_type(result: Array, dtype: str | None) -> Array:
     """Return it in the model's own type, where TensorRT had to use another."""
     return result if dtype is None else result.astype(dtype, copy=False)
-
-
-def is_on_device(value: object) -> bool:
-    return not isinstance(value, np.ndarray) and hasattr(value, "__cuda_array_interface__")
 
 
 def on_host(name: str, value: Any) -> Any:
