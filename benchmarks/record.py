@@ -114,12 +114,21 @@ def call(folder: Path) -> None:
 def swap(folder: Path) -> None:
     program = [*READER, "--repeat", "3", *pictures(folder)]
     print("on the CPU:", flush=True)
-    expected = subprocess.check_output(program)
+    expected = subprocess.check_output(program, text=True)
     subprocess.run([*TRTBUILD, "record", "-o", folder, "--", *program], check=True, stdout=-1)
     subprocess.run([*TRTBUILD, "sync"], check=True, cwd=folder)
     print("swapped:", flush=True)
-    is_same = subprocess.check_output([*program, "--swap"]) == expected
-    print("the text is the same" if is_same else "THE TEXT DIFFERS")
+    with subprocess.Popen([*program, "--swap"], stdout=-1, stderr=-1, text=True) as swapped:
+        said = ""
+        for line in swapped.stderr:
+            print(line, end="", flush=True)
+            said += line
+        text = swapped.stdout.read()
+    if swapped.returncode or "ONNX Runtime answers" in said:
+        sys.exit("the engines did not answer every call")
+    if text != expected:
+        sys.exit(f"the text differs:\n{expected}\n{text}")
+    print(f"the text is the same, in {text.count(chr(10))} readings")
 
 
 if __name__ == "__main__":

@@ -44,7 +44,9 @@ def _activity(record: int) -> Activity | None:
         return Activity(start, end, "kernel", text, tuple(grid))
     if kind not in (_COPY, _MEMSET):
         return None
-    detail, size, start, end = _TRANSFER_RECORD.unpack(ctypes.string_at(record, _TRANSFER_RECORD.size))
+    detail, size, start, end = _TRANSFER_RECORD.unpack(
+        ctypes.string_at(record, _TRANSFER_RECORD.size)
+    )
     if kind == _MEMSET:
         return Activity(start, end, "memset", "memset", (size, detail))
     return Activity(start, end, "copy", _DIRECTIONS.get(detail, "copy"), (size,))
