@@ -12,7 +12,6 @@ import json
 import statistics
 from pathlib import Path
 
-import numpy as np
 import torch
 from torch.nn import functional
 
@@ -53,7 +52,7 @@ PROBLEMS = {
     "classifier": (8, 1000, 2048, "identity"),
     **_block("decoding", 1, 2048, 5632, "swiglu"),
 }
-CALLS, SWEPT = 16, 48
+CALLS, SWEPT = 16, 32
 
 
 class Staged:
@@ -61,14 +60,14 @@ class Staged:
         self.epilogue = epilogue
         activation = {"residual": "identity", "swiglu": "silu"}.get(epilogue, epilogue)
         self.operator = Linear(width, activation, gated=epilogue == "swiglu")
-        residual = (rows, width) if epilogue == "residual" else ()
-        self.arrays = self.operator.example(
-            np.random.default_rng(0), (rows, depth), residual, np.float16
-        )
+        columns = tiling.up(width, 32) * self.operator.piece
+        shapes = [(rows, depth), (columns, depth), (columns,), (rows, width)]
+        given = [torch.randn(shape, device="cuda").half() for shape in shapes]
+        given = given[: 3 + (epilogue == "residual")]
+        self.x, weights, self.bias, *self.residual = given
+        weights /= depth**0.5
+        self.arrays = [each.cpu().numpy() for each in given]
         self.problem = self.operator, *tensors(self.operator, self.arrays)
-        self.x, weights, self.bias, *self.residual = (
-            torch.from_numpy(x).cuda() for x in self.arrays
-        )
         self.sets = [
             weights.clone() for _ in range(min(max(CALLS, (80 << 20) // weights.nbytes), 48))
         ]
@@ -112,7 +111,7 @@ class Staged:
     def tilings(self):
         operator, inputs, _ = self.problem
         sizes, processors = tiling.Sizes(len(self.x), *inputs[1].shape), current_device().processors
-        found = tiling.tilings(sizes, processors, 64 if operator.gated else 32)
+        found = tiling.tilings(sizes, processors, operator.piece)
         found = sorted(found, key=lambda it: tiling.microseconds(it, sizes, processors))
         return {it: operator.tiled(inputs, it, sizes, processors) for it in found[:SWEPT]}
 

@@ -96,14 +96,15 @@ def in_trtbuild(name: str, way: str, folder: Path, stream: Stream):
 
 
 def kernels_of(replay) -> list[tuple[float, int, str]]:
-    """Microseconds, launches and name, the longest first."""
+    """Microseconds, launches and name, the longest first. An overlap counts for the earlier."""
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         replay()
         torch.cuda.synchronize()
-    times = collections.defaultdict(list)
-    for event in profile.events():
-        if event.device_time:
-            times[re.sub(r"_0x\w+|(_pointwise){2,}", "", event.name)].append(event.device_time)
+    times, before = collections.defaultdict(list), 0
+    events = (event for event in profile.events() if event.device_time)
+    for event in sorted(events, key=lambda event: event.time_range.end):
+        start, before = max(event.time_range.start, before), event.time_range.end
+        times[re.sub(r"_0x\w+|(_pointwise){2,}", "", event.name)].append(before - start)
     return sorted(((sum(each), len(each), name) for name, each in times.items()), reverse=True)
 
 

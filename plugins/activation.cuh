@@ -33,14 +33,22 @@ __device__ inline float gelu(float x) {
 }
 
 // Unlike fmaxf and fminf, it keeps a NaN.
-__device__ inline float clamped(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
+__device__ inline float rectified(float x) {
+#if __CUDA_ARCH__ >= 800
+  asm("max.NaN.f32 %0, %0, 0f00000000;" : "+f"(x));
+  return x;
+#else
+  return x < 0 ? 0 : x;
+#endif
+}
+__device__ inline float capped(float x, float most) { return x > most ? most : rectified(x); }
 
 // The choice is made once for all N, and costs nothing where `kind` is a constant.
 template <int N>
 __device__ __forceinline__ void activate(float (&v)[N], int kind, float alpha = 0) {
 #define EACH(name, result) if (kind == name) { _Pragma("unroll") for (float& x : v) x = result; return; }
   if (kind == IDENTITY) return;
-  EACH(RELU, x < 0 ? 0 : x)
+  EACH(RELU, rectified(x))
   EACH(SILU, __fdividef(x, 1 + __expf(-x)))
   EACH(GELU, gelu(x))
   EACH(HARD_SWISH, x * __saturatef(fmaf(x, 1.f / 6, 0.5f)))
@@ -48,9 +56,9 @@ __device__ __forceinline__ void activate(float (&v)[N], int kind, float alpha = 
   EACH(SIGMOID, __fdividef(1, 1 + __expf(-x)))
   EACH(GELU_TANH, gated_by_tanh(x, x * fmaf(0.035677408f, x * x, 0.79788456f)))
   EACH(QUICK_GELU, gated_by_tanh(x, 0.851f * x))
-  EACH(HARD_SIGMOID, clamped(fmaf(x, 1.f / 6, 0.5f), 0, 1))
-  EACH(RELU6, clamped(x, 0, 6))
+  EACH(HARD_SIGMOID, capped(fmaf(x, 1.f / 6, 0.5f), 1))
+  EACH(RELU6, capped(x, 6))
   EACH(TANH, fast_tanh(x))
-  EACH(SQUARED_RELU, x < 0 ? 0 : x * x)
+  EACH(SQUARED_RELU, rectified(x) * rectified(x))
 #undef EACH
 }

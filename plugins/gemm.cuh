@@ -2,8 +2,18 @@
 #pragma once
 #include "hopper.cuh"
 
-__device__ inline void cluster_arrive() { asm volatile("barrier.cluster.arrive;" ::: "memory"); }
+// It orders only the making of mbarriers. One that released all of memory would cost half a microsecond.
+__device__ inline void cluster_arrive() {
+  asm volatile("fence.mbarrier_init.release.cluster; barrier.cluster.arrive.relaxed;" ::: "memory");
+}
 __device__ inline void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+// True in one thread of a warp. Unlike a test of the lane, it lets TMA's operands stay in uniform registers.
+__device__ inline bool elect_one() {
+  unsigned is_it;
+  asm volatile("{ .reg .pred it; elect.sync _|it, 0xffffffff; selp.u32 %0, 1, 0, it; }" : "=r"(is_it));
+  return is_it;
+}
 
 // The same place in the shared memory of another block of the cluster.
 __device__ inline unsigned in_block(unsigned address, int rank) {
@@ -87,23 +97,25 @@ struct Ring {
   }
 };
 
-// Split-K within a cluster: a thread leaves N sums in its block's shared memory, in slots of 16 bytes `pitch` apart.
+// Split-K within a cluster: a thread sends N sums to block `rank`, where they count on `barrier`. Their slots of 16
+// bytes are `pitch` apart.
 template <int N>
-__device__ void leave_sums(const float* sums, unsigned place, int pitch) {
+__device__ void send_sums(const float* sums, unsigned slot, int pitch, unsigned barrier, int rank) {
+  slot = in_block(slot, rank), barrier = in_block(barrier, rank);
 #pragma unroll
   for (int i = 0; i < N; i += 4)
-    asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(place + i / 4 * pitch), "f"(sums[i]),
-                 "f"(sums[i + 1]), "f"(sums[i + 2]), "f"(sums[i + 3]) : "memory");
+    asm volatile("st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [%0], {%1, %2, %3, %4}, [%5];" ::"r"(
+                     slot + i / 4 * pitch),
+                 "f"(sums[i]), "f"(sums[i + 1]), "f"(sums[i + 2]), "f"(sums[i + 3]), "r"(barrier) : "memory");
 }
-// Adds those that the same thread of another block has left.
+// Adds those that have arrived.
 template <int N>
-__device__ void add_sums(float* sums, unsigned place, int pitch, int rank) {
-  const unsigned theirs = in_block(place, rank);
+__device__ void add_sums(float* sums, unsigned slot, int pitch) {
 #pragma unroll
   for (int i = 0; i < N; i += 4) {
     float4 v;
-    asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z),
-                                                                       "=f"(v.w) : "r"(theirs + i / 4 * pitch));
+    asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z),
+                                                              "=f"(v.w) : "r"(slot + i / 4 * pitch));
     sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
   }
 }

@@ -11,7 +11,7 @@
 constexpr int ROWS = 64 * BLOCKS * GROUPS / TEAMS, WORKERS = 128 * GROUPS, PIECES = COLUMNS / PIECE;
 constexpr bool NEEDS_REGISTERS = BLOCKS * COLUMNS > 256;  // It then takes them from a whole producer warpgroup.
 constexpr int BAND = 16;                                  // Tiles are ordered in bands so high, which stay in L2.
-enum NamedBarrier { MAINLOOP_DONE = 1, TURN = 2 };        // The second, plus the team's number.
+constexpr int TURN = 1;                                   // A named barrier, with the team's number added.
 using Stages = Ring<(ROWS + COLUMNS) * 128>;
 
 struct Schedule {
@@ -56,32 +56,36 @@ __device__ void produce(Stages ring, const Schedule& plan, const TensorMap& x, c
   }
 }
 
-__device__ bool is_own(int piece, unsigned rank) {
-  return SPLIT_K == 1 || (piece + threadIdx.x / 32) % SPLIT_K == rank;
-}
+// With split-K, each warp's part of a piece is finished by one block, which has an mbarrier for each warp.
+__shared__ unsigned long long arrivals[4 * GROUPS];
+__device__ unsigned owner(int piece) { return (piece + threadIdx.x / 32) % SPLIT_K; }
+__device__ bool is_own(int piece, unsigned rank) { return SPLIT_K == 1 || owner(piece) == rank; }
 
-// Each piece gets the sums of the whole cluster in one of its blocks, always added in one order.
-__device__ __forceinline__ void join_and_finish(float (&sums)[BLOCKS][COLUMNS / 2], const Problem& p, unsigned tiles,
-                                                int rank, int row, int column) {
-  const auto slot = [&](int n) { return tiles + 16 * threadIdx.x + n * PIECE * 2 * WORKERS; };
-  const bool has_rows = row - lane() / 4 < p.rows;
-  barrier_sync(MAINLOOP_DONE, WORKERS);
-#pragma unroll
-  for (int n = 0; n < PIECES; ++n)
-    if (has_rows && !is_own(n, rank)) leave_sums<PIECE / 2>(sums[0] + n * PIECE / 2, slot(n), 16 * WORKERS);
-  cluster_arrive(), cluster_wait();
+// The others' sums arrive at `inbox`, and are always added in one order.
+__device__ __forceinline__ void join_and_finish(float (&sums)[COLUMNS / 2], const Problem& p, unsigned inbox,
+                                                unsigned rank, int row, int column) {
+  if (row - lane() / 4 >= p.rows) return;
+  const unsigned barrier = shared_address(arrivals + threadIdx.x / 32);
+  const auto slot = [&](int n, unsigned sender) {
+    return inbox + 16 * threadIdx.x + (n / SPLIT_K * (SPLIT_K - 1) + sender) * PIECE * 2 * WORKERS;
+  };
+  int owned = 0;
 #pragma unroll
   for (int n = 0; n < PIECES; ++n) {
-    if (!has_rows || !is_own(n, rank)) continue;
-#pragma unroll
-    for (int other = 1; other < SPLIT_K; ++other)
-      add_sums<PIECE / 2>(sums[0] + n * PIECE / 2, slot(n), 16 * WORKERS, (rank + other) % SPLIT_K);
+    const unsigned to = owner(n);
+    if (to == rank) ++owned;
+    else send_sums<PIECE / 2>(sums + n * PIECE / 2, slot(n, rank - (rank > to)), 16 * WORKERS, barrier, to);
   }
-  cluster_arrive();
+  if (lane() == 0) mbarrier_expect_tx(barrier, owned * (SPLIT_K - 1) * PIECE * 64);
+  mbarrier_wait(barrier, 0);
 #pragma unroll
-  for (int n = 0; n < PIECES; ++n)
-    if (is_own(n, rank)) finish(sums[0] + n * PIECE / 2, p, row, column + n * PIECE);
-  cluster_wait();
+  for (int n = 0; n < PIECES; ++n) {
+    if (!is_own(n, rank)) continue;
+#pragma unroll
+    for (int sender = 0; sender < SPLIT_K - 1; ++sender)
+      add_sums<PIECE / 2>(sums + n * PIECE / 2, slot(n, sender), 16 * WORKERS);
+    finish(sums + n * PIECE / 2, p, row, column + n * PIECE);
+  }
 }
 
 __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const Problem& p, int group) {
@@ -114,7 +118,8 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
         [&] {
           if (TEAMS > 1 && tile + plan.stride < plan.count()) barrier_arrive(TURN + 1 - team, WORKERS);
         });
-    if constexpr (SPLIT_K > 1) join_and_finish(sums, p, ring.tiles, plan.rank, row, at.y);
+    if constexpr (SPLIT_K > 1)
+      join_and_finish(sums[0], p, ring.tiles + ring.stages * (ROWS + COLUMNS) * 128, plan.rank, row, at.y);
     else finish_all(sums, p, row, at.y, 64);
     if (SPLIT_K > 1) break;
     if (TEAMS > 1) ring.skip(plan.steps);
@@ -123,15 +128,17 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
 }
 
 extern "C" __global__ void __launch_bounds__(WORKERS + (NEEDS_REGISTERS ? 128 : 32),
-                                             GROUPS * BLOCKS * COLUMNS > 256 ? 1 : 2)
+                                             GROUPS * BLOCKS * COLUMNS > 256 || GROUPS > 2 ? 1 : 2)
     linear(const __grid_constant__ Problem p, MAP x, MAP weights, int stages, int pair) {
   if (threadIdx.x == WORKERS) prefetch(weights), prefetch(x);
   const Schedule plan(p, pair);
+  if (SPLIT_K > 1 && threadIdx.x < 4 * GROUPS) mbarrier_init(shared_address(arrivals + threadIdx.x), 1);
   const Stages ring(stages, 4 * GROUPS / TEAMS, pair);
-  const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
+  if (SPLIT_K > 1) cluster_arrive(), cluster_wait();
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), group = warp / 4;
   if (group == GROUPS) {
     if constexpr (NEEDS_REGISTERS) asm volatile("setmaxnreg.dec.sync.aligned.u32 40;");
-    if (threadIdx.x == WORKERS) produce(ring, plan, x, weights);
+    if (warp % 4 == 0 && elect_one()) produce(ring, plan, x, weights);
   } else {
     if constexpr (NEEDS_REGISTERS) asm volatile("setmaxnreg.inc.sync.aligned.u32 232;");
     consume(ring, plan, p, group);

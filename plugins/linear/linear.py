@@ -56,6 +56,11 @@ class Linear(Operator):
 
     family = "linear"
 
+    @property
+    def piece(self) -> int:
+        """The columns of sums that make 32 of the result."""
+        return 64 if self.gated else 32
+
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
         self.require(self.activation in ACTIVATIONS, f"an activation in {', '.join(ACTIVATIONS)}")
         takes_residual = not self.gated and self.width % 8 == 0
@@ -71,7 +76,7 @@ class Linear(Operator):
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
         x, weights, bias, *residual = shapes
-        columns = up(self.width, 32) * (64 if self.gated else 32)
+        columns = up(self.width, 32) * self.piece
         self.require(
             x and self.width > 0 and may_match(weights, (columns, x[-1])),
             "packed weights that suit its input and its width",
@@ -123,7 +128,9 @@ class Linear(Operator):
     def tiled(self, inputs: Tensors, it: Tiling, sizes: Sizes, processors: int) -> Program:
         shape = {"GROUPS": it.groups, "BLOCKS": it.blocks, "TEAMS": it.teams, "COLUMNS": it.columns}
         program = self._program("hopper", inputs, 90, SPLIT_K=it.split_k, PREFETCHES=8, **shape)
-        return program.launched(pair=it.pair, crowd=it.crowd, stages=it.stages(sizes, processors))
+        return program.launched(
+            pair=it.pair, crowd=it.crowd, stages=it.stages(sizes, processors, self.piece)
+        )
 
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         x, weights = inputs[:2]
@@ -133,7 +140,7 @@ class Linear(Operator):
             2 * up(sizes.rows, 128) * up(sizes.columns, 128) >= processors and sizes.rows > 64
         )
         anywhere = self._program("ampere", inputs, oldest, BLOCKS=4 if is_large else 1)
-        best = _best(sizes, processors, self.gated) if device.architecture == 90 else ()
+        best = _best(sizes, processors, self.piece) if device.architecture == 90 else ()
         return [*(self.tiled(inputs, it, sizes, processors) for it in best), anywhere]
 
     def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
@@ -178,7 +185,7 @@ class Linear(Operator):
                 weights.pointer, (depth, columns), (depth,), (64, it.columns // it.pair)
             ),
             *(given["stages"], it.pair),
-            shared=it.shared_bytes(given["stages"]),
+            shared=it.shared_bytes(given["stages"], self.piece),
             pdl=True,
             cluster=it.split_k * it.pair,
         )
@@ -209,6 +216,6 @@ class Linear(Operator):
 
 
 @functools.lru_cache(1024)
-def _best(sizes: Sizes, processors: int, is_gated: bool) -> tuple[Tiling, ...]:
-    found = tiling.tilings(sizes, processors, 64 if is_gated else 32)
+def _best(sizes: Sizes, processors: int, piece: int) -> tuple[Tiling, ...]:
+    found = tiling.tilings(sizes, processors, piece)
     return tuple(sorted(found, key=lambda it: tiling.microseconds(it, sizes, processors))[:_TIMED])

@@ -49,14 +49,21 @@ class Tiling(NamedTuple):
     def steps(self, sizes: Sizes) -> int:
         return up(up(sizes.depth, 64), self.split_k)
 
-    def stages(self, sizes: Sizes, processors: int) -> int:
-        wanted = self.steps(sizes) * up(self.tiles(sizes), processors * self.crowd)
-        room = (HOPPER_SHARED_BYTES // self.crowd - 2048) // self.stage_bytes
-        return min(max(wanted, 2), room, 12)
+    def inbox_bytes(self, piece: int) -> int:
+        """Return the room for the sums that split-K's other blocks send."""
+        return (self.split_k - 1) * up(self.columns // piece, self.split_k) * piece * 4 * self.rows
 
-    def shared_bytes(self, stages: int) -> int:
-        partial_sums = 4 * self.rows * self.columns * (self.split_k > 1)
-        return 1024 + max(stages * self.stage_bytes, partial_sums)
+    def room(self, piece: int) -> int:
+        """Return how many stages fit."""
+        spare = HOPPER_SHARED_BYTES // self.crowd - 2048 - self.inbox_bytes(piece)
+        return min(spare // self.stage_bytes, 12)
+
+    def stages(self, sizes: Sizes, processors: int, piece: int) -> int:
+        wanted = self.steps(sizes) * up(self.tiles(sizes), processors * self.crowd)
+        return min(max(wanted, 2), self.room(piece))
+
+    def shared_bytes(self, stages: int, piece: int) -> int:
+        return 1024 + stages * self.stage_bytes + self.inbox_bytes(piece)
 
 
 def up(size: int, step: int) -> int:
@@ -64,7 +71,8 @@ def up(size: int, step: int) -> int:
 
 
 _SHAPES = (
-    *((1, 1, 1, columns) for columns in (32, 64, 96, 128, 192)),
+    *((1, 1, 1, columns) for columns in range(32, 257, 32)),
+    *((3, 1, 1, columns) for columns in (64, 96, 128)),
     *((2, 1, 1, columns) for columns in range(32, 257, 32)),
     *((2, 2, 1, columns) for columns in (96, 128, 160, 192)),
     *((2, 1, 2, columns) for columns in (96, 128, 192, 256)),
@@ -74,10 +82,13 @@ _SHAPES = (
 
 def tilings(sizes: Sizes, processors: int, piece: int) -> Iterator[Tiling]:
     """Yield those that can work. `piece` is the least width of a tile."""
-    for shape, split_k, pair, crowd in itertools.product(_SHAPES, (1, 2, 3, 4, 8), (1, 2), (1, 2)):
+    for shape, split_k, pair, crowd in itertools.product(_SHAPES, (1, 2, 3, 4), (1, 2), (1, 2)):
         it = Tiling(*shape, split_k, pair, crowd)
-        tiles, is_small = it.tiles(sizes), it.groups * it.blocks * it.columns <= 256
-        if it.columns % piece or it.columns >= sizes.columns + piece:
+        tiles, is_small = (
+            it.tiles(sizes),
+            it.groups * it.blocks * it.columns <= 256 and it.groups < 3,
+        )
+        if it.room(piece) < 3 or it.columns % piece or it.columns >= sizes.columns + piece:
             continue
         if it.rows * pair >= 2 * max(sizes.rows, 64) or (crowd > 1 and not is_small):
             continue
@@ -89,11 +100,27 @@ def tilings(sizes: Sizes, processors: int, piece: int) -> Iterator[Tiling]:
         yield it
 
 
+def _slowest(*times: float) -> float:
+    """Return the time of work that overlaps, which is a little more than the longest."""
+    return float(sum(time**4 for time in times) ** 0.25)
+
+
 def microseconds(it: Tiling, sizes: Sizes, processors: int) -> float:
-    """Return an estimate for an H100, where the weights come from DRAM."""
-    rounds = up(it.tiles(sizes) * it.split_k, processors)
-    loaded = 128 * (it.rows + it.columns / it.pair)
-    step = max(it.rows * it.columns / 32, loaded / 48, it.stage_bytes / 64)
-    epilogue = it.rows * it.columns / 24
-    ends = (1 if it.teams * it.crowd > 1 else rounds) * (500 + epilogue) + 1500 * (it.split_k > 1)
-    return (2500 + rounds * it.steps(sizes) * step + ends + 300 * (it.pair > 1)) / 1750
+    """Return an estimate, fitted to `benchmarks.linear --sweep` on an H100."""
+    blocks, area = it.tiles(sizes) * it.split_k, it.rows * it.columns
+    rounds, busy = up(blocks, processors), min(blocks, processors)
+    step = _slowest(
+        area * 1.8e-5,  # The tensor cores.
+        it.stage_bytes * 5e-6,  # One multiprocessor's loads.
+        busy * 128 * (it.rows + it.columns / it.pair**0.25) * 0.9e-7,  # L2.
+        0.73 / (it.room(32) * min(it.crowd, rounds)),  # Its latency.
+    )
+    loop = _slowest(rounds * it.steps(sizes) * step, 2 * sizes.columns * sizes.depth / 2.55e6)
+    if it.split_k > 2 and blocks > 0.9 * processors:  # So many clusters do not all find a place.
+        loop *= 1.5
+    exposed = 1 + (rounds - 1) * (0.76 if it.teams * it.crowd > 1 else 1)
+    epilogue = area * 8.75e-5 / it.split_k * exposed
+    cluster = 0.5 * (it.pair > 1) + (0.5 + area * 8e-5) * (it.split_k > 1)
+    # With half of the shared memory free, the next kernel starts while this one runs.
+    is_alone = 2 * it.shared_bytes(it.stages(sizes, processors, 32), 32) > HOPPER_SHARED_BYTES
+    return 1.1 + loop + epilogue + cluster + 0.57 * is_alone

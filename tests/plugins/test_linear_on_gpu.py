@@ -17,10 +17,11 @@ TILINGS = [
     Tiling(groups=2, blocks=1, teams=2, columns=128, split_k=1, pair=1, crowd=1),
     Tiling(groups=2, blocks=2, teams=2, columns=64, split_k=1, pair=2, crowd=1),
     Tiling(groups=2, blocks=1, teams=1, columns=192, split_k=3, pair=1, crowd=1),
+    Tiling(groups=3, blocks=1, teams=1, columns=64, split_k=2, pair=1, crowd=1),
     Tiling(groups=1, blocks=1, teams=1, columns=64, split_k=4, pair=1, crowd=1),
 ]
 PROBLEMS = {
-    "tall": (Linear(776, "relu"), (3, 3001, 264), (3001, 776), np.float16),
+    "tall": (Linear(776, "relu"), (3, 2001, 264), (2001, 776), np.float16),
     "gated": (Linear(1001, "gelu", gated=True), (7, 520), (), ml_dtypes.bfloat16),
 }
 

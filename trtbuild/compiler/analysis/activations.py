@@ -22,6 +22,7 @@ _MOST_NODES = 20
 _HALVES = (ir.DataType.FLOAT16, ir.DataType.BFLOAT16)
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "Add": np.add, "Sub": np.subtract, "Mul": np.multiply, "Div": np.divide, "Pow": np.power,
+    "Sum": lambda *xs: functools.reduce(np.add, xs),
     "Min": lambda *xs: functools.reduce(np.minimum, xs),
     "Max": lambda *xs: functools.reduce(np.maximum, xs),
     "Neg": np.negative, "Abs": np.abs, "Exp": np.exp, "Reciprocal": np.reciprocal, "Erf": erf,
