@@ -17,9 +17,9 @@ from trtbuild.shapes.feeds import Array
 _MOST_CHUNKS = 256
 
 
-def slice_of(channels: int, groups: int, least: int = 64) -> int | None:
+def slice_of(channels: int, groups: int) -> int | None:
     """Return the channels of one block: whole groups and whole packs, for at most 512 threads."""
-    pack = math.gcd(channels, 8)
+    pack, least = math.gcd(channels, 8), min(16 * channels // groups, 64)
     unit = math.lcm(channels // groups, pack)
     most = min(max(unit, 512), 512 * pack)
     fitting = [n for n in range(unit, most + 1, unit) if channels % n == 0]
@@ -73,20 +73,15 @@ class GroupNorm(Operator):
             return [ACTIVATIONS[self.activation](y * scale + bias, 0).astype(dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
-        return self.tiled(inputs, outputs)
-
-    def tiled(
-        self, inputs: Tensors, outputs: Tensors, least: int = 64, threads: int = 256
-    ) -> Program:
         channels = int(inputs[0].shape[-1])
         pack, group = math.gcd(channels, 8), channels // self.groups
-        width = slice_of(channels, self.groups, least) or channels
+        width = slice_of(channels, self.groups) or channels
         return Program.of(
             "norm/group.cu", X=inputs[0].dtype, Y=outputs[0].dtype, CHANNELS=channels, GROUP=group,
             SLICE=width, PACK=pack, RUN=math.gcd(group, pack), EARLY=self.constant_weights,
-            THREADS=max(threads, -(-width // pack // 32) * 32),
+            THREADS=max(256, -(-width // pack // 32) * 32),
             ACTIVATION=number_of(self.activation),
-        ).launched(ALONE=12, BLOCKS=4)  # fmt: skip
+        )  # fmt: skip
 
     def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         return [inputs[0].shape[0] * self.groups * _MOST_CHUNKS * 8]
@@ -101,8 +96,8 @@ class GroupNorm(Operator):
             threads * known["PACK"] // known["SLICE"],
         )
         chunks = 1
-        if pixels > known["ALONE"] * depth:
-            wanted = known["BLOCKS"] * gpu.processors // (images * slices)
+        if pixels > 8 * depth:  # Fewer do not repay a second kernel.
+            wanted = 2 * gpu.processors // (images * slices)
             chunks = max(min(wanted, -(-pixels // (4 * depth)), _MOST_CHUNKS), 1)
         grid, sizes = (images * chunks, slices), (*scratch, pixels, chunks)
         if chunks > 1:

@@ -6,9 +6,6 @@ norm_rows(const X* x, Rows of_x, const Residual* residual, Rows of_residual, Row
   const Normaliser normaliser(epilogue);
   const int row = min(own_row(), rows.count - 1);
   const int first = HAS_RESIDUAL ? of_x.paired(row, rows) : row, second = of_residual.paired(row, rows);
-#ifdef LAUNCH_FIRST
-  asm volatile("griddepcontrol.launch_dependents;");
-#endif
   pdl_wait();
   Part<X> a;
   Part<Residual> b;

@@ -22,8 +22,8 @@ class Tiling(NamedTuple):
 
 
 def tiling_for(width: int) -> Tiling:
-    """Return the tiling with the fewest threads that hold at most 24 elements each."""
+    """Return the fewest threads that hold 24 elements each, or in the longest rows a few more."""
     pack = math.gcd(width, 8)
-    lanes = -(-width // 24)
-    lanes = 1 << (lanes - 1).bit_length() if lanes <= 32 else min(-(-lanes // 32) * 32, 1024)
+    lanes = min(-(-width // 24), max(-(-width // MOST_HELD), 512))
+    lanes = 1 << (lanes - 1).bit_length() if lanes <= 32 else -(-lanes // 32) * 32
     return Tiling(pack, lanes, lanes * max(128 // lanes, 1))

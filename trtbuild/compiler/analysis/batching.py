@@ -182,7 +182,7 @@ class _Proof:
             return [rank - 1]
         if isinstance(operator, TopK):
             return [operator.axis % rank]
-        is_per_image = operator is not None and operator.family == "conv"
+        is_per_image = operator is not None and operator.family in ("conv", "norm")
         if (
             is_per_image
             or kind in _BY_FIRST_AXIS

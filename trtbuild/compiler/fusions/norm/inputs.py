@@ -13,9 +13,9 @@ from trtbuild.compiler import estimate
 from trtbuild.compiler.analysis.activations import activation_of
 from trtbuild.compiler.analysis.matching import inputs_of, is_private, users
 from trtbuild.compiler.analysis.shape_rules import RESHAPES
+from trtbuild.compiler.fusions.norm.measuring import measure_inputs
 from trtbuild.compiler.fusions.norm.spellings import FLOAT_TYPES
-from trtbuild.compiler.fusions.norm.sums import Sums, Terms, before_casts
-from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.fusions.norm.sums import Lookup, Sums, Terms, before_casts
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.dependence import made_from_data
@@ -42,16 +42,16 @@ def fuse_norm_inputs(unit: Unit) -> Iterator[Region]:
     editor, sums = Editor(unit.model.graph), Sums(unit)
     for node in unit.nodes(*_NORMS):
         _extend(node, sums, editor)
-    prune(unit.model)
-    live, taken = made_from_data(unit.model.graph), set[ir.Value]()
+    measure_inputs(editor, sums.dims)
+    live, taken = made_from_data(unit.model.graph), set[Lookup]()
     for node in reversed(unit.nodes("Add", "Sum", "Mul", "Gather")):
         terms = sums.terms(total := node.outputs[0])
-        ids = {lookup.table: lookup.ids for lookup in terms.lookups} if terms else {}
-        if terms and taken.isdisjoint(ids.items()) and not live.isdisjoint(ids.values()):
-            taken.update(ids.items())
-            if sums.dims[total][-1] >= _NARROWEST_TABLE:
+        if terms and taken.isdisjoint(terms.lookups) and any(x.ids in live for x in terms.lookups):
+            taken.update(terms.lookups)
+            if sums.width(total) >= _NARROWEST_TABLE:
                 embed = functools.partial(_embed, node, terms, sums, editor)
                 yield Region(node, embed, faster=estimate.repays(unit, [node]))
+    measure_inputs(editor, sums.dims)
 
 
 def _extend(node: ir.Node, sums: Sums, editor: Editor) -> None:

@@ -64,12 +64,14 @@ class Sums:
         self._sizes = shapes_of(unit.model, unit.profile)
         self.dims, self._bounds = self._sizes.dims, self._sizes.bounds(unit.profile)
 
+    def width(self, value: ir.Value) -> int:
+        """Return its last dim, or 0 if that is not fixed."""
+        dims = self.dims.get(value)
+        return dims[-1] if dims and isinstance(dims[-1], int) else 0
+
     def terms(self, total: ir.Value) -> Terms | None:
         """Return the most that can be taken of what makes `total`, or None if that is nothing."""
-        dims = self.dims.get(total, ())
-        if not 0 < len(dims) <= AXES + 1 or not isinstance(dims[-1], int):
-            return None
-        if not 0 < dims[-1] <= MAX_WIDTH:
+        if not 0 < self.width(total) <= MAX_WIDTH or len(self.dims[total]) > AXES + 1:
             return None
         for parts in (self._parts(total, 8), self._parts(total, 1)):
             for found in (self._with_positions(parts, total), self._sorted(parts, total)):
