@@ -22,8 +22,9 @@ __device__ void load(Shared& tile, const T* head, long long stride, int first, i
 }
 
 KERNEL(128) attend(const __grid_constant__ Problem p) {
-  __shared__ alignas(16) Shared keys, values;
-  Place at = place_of_block<Tile::ROWS>(p);
+  extern __shared__ uint4 memory[];
+  Shared &keys = reinterpret_cast<Shared*>(memory)[0], &values = reinterpret_cast<Shared*>(memory)[1];
+  Place at = place_of<Tile::ROWS>(p, blockIdx.x);
   const T *k = p.k.of(at.batch, at.key_head), *v = p.v.of(at.batch, at.key_head);
   load(values, p.q.of(at.batch, at.head), p.q.row, at.row, p.queries);
   find_lengths<Tile::ROWS, 128>(p, at);

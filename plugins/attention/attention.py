@@ -1,14 +1,14 @@
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 from typing_extensions import Self
 
-from trtbuild.plugins.arguments import Address, struct
+from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.attention import tiling
+from trtbuild.plugins.attention.heads import AXES, Strided, are_runs, run_of, sizes_of
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, Tensors, may_equal
@@ -16,11 +16,10 @@ from trtbuild.shapes.feeds import Array
 
 TYPES = ("float16", "bfloat16", "float32")
 MASKS = ("none", "add", "replace", "bias")
-LARGEST_HEAD = 128
+LARGEST_HEAD = 256
 SWALLOWS = -5e8
 """Adding a score to this, or to less, leaves it as it is in FP32, and hides that key."""
 _FAR = 1 << 30
-_AXES = "bhsd"
 
 
 @dataclass(frozen=True)
@@ -51,18 +50,22 @@ class Attention(Operator):
     """Whether there is a last input, in FP32, that broadcasts to [B, H, 1, keys] and is added to
     the scores. With `causal` or a window it has a second row, which replaces the scores of the keys
     that a query does not see."""
+    heads: tuple[int, ...] = ()
+    """For each of three inputs, the first head to read and how many. By default it reads all.
+    So q, k and v may lie side by side in one tensor, with fewer heads for keys than for queries."""
 
     family = "attention"
 
     def __post_init__(self) -> None:
         orders = self.layout.split(",")
-        letters = sorted(_AXES if len(orders) == 3 else f"3{_AXES}" if len(orders) == 1 else "")
+        letters = sorted(AXES if len(orders) == 3 else f"3{AXES}" if len(orders) == 1 else "")
         is_valid = all(sorted(order) == letters and order.endswith("d") for order in orders)
         self.require(is_valid, "a layout such as bshd,bshd,bshd or bs3hd")
         self.require(
             self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}"
         )
         self.require(min(self.left_window, self.right_window) >= -1, "windows of -1 or more")
+        self.require(are_runs(self.heads, len(orders)), "a first head and a count for each input")
 
     @property
     def _is_banded(self) -> bool:
@@ -85,7 +88,10 @@ class Attention(Operator):
         return [(n % self._count, self.layout.split(",")[n % self._count]) for n in range(3)]
 
     def _sizes(self, shapes: Sequence[Dims]) -> list[Dims]:
-        return [[shapes[n][order.index(a)] for a in _AXES] for n, order in self._operands()]
+        return [
+            sizes_of(self, shapes[n], order, self.heads[2 * n : 2 * n + 2])
+            for n, order in self._operands()
+        ]
 
     def downcast_inputs(self, inputs: int) -> Sequence[int]:
         return range(self._count + (self.mask == "bias"))
@@ -126,7 +132,7 @@ class Attention(Operator):
     def unpack(self, inputs: Sequence[Array]) -> list[Array]:
         """Return q, k and v as [B, H, S, D]."""
         return [
-            np.einsum(f"{order.replace('3', '')}->{_AXES}", part)
+            np.einsum(f"{order.replace('3', '')}->{AXES}", part)[:, run_of(self.heads, n)]
             for role, (n, order) in enumerate(self._operands())
             for part in [inputs[n].take(role, order.index("3")) if "3" in order else inputs[n]]
         ]
@@ -171,7 +177,8 @@ class Attention(Operator):
         return tiling.programs(
             device,
             q.sizes,
-            k.sizes[2],
+            k.sizes,
+            not self.padded or inputs[-1].shape[1] == 1,
             T=inputs[0].dtype,
             BIAS=inputs[self._count].dtype if has_mask else np.dtype(np.float32),
             MASK=MASKS.index("add" if self.mask == "bias" else self.mask),
@@ -182,24 +189,27 @@ class Attention(Operator):
             ZERO_EMPTY_ROWS=self.zero_empty_rows,
         )
 
-    def _strided(self, inputs: Tensors) -> list[_Strided]:
-        return [_Strided.of(inputs[n], order, r) for r, (n, order) in enumerate(self._operands())]
+    def _strided(self, inputs: Tensors) -> list[Strided]:
+        return [
+            Strided.of(inputs[n], order, role, self.heads[2 * n : 2 * n + 2])
+            for role, (n, order) in enumerate(self._operands())
+        ]
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (q, k, v), (out,) = self._strided(inputs), outputs
         (batch, heads, rows, size), keys = q.sizes, k.sizes[2]
         if not keys or not out.size:
             return gpu.zero(out.pointer, out.nbytes)
-        mask = q if self.mask == "none" else _Strided.of(inputs[self._count], _AXES)
-        padding = _Strided.of(inputs[-1], _AXES) if self.padded else q
+        mask = q if self.mask == "none" else Strided.of(inputs[self._count], AXES)
+        padding = Strided.of(inputs[-1], AXES) if self.padded else q
         counts = batch, heads, heads // k.sizes[1], rows, keys, *self._band(rows, keys)
         tensors = (x.struct() for x in (q, k, v, mask, padding))
         problem = struct(*tensors, out, *counts, float(self.scale))
         given = gpu.program.constants
-        blocks = batch * heads * -(-rows // given["queries"])
+        blocks = batch * (heads // given.get("HEADS", 1)) * -(-rows // given["queries"])
         if "GROUPS" not in given:
-            return gpu("attend", blocks, 128, problem)
-        o = _Strided.of(Tensor((batch, rows, heads, size), out.dtype, out.pointer), "bshd")
+            return gpu("attend", blocks, 128, problem, shared=given.get("shared", 0))
+        o = Strided.of(Tensor((batch, rows, heads, size), out.dtype, out.pointer), "bshd")
         maps = [
             gpu.tensor_map(
                 x.pointer,
@@ -207,9 +217,10 @@ class Attention(Operator):
                 [x.strides[axis] for axis in (2, 1, 0)],
                 (given["COLUMNS"], tile, 1, 1),
             )
-            for x, tile in ((q, 64), (k, given["KEYS"]), (v, given["KEYS"]), (o, 64))
+            for x, tile in ((q, 64), (k, given["KEYS"]), (v, given["KEYS"]), (o, 16))
         ]
-        threads = 128 * given["GROUPS"]
+        threads = 128 * (given["GROUPS"] + given["persistent"])
+        blocks = min(blocks, gpu.processors) if given["persistent"] else blocks
         return gpu("attend", blocks, threads, problem, *maps, shared=given["shared"], pdl=True)
 
     @classmethod
@@ -250,26 +261,3 @@ def _broadcasts(shape: Dims, to: Dims) -> bool:
     return len(shape) == 4 and all(
         a == 1 or may_equal(a, b) for a, b in zip(shape, to, strict=True)
     )
-
-
-@dataclass(frozen=True)
-class _Strided:
-    """A tensor's sizes and strides, in elements, as batch, head, sequence and column."""
-
-    pointer: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-
-    @classmethod
-    def of(cls, tensor: Tensor, order: str, role: int = 0) -> _Strided:
-        strides = {axis: math.prod(tensor.shape[n + 1 :]) for n, axis in enumerate(order)}
-        return cls(
-            tensor.pointer + role * strides.get("3", 0) * tensor.dtype.itemsize,
-            tuple(tensor.shape[order.index(axis)] for axis in _AXES),
-            tuple(strides[axis] for axis in _AXES),
-        )
-
-    def struct(self) -> object:
-        """Return the kernel's struct, in which an axis of size 1 has stride 0."""
-        strides = (s * (n > 1) for s, n in zip(self.strides, self.sizes, strict=True))
-        return struct(Address(self.pointer), *strides)

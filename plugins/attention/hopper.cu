@@ -1,17 +1,11 @@
-// Flash attention with wgmma and TMA.
+// Flash attention with wgmma and TMA, in small blocks of which several share a processor.
 // Tiling: each of GROUPS warpgroups takes 64 queries, and walks the keys KEYS at a time.
 // Pipeline: TMA fills a ring of STAGES. Step n multiplies by key tile n and by value tile n - 1, so that one tile's
 //   softmax hides the other product, and the warpgroups take the tensor cores in turn.
 // Requires: sm_90a, a 16-bit T, and D a multiple of 8.
-#include "../hopper.cuh"
-#include "softmax.cuh"
+#include "warpgroup.cuh"
 
-// A tile is stored as PANELS swizzled panels of COLUMNS each. TMA pads with zeros.
-struct Tile {
-  static constexpr int QUERIES = 64, ROW = 2 * COLUMNS, PANELS = (D + COLUMNS - 1) / COLUMNS;
-  static constexpr int QUERY_BYTES = QUERIES * ROW * PANELS, BYTES = KEYS * ROW * PANELS;
-};
-enum NamedBarrier { TENSOR_CORE_TURN = 1, EPILOGUE = 4 };  // Plus the warpgroup's number.
+enum NamedBarrier { TENSOR_CORE_TURN = 2, EPILOGUE = 6 };  // Plus the warpgroup's number.
 
 extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
     attend(const __grid_constant__ Problem p, MAP q, MAP k, MAP v, MAP out) {
@@ -19,27 +13,20 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
   const unsigned queries = shared_tiles(), stages = queries + GROUPS * Tile::QUERY_BYTES;
   const unsigned own = queries + group * Tile::QUERY_BYTES;
-  Place at = place_of_block<Tile::QUERIES * GROUPS>(p);
+  Place block = place_of<BLOCK_ROWS, HEADS>(p, blockIdx.x);
   const bool is_loader = threadIdx.x == 128 * (GROUPS - 1);
-  const int key_batch = p.k.batch ? at.batch : 0;
-  int tiles;
+  const int key_batch = p.k.batch ? block.batch : 0;
+  Walk walk(block);
 
   const auto full = [&](int step) { return shared_address(barriers + step % STAGES); };
   const auto empty = [&](int step) { return full(step) + 8 * STAGES; };
   const auto stage = [&](int step) { return stages + step % STAGES * 2 * Tile::BYTES; };
   const auto load = [&](int step) {
-    const int bytes = (step < tiles ? Tile::BYTES : 0) + (step ? Tile::BYTES : GROUPS * Tile::QUERY_BYTES);
+    const int bytes = (step < walk.tiles ? Tile::BYTES : 0) + (step ? Tile::BYTES : GROUPS * Tile::QUERY_BYTES);
     mbarrier_expect_tx(full(step), bytes);
-    for (int panel = 0; panel < Tile::PANELS; ++panel) {
-      const unsigned target = stage(step) + panel * KEYS * Tile::ROW, barrier = full(step);
-      const int x = panel * COLUMNS;
-      if (step < tiles) tma_load(target, k, barrier, x, at.first + step * KEYS, at.key_head, key_batch);
-      if (step) tma_load(target + Tile::BYTES, v, barrier, x, at.first + (step - 1) * KEYS, at.key_head, key_batch);
-      else
-        for (int g = 0; g < GROUPS; ++g)
-          tma_load(queries + g * Tile::QUERY_BYTES + panel * Tile::QUERIES * Tile::ROW, q, barrier, x,
-                   at.row + Tile::QUERIES * g, at.head, at.batch);
-    }
+    if (step < walk.tiles) load_tile<KEYS>(stage(step), k, full(step), walk.key(step), block.key_head, key_batch);
+    if (step) load_tile<KEYS>(stage(step) + Tile::BYTES, v, full(step), walk.key(step - 1), block.key_head, key_batch);
+    else load_queries(queries, q, full(0), block);
   };
 
   if (is_loader) {
@@ -49,59 +36,47 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   }
   __syncthreads();
   asm volatile("griddepcontrol.wait;" ::: "memory");
-  find_lengths<Tile::QUERIES * GROUPS, 128 * GROUPS>(p, at);
-  tiles = (at.last - at.first + KEYS - 1) / KEYS;
+  if (EARLY) asm volatile("griddepcontrol.launch_dependents;");
+  if (FIRST_TILE_IS_KNOWN && is_loader) load(0);
+  if (FIRST_TILE_IS_KNOWN) Softmax(p, place_of_group(block, group)).prefetch_bias<KEYS>(p, walk.first);
+  find_lengths<BLOCK_ROWS, 128 * GROUPS>(p, block);
+  walk = Walk(block);
+  const int tiles = walk.tiles;
   if (is_loader)
-    for (int step = 0; step < STAGES && step <= tiles; ++step) load(step);
+    for (int step = FIRST_TILE_IS_KNOWN; step < STAGES && step <= tiles; ++step) load(step);
+  __syncwarp();
 
-  float scores[KEYS / 2], sums[Tile::PANELS * COLUMNS / 2] = {};
-  unsigned weights[KEYS / 4];
+  Scores scores;
+  Weights weights;
+  Output sums = {};
+  const Place at = place_of_group(block, group);
   Softmax softmax(p, at);
 
-  const auto start_scores = [&](int step) {
-    const auto a = wgmma_descriptor<Tile::ROW>(own), b = wgmma_descriptor<Tile::ROW>(stage(step));
-    wgmma_fence();
-    wgmma_ss<T, false>(scores, a, b);
-#pragma unroll
-    for (int x = 16; x < D; x += 16) {
-      const int panel = x / COLUMNS, within = x % COLUMNS * 2;
-      wgmma_ss<T, true>(scores, a + (panel * Tile::QUERIES * Tile::ROW + within) / 16,
-                        b + (panel * KEYS * Tile::ROW + within) / 16);
-    }
-    wgmma_commit();
-  };
-  const auto start_sums = [&](int step) {
-    const auto b = wgmma_descriptor<Tile::ROW>(stage(step) + Tile::BYTES, KEYS * Tile::ROW);
-    pin(sums);
-    wgmma_fence();
-#pragma unroll
-    for (int n = 0; n < KEYS / 16; ++n) wgmma_rs<T>(sums, weights + 4 * n, b + n * Tile::ROW);
-    wgmma_commit();
-  };
-
   mbarrier_wait(full(0), 0);
-  start_scores(0);
+  start_scores(scores, own, stage(0));
   wgmma_wait<0>(), pin(scores);
   if (lane() == 0) mbarrier_arrive(empty(0));
-  softmax.weigh(scores, p, at.first);
+  softmax.weigh(scores, p, walk.first);
   downcast(scores, weights);
 
   // The groups take the tensor cores in turn, so that some multiply while others exponentiate.
   constexpr bool TURNS = GROUPS > 1;
   if (TURNS && group == GROUPS - 1 && tiles > 1) barrier_arrive(TENSOR_CORE_TURN, 256);
   for (int step = 1; step < tiles; ++step) {
+    const int first = walk.second + (step - 1) * KEYS;
     mbarrier_wait(full(step), step / STAGES);
     if (TURNS) barrier_sync(TENSOR_CORE_TURN + group, 256);
-    start_scores(step);
-    start_sums(step);
+    start_scores(scores, own, stage(step));
+    start_sums(sums, weights, stage(step) + Tile::BYTES);
     if (TURNS && (group < GROUPS - 1 || step < tiles - 1)) barrier_arrive(TENSOR_CORE_TURN + (group + 1) % GROUPS, 256);
+    softmax.prefetch_bias<KEYS>(p, first);
     if (is_loader && step - 1 + STAGES <= tiles) {
       mbarrier_wait(empty(step - 1), (step - 1) / STAGES);
       load(step - 1 + STAGES);
     }
     __syncwarp();
     wgmma_wait<1>(), pin(scores);
-    softmax.weigh(scores, p, at.first + step * KEYS);
+    softmax.weigh(scores, p, first);
     pin(scores);
     wgmma_wait<0>(), pin(sums);
     if (lane() == 0) mbarrier_arrive(empty(step));
@@ -109,28 +84,13 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
     downcast(scores, weights);
   }
   mbarrier_wait(full(tiles), tiles / STAGES);
-  start_sums(tiles);
+  start_sums(sums, weights, stage(tiles) + Tile::BYTES);
   wgmma_wait<0>(), pin(sums);
   // Not sooner: the next kernel's blocks would crowd onto the few processors that have room.
   asm volatile("griddepcontrol.launch_dependents;");
   softmax.finish(sums);
 
-  unsigned results[Tile::PANELS * COLUMNS / 4];  // They leave through the place where the queries were.
-  downcast(sums, results);
-  barrier_sync(EPILOGUE + group, 128);
-  const int row = threadIdx.x % 128 / 32 * 16 + lane() % 16;
-#pragma unroll
-  for (int x = 0; x < D; x += 16) {
-    const unsigned within = swizzled<Tile::ROW>(row * Tile::ROW + x % COLUMNS * 2 + lane() / 16 * 16),
-                   *r = results + x / 4;
-    stmatrix(own + x / COLUMNS * Tile::QUERIES * Tile::ROW + within, r[0], r[1], r[2], r[3]);
-  }
-  fence_async_proxy();
-  barrier_sync(EPILOGUE + group, 128);
-  if (threadIdx.x % 128 == 0) {
-    for (int panel = 0; panel < Tile::PANELS; ++panel)
-      tma_store(own + panel * Tile::QUERIES * Tile::ROW, out, panel * COLUMNS, at.row + Tile::QUERIES * group, at.head,
-                at.batch);
-    tma_store_wait();
-  }
+  barrier_sync(EPILOGUE + group, 128);  // The results leave through the place where the queries were.
+  store_rows(sums, own, out, at);
+  if (lane() == 0) tma_store_wait();
 }

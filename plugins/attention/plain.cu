@@ -9,7 +9,7 @@ struct Tile {
 
 KERNEL(128) attend(const __grid_constant__ Problem p) {
   __shared__ float keys[Tile::KEYS][4 * Tile::PART], values[Tile::KEYS][4 * Tile::PART];
-  const Place at = place_of_block<32>(p);
+  const Place at = place_of<32>(p, blockIdx.x);
   const int quarter = threadIdx.x % 4;
   const long long row = at.row + threadIdx.x / 4, read = row < p.queries ? row : 0;
   const T* q = p.q.of(at.batch, at.head) + read * p.q.row;

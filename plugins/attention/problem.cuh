@@ -1,4 +1,4 @@
-// What all three kernels are told, and which keys a block of ROWS queries of one head has to visit.
+// What all the kernels are told, and which keys a block of ROWS queries of one head has to visit.
 //
 // A score is scale * q.k, with the bias added or put in its place (MASK). With BANDED, a query sees
 // only the keys whose index less its own is from `low` to `high`. With PADDED, row 0 of `padding` is
@@ -7,6 +7,7 @@
 #include "common.cuh"
 
 enum { NO_MASK, ADD, REPLACE };
+constexpr int LENGTHS_BARRIER = 1;
 constexpr float LOG2_E = 1.44269504f;
 constexpr float SWALLOWS = -5e8f;  // As in attention.py.
 
@@ -42,19 +43,20 @@ __device__ inline void narrow_to_band(const Problem& p, Place& at, int rows) {
   at.last = max(at.last, at.first + 1);
 }
 
-template <int ROWS>
-__device__ Place place_of_block(const Problem& p) {
-  const int tiles = (p.queries + ROWS - 1) / ROWS, all_heads = p.batches * p.heads, block = blockIdx.x;
+// The place of a block that takes ROWS queries of each of HEADS heads. `head` is the first.
+template <int ROWS, int HEADS = 1>
+__device__ Place place_of(const Problem& p, int block) {
+  const int tiles = (p.queries + ROWS - 1) / ROWS, all_heads = p.batches * p.heads / HEADS;
   // Causal tiles differ in cost, so the longest start first.
   const int tile = BANDED ? tiles - 1 - block / all_heads : block % tiles;
-  const int which = BANDED ? block % all_heads : block / tiles, head = which % p.heads;
+  const int which = (BANDED ? block % all_heads : block / tiles) * HEADS, head = which % p.heads;
   Place at{which / p.heads, head, head / p.heads_per_key, tile * ROWS, 0, p.keys, 0, p.keys, PADDED};
   if (BANDED && !PADDED) narrow_to_band(p, at, ROWS);
   return at;
 }
 
 // Turns `padding` into lengths, if it is 0 on one run of keys and swallows all other scores, and
-// each of the block's queries sees a key of that run. The whole block calls it.
+// each of the block's queries sees a key of that run. The block's first THREADS threads call it.
 template <int ROWS, int THREADS>
 __device__ void find_lengths(const Problem& p, Place& at) {
 #if __CUDA_ARCH__ >= 800
@@ -72,13 +74,14 @@ __device__ void find_lengths(const Problem& p, Place& at) {
     }
     begin = __reduce_min_sync(WHOLE_WARP, begin), end = __reduce_max_sync(WHOLE_WARP, end);
     zeros = __reduce_add_sync(WHOLE_WARP, zeros);
+    if (__any_sync(WHOLE_WARP, is_odd)) begin = -1;
     if (lane() == 0) of_warp[threadIdx.x / 32] = {begin, end, zeros};
-    is_odd = __syncthreads_or(is_odd);
+    asm volatile("bar.sync %0, %1;" ::"n"(LENGTHS_BARRIER), "n"(THREADS) : "memory");
     zeros = 0;
     for (const int3 warp : of_warp) begin = min(begin, warp.x), end = max(end, warp.y), zeros += warp.z;
     const int last_row = min(at.row + ROWS, p.queries) - 1;
     const bool all_see = !BANDED || (at.row + p.high >= begin && last_row + p.low < end);
-    if (is_odd || !zeros || zeros != end - begin || !all_see) return;
+    if (begin < 0 || !zeros || zeros != end - begin || !all_see) return;
     at.begin = begin, at.end = end, at.is_literal = false;
     narrow_to_band(p, at, ROWS);
   }

@@ -8,8 +8,8 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
-// Scores that may barrier_sync a mask's constant are scaled first. Others are scaled in the exponent.
-constexpr bool PRESCALED = MASK != NO_MASK || PADDED;
+// A row's peak stays until a weight would exceed 2 to this power, so that the sums are seldom rescaled.
+constexpr float SLACK = LAZY ? 6 : 0;
 
 struct Softmax {
   const Place& at;
@@ -17,7 +17,7 @@ struct Softmax {
   const BIAS* bias[2];
   float peak[2], sum[2], fade[2];
 
-  __device__ Softmax(const Problem& p, const Place& at) : at(at), first_row(at.row + threadIdx.x / 32 * 16) {
+  __device__ Softmax(const Problem& p, const Place& at) : at(at), first_row(at.row + threadIdx.x % 128 / 32 * 16) {
     for (int r = 0; r < 2; ++r) {
       const long long within = BIAS_HAS_ROWS ? min(row(r), p.queries - 1) : 0;
       bias[r] = p.bias.of(at.batch, at.head) + within * p.bias.row;
@@ -31,7 +31,9 @@ struct Softmax {
   template <int N>
   __device__ void weigh(float (&s)[N], const Problem& p, int first) {
     const int own = first + lane() % 4 * 2, end = first + 2 * N;
-    if constexpr (PRESCALED) {
+    // Scores that may meet a mask's constant are scaled first. Others are scaled in the exponent.
+    const bool is_prescaled = MASK != NO_MASK || (PADDED && at.is_literal);
+    if (is_prescaled) {
 #pragma unroll
       for (int i = 0; i < N; ++i) s[i] *= p.scale;
     }
@@ -60,7 +62,7 @@ struct Softmax {
         }
       }
     }
-    const float factor = PRESCALED ? LOG2_E : p.scale * LOG2_E;
+    const float factor = is_prescaled ? LOG2_E : p.scale * LOG2_E;
     float base[2];
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -70,16 +72,35 @@ struct Softmax {
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
       top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
-      base[r] = (PRESCALED || BANDED) && top == -infinity() ? 0 : top;
+      if (LAZY) top = (top - peak[r]) * factor > SLACK ? top : peak[r];
+      base[r] = (MASK != NO_MASK || PADDED || BANDED) && top == -infinity() ? 0 : top;
       fade[r] = power_of_two((peak[r] - base[r]) * factor);
       peak[r] = top, sum[r] *= fade[r];
     }
+    if (is_prescaled) {  // A mask's values may be near the largest float, so they are subtracted before scaling.
+#pragma unroll
+      for (int i = 0; i < N; ++i) s[i] -= base[i / 2 % 2];
+      base[0] = base[1] = 0;
+    }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      const float top = base[i / 2 % 2];
-      // A mask's values may be near the largest float, so they are subtracted before scaling.
-      s[i] = power_of_two(PRESCALED ? (s[i] - top) * factor : fmaf(s[i], factor, -top * factor));
+      s[i] = power_of_two(fmaf(s[i], factor, -base[i / 2 % 2] * factor));
       sum[i / 2 % 2] += s[i];
+    }
+  }
+
+  // Brings the bias of COUNT keys into L1, while their scores are being made.
+  template <int COUNT>
+  __device__ void prefetch_bias(const Problem& p, int first) const {
+    if constexpr (MASK != NO_MASK && PREFETCH) {
+      constexpr int SECTOR = 32 / sizeof(BIAS);
+#pragma unroll
+      for (int r = 0; r <= BIAS_HAS_ROWS; ++r)
+#pragma unroll
+        for (int n = 0; n < COUNT; n += 4 * SECTOR) {
+          const int key = min(first + n + lane() % 4 * SECTOR, p.keys - 1);
+          asm volatile("prefetch.global.L1 [%0];" ::"l"(bias[r] + key * p.bias.column));
+        }
     }
   }
 
@@ -105,6 +126,7 @@ struct Softmax {
   // Brings the earlier keys' weighted values to the scale of the latest weights.
   template <int N>
   __device__ void rescale(float (&out)[N]) const {
+    if (LAZY && __all_sync(WHOLE_WARP, fade[0] == 1 && fade[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) out[i] *= fade[i / 2 % 2];
   }
@@ -116,7 +138,8 @@ struct Softmax {
       sum[r] += __shfl_xor_sync(WHOLE_WARP, sum[r], 2);
       fade[r] = normaliser(sum[r]);
     }
-    rescale(out);
+#pragma unroll
+    for (int i = 0; i < N; ++i) out[i] *= fade[i / 2 % 2];
   }
 };
 

@@ -9,16 +9,20 @@ from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
 from trtbuild.plugins.traced import usual
 
 
-def programs(device: Device, q: Sequence[int], keys: int, **names: Any) -> list[Program]:
-    """Return the kernels that can do it, the best first. `q` is [B, H, S, D]."""
+def programs(
+    device: Device, q: Sequence[int], k: Sequence[int], may_share: bool, **names: Any
+) -> list[Program]:
+    """Return the kernels that can do it, the best first. `q` and `k` are [B, H, S, D]."""
     size = names["D"] = q[3]
+    names |= {"LAZY": 0, "PREFETCH": 1, "EARLY": 0}
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
-    found.insert(0, Program.of("attention/ampere.cu", oldest=80, **names).launched(queries=64))
+    ampere = Program.of("attention/ampere.cu", oldest=80, **names)
+    found.insert(0, ampere.launched(queries=64, shared=256 * (-(-size // 16) * 16 + 8)))
     if device.architecture != 90 or size % 8:  # TMA moves multiples of 16 bytes.
         return found
-    return [_hopper(*tiles, **names) for tiles in _tiles(device, q, keys, names)] + found
+    return [_hopper(*tiles, **names) for tiles in _tiles(device, q, k[2], names)] + found
 
 
 def _tiles(
@@ -29,6 +33,8 @@ def _tiles(
     Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
     """
     q, keys, processors = [*map(usual, q)], usual(keys), usual(device.processors)
+    if q[3] > 128:
+        return [(1, 64, 1)]
     small, large = ((1, 64, 2), (2, 128, 1)) if q[3] > 64 else ((1, 128, 3), (3, 128, 1))
     if q[3] <= 64 and (names["PADDED"] or names["BIAS_HAS_ROWS"]):
         # These need more registers, and smaller tiles skip more of the padding.
@@ -42,19 +48,25 @@ def _tiles(
     return [large, small] if is_large else [small, large]
 
 
-def _hopper(groups: int, keys: int, blocks: int, **names: Any) -> Program:
-    size = names["D"]
+def _hopper(groups: int, keys: int, blocks: int, heads: int = 1, **names: Any) -> Program:
+    size, is_persistent = names["D"], not blocks
     columns = 64 if -(-size // 32) % 2 == 0 else 32
     row = 2 * -(-size // columns) * columns
-    fixed = 1024 + groups * 64 * row
-    stages = min(max((HOPPER_SHARED_BYTES // blocks - fixed - 1300) // (2 * keys * row), 2), 4)
+    fixed = 1024 + groups * 64 * row * (1 + is_persistent)
+    room = HOPPER_SHARED_BYTES // max(blocks, 1) - fixed - 1300
+    stages = min(max(room // (2 * keys * row), 2), 4)
     return Program.of(
-        "attention/hopper.cu",
+        "attention/persistent.cu" if is_persistent else "attention/hopper.cu",
         oldest=90,
         GROUPS=groups,
+        HEADS=heads,
         KEYS=keys,
         BLOCKS=blocks,
         COLUMNS=columns,
         STAGES=stages,
         **names,
-    ).launched(queries=64 * groups, shared=fixed + stages * 2 * keys * row)
+    ).launched(
+        queries=64 * groups // heads,
+        shared=fixed + stages * 2 * keys * row,
+        persistent=is_persistent,
+    )

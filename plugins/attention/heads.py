@@ -1,0 +1,60 @@
+"""Where a tensor's heads lie in memory, for a layout such as `bshd` and a run of its heads."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from trtbuild.plugins.arguments import Address, struct
+from trtbuild.plugins.spec import Dims, Operator, Tensor
+
+AXES = "bhsd"
+
+
+def are_runs(heads: Sequence[int], inputs: int) -> bool:
+    """Return whether it is empty, or a first head and a count for each of several inputs."""
+    is_whole = inputs > 1 and len(heads) == 2 * inputs
+    return not heads or (is_whole and min(heads[::2]) >= 0 and min(heads[1::2]) > 0)
+
+
+def run_of(heads: Sequence[int], number: int) -> slice:
+    run = heads[2 * number : 2 * number + 2]
+    return slice(run[0], sum(run)) if run else slice(None)
+
+
+def sizes_of(operator: Operator, shape: Dims, order: str, run: Sequence[int]) -> Dims:
+    """Return the sizes of a run of heads, or of all, as [B, H, S, D]."""
+    batch, heads, rows, size = (shape[order.index(axis)] for axis in AXES)
+    if run and isinstance(heads, int):
+        operator.require(sum(run) <= heads, f"an input with {sum(run)} heads, and not {heads}")
+    return batch, run[1] if run else heads, rows, size
+
+
+@dataclass(frozen=True)
+class Strided:
+    """A tensor's sizes and strides, in elements, as batch, head, sequence and column."""
+
+    pointer: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+
+    @classmethod
+    def of(cls, tensor: Tensor, order: str, role: int = 0, run: Sequence[int] = ()) -> Strided:
+        strides = {axis: math.prod(tensor.shape[n + 1 :]) for n, axis in enumerate(order)}
+        sizes = dict(zip(order, tensor.shape, strict=True))
+        first, sizes["h"] = run or (0, sizes["h"])
+        offset = role * strides.get("3", 0) + first * strides["h"]
+        return cls(
+            tensor.pointer + offset * tensor.dtype.itemsize,
+            tuple(sizes[axis] for axis in AXES),
+            tuple(strides[axis] for axis in AXES),
+        )
+
+    @property
+    def steps(self) -> list[int]:
+        """Its strides, with 0 for an axis of size 1."""
+        return [stride * (size > 1) for stride, size in zip(self.strides, self.sizes, strict=True)]
+
+    def struct(self) -> object:
+        return struct(Address(self.pointer), *self.steps)
