@@ -2,7 +2,7 @@
 // Tiling: each of four warps takes 16 queries, and walks the keys 64 at a time.
 // Pipeline: cp.async loads the values while the scores are made, and the next keys while they are used.
 // Requires: sm_80 and a 16-bit T.
-#include "softmax.cuh"
+#include "rows.cuh"
 
 struct Tile {
   static constexpr int ROWS = 64, COLUMNS = (D + 15) / 16 * 16, PITCH = COLUMNS + 8;  // 8 avoids bank conflicts.
@@ -37,7 +37,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
     ldmatrix<false>(queries[x / 16], shared_address(&values[threadIdx.x / 32 * 16 + lane() % 16][x + lane() / 16 * 8]));
 
   float sums[Tile::COLUMNS / 2] = {};
-  Softmax softmax(p, at);
+  Rows softmax(p, at);
   for (int first = at.first; first < at.last; first += Tile::ROWS) {
     cp_async_wait<0>();
     __syncthreads();
@@ -69,17 +69,5 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
       }
   }
   softmax.finish(sums);
-
-#pragma unroll
-  for (int i = 0; i < Tile::COLUMNS / 2; i += 2) {
-    const int row = softmax.row(i / 2 % 2), x = i / 4 * 8 + lane() % 4 * 2;
-    if (row >= p.queries || x >= D) continue;
-    T* target = p.out + (((long long)at.batch * p.queries + row) * p.heads + at.head) * D + x;
-    if constexpr (D % 2 == 0) {
-      *reinterpret_cast<unsigned*>(target) = pair<T>(sums[i], sums[i + 1]);
-    } else {
-      store(target[0], sums[i]);
-      if (x + 1 < D) store(target[1], sums[i + 1]);
-    }
-  }
+  softmax.write(sums, p);
 }

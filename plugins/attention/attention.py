@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 from typing_extensions import Self
 
-from trtbuild.plugins.arguments import struct
+from trtbuild.plugins.arguments import Address, struct
 from trtbuild.plugins.attention import tiling
 from trtbuild.plugins.attention.heads import AXES, Strided, are_runs, run_of, sizes_of
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, Tensors, may_equal
+from trtbuild.plugins.levels import LEVELS, number_of_levels, quantised
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, Tensors, may_equal, may_match
 from trtbuild.shapes.feeds import Array
 
 TYPES = ("float16", "bfloat16", "float32")
@@ -24,7 +25,7 @@ _FAR = 1 << 30
 
 @dataclass(frozen=True)
 class Attention(Operator):
-    """Fused attention, from (q, k, v) or (qkv), [mask], [padding] to [B, S, H * D].
+    """Fused attention, from (q, k, v) or (qkv), [mask], [padding], [factors] to [B, S, H * D].
 
     Keys and values may have fewer heads than queries, by a whole factor, and a batch of 1.
     """
@@ -47,12 +48,14 @@ class Attention(Operator):
     bottom_right: bool = False
     """Whether the last query's own key is the last key, as after a cache, or query n's is key n."""
     padded: bool = False
-    """Whether there is a last input, in FP32, that broadcasts to [B, H, 1, keys] and is added to
-    the scores. With `causal` or a window it has a second row, which replaces the scores of the keys
-    that a query does not see."""
+    """Whether there is a further input, in FP32, that broadcasts to [B, H, 1, keys] and is added
+    to the scores. With `causal` or a window it has a second row, which replaces the scores of the
+    keys that a query does not see."""
     heads: tuple[int, ...] = ()
     """For each of three inputs, the first head to read and how many. By default it reads all.
     So q, k and v may lie side by side in one tensor, with fewer heads for keys than for queries."""
+    levels: str = ""
+    """An 8-bit type for the result, which is first multiplied by a last input, FP32 [H * D]."""
 
     family = "attention"
 
@@ -66,6 +69,7 @@ class Attention(Operator):
         )
         self.require(min(self.left_window, self.right_window) >= -1, "windows of -1 or more")
         self.require(are_runs(self.heads, len(orders)), "a first head and a count for each input")
+        self.require(self.levels in ("", *LEVELS), f"levels in {(*LEVELS,)}")
 
     @property
     def _is_banded(self) -> bool:
@@ -83,6 +87,11 @@ class Attention(Operator):
     def _count(self) -> int:
         return self.layout.count(",") + 1
 
+    @property
+    def _padding(self) -> int:
+        """The index of that input."""
+        return self._count + (self.mask != "none")
+
     def _operands(self) -> list[tuple[int, str]]:
         """Return which input holds each of q, k and v, and in what order."""
         return [(n % self._count, self.layout.split(",")[n % self._count]) for n in range(3)]
@@ -97,12 +106,13 @@ class Attention(Operator):
         return range(self._count + (self.mask == "bias"))
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
-        count = self._count + (self.mask != "none") + self.padded
+        count = self._padding + self.padded + bool(self.levels)
         self.require(len(dtypes) == count, f"{count} inputs")
         self.require(all(dtype.name in TYPES for dtype in dtypes), f"one of {', '.join(TYPES)}")
         self.require(len(set(dtypes[: self._count])) == 1, "q, k and v of one type")
-        self.require(not self.padded or dtypes[-1] == np.float32, "padding in float32")
-        return [dtypes[0]]
+        is_wide = all(dtype == np.float32 for dtype in dtypes[self._padding :])
+        self.require(is_wide, "padding in float32" + ", and factors too" * bool(self.levels))
+        return [LEVELS.get(self.levels, dtypes[0])]
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
         for n, order in self._operands():
@@ -124,9 +134,11 @@ class Attention(Operator):
             self.require(fits, "a mask of rank 4 that broadcasts to [B, H, queries, keys]")
         if self.padded:
             lines = 1 + self._is_banded
-            fits = _broadcasts(shapes[-1], (batch, heads, lines, k[2]))
-            fits = fits and may_equal(shapes[-1][2], lines)
+            fits = _broadcasts(shapes[self._padding], (batch, heads, lines, k[2]))
+            fits = fits and may_equal(shapes[self._padding][2], lines)
             self.require(fits, f"padding of rank 4 that broadcasts to [B, H, {lines}, keys]")
+        if self.levels:
+            self.require(may_match(shapes[-1], [heads * size]), "factors of [H * D]")
         return [(batch, rows, heads * size)]
 
     def unpack(self, inputs: Sequence[Array]) -> list[Array]:
@@ -140,7 +152,7 @@ class Attention(Operator):
     def reference(self, *inputs: Array) -> list[Array]:
         q, k, v = self.unpack([x.astype(np.float32) for x in inputs[: self._count]])
         (batch, heads, rows, size), keys = q.shape, k.shape[2]
-        out = np.zeros((batch, rows, heads, size), inputs[0].dtype)
+        out = np.zeros((batch, rows, heads, size), np.float32)
         low, high = self._band(rows, keys)
         distances = np.arange(keys) - np.arange(rows)[:, None]
         is_seen = (low <= distances) & (distances <= high)
@@ -157,7 +169,7 @@ class Attention(Operator):
                     np.where(upcast != 0, upcast, scores) if self.mask == "replace" else rounded
                 )
             if self.padded:
-                padding = inputs[-1][:, head % inputs[-1].shape[1]]
+                padding = inputs[self._padding][:, head % inputs[self._padding].shape[1]]
                 scores = np.where(is_seen, scores + padding[:, :1], padding[:, -1:])
             elif self._is_banded:
                 scores = np.where(is_seen, scores, -np.inf)
@@ -166,7 +178,8 @@ class Attention(Operator):
             total = weights.sum(2, keepdims=True)
             total[total == 0] = 1 if self.zero_empty_rows else np.nan
             out[:, :, head] = weights @ v[:, shared] / total
-        return [out.reshape(batch, rows, heads * size)]
+        y = out.reshape(batch, rows, heads * size)
+        return [quantised(y * inputs[-1], self.levels) if self.levels else y.astype(inputs[0].dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 1))[0]
@@ -178,14 +191,16 @@ class Attention(Operator):
             device,
             q.sizes,
             k.sizes,
-            not self.padded or inputs[-1].shape[1] == 1,
+            not self.padded or inputs[self._padding].shape[1] == 1,
             T=inputs[0].dtype,
             BIAS=inputs[self._count].dtype if has_mask else np.dtype(np.float32),
             MASK=MASKS.index("add" if self.mask == "bias" else self.mask),
             BIAS_HAS_ROWS=has_mask and inputs[self._count].shape[2] > 1,
+            BIAS_HAS_COLUMNS=has_mask and inputs[self._count].shape[3] == k.sizes[2],
             BANDED=self._is_banded,
             WINDOWED=self.left_window >= 0,
             PADDED=self.padded,
+            LEVELS=number_of_levels(self.levels),
             ZERO_EMPTY_ROWS=self.zero_empty_rows,
         )
 
@@ -195,21 +210,35 @@ class Attention(Operator):
             for role, (n, order) in enumerate(self._operands())
         ]
 
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
+        size = inputs[0].shape[-1]
+        return [tiling.MOST_PARTS * 16 * (size + 12) * 4] if inputs[0].dtype.itemsize == 2 else []
+
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (q, k, v), (out,) = self._strided(inputs), outputs
         (batch, heads, rows, size), keys = q.sizes, k.sizes[2]
         if not keys or not out.size:
             return gpu.zero(out.pointer, out.nbytes)
         mask = q if self.mask == "none" else Strided.of(inputs[self._count], AXES)
-        padding = Strided.of(inputs[-1], AXES) if self.padded else q
+        padding = Strided.of(inputs[self._padding], AXES) if self.padded else q
         counts = batch, heads, heads // k.sizes[1], rows, keys, *self._band(rows, keys)
         tensors = (x.struct() for x in (q, k, v, mask, padding))
-        problem = struct(*tensors, out, *counts, float(self.scale))
+        problem = struct(*tensors, inputs[-1], out, *counts, float(self.scale))
         given = gpu.program.constants
+        if "WARPS" in given:
+            shared_rows = heads // k.sizes[1] * rows
+            groups = batch * k.sizes[1] * -(-shared_rows // 16)
+            splits = tiling.splits(gpu.processors, groups, keys)
+            arguments, threads = (problem, Address(scratch[0]), splits), 32 * given["WARPS"]
+            gpu("attend", groups * splits, threads, *arguments, shared=given["shared"], pdl=True)
+            if splits > 1:
+                gpu("combine", (groups, min(shared_rows, 16)), 128, *arguments, pdl=True)
+            return None
         blocks = batch * (heads // given.get("HEADS", 1)) * -(-rows // given["queries"])
         if "GROUPS" not in given:
             return gpu("attend", blocks, 128, problem, shared=given.get("shared", 0))
         o = Strided.of(Tensor((batch, rows, heads, size), out.dtype, out.pointer), "bshd")
+        o = q if self.levels else o  # Levels are stored from registers.
         maps = [
             gpu.tensor_map(
                 x.pointer,
@@ -255,6 +284,11 @@ class Attention(Operator):
         window = cls(0.1, zero_empty_rows=True, left_window=70, right_window=9, bottom_right=True)
         yield replace(window, padded=True), [*grouped, np.where(both, -np.inf, 0).astype("f")]
         yield window, qkv("float16", (2, 333, 2, 32), (1, 290, 2, 32))
+
+        cached = qkv("float16", (5, 3, 12, 72), (5, 300, 2, 72))
+        yield cls(0.1, causal=True, bottom_right=True, padded=True), [*cached, both]
+        side_by_side = [noise("bfloat16", 1, 77, 4, 200)] * 3
+        yield cls(0.1, heads=(0, 2, 2, 1, 3, 1), levels="int8"), [*side_by_side, 9 * noise("f", 400)]
 
 
 def _broadcasts(shape: Dims, to: Dims) -> bool:

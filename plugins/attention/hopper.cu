@@ -38,7 +38,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (EARLY) asm volatile("griddepcontrol.launch_dependents;");
   if (FIRST_TILE_IS_KNOWN && is_loader) load(0);
-  if (FIRST_TILE_IS_KNOWN) Softmax(p, place_of_group(block, group)).prefetch_bias<KEYS>(p, walk.first);
+  if (FIRST_TILE_IS_KNOWN) Rows(p, place_of_group(block, group)).prefetch_bias<KEYS>(p, walk.first);
   find_lengths<BLOCK_ROWS, 128 * GROUPS>(p, block);
   walk = Walk(block);
   const int tiles = walk.tiles;
@@ -50,7 +50,7 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   Weights weights;
   Output sums = {};
   const Place at = place_of_group(block, group);
-  Softmax softmax(p, at);
+  Rows softmax(p, at);
 
   mbarrier_wait(full(0), 0);
   start_scores(scores, own, stage(0));
@@ -91,6 +91,6 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   softmax.finish(sums);
 
   barrier_sync(EPILOGUE + group, 128);  // The results leave through the place where the queries were.
-  store_rows(sums, own, out, at);
+  store_rows(softmax, sums, p, own, out);
   if (lane() == 0) tma_store_wait();
 }

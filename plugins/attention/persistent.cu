@@ -95,7 +95,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
       Scores scores;
       Weights weights;
       Output sums = {};
-      Softmax softmax(p, at);
+      Rows softmax(p, at);
 
       softmax.prefetch_bias<KEYS>(p, walk.first);
       keys.wait(used);
@@ -132,7 +132,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
       wgmma_wait<0>(), pin(sums);
       values.release(used++);
       softmax.finish(sums);
-      store_rows(sums, results + group * Tile::QUERY_BYTES, out, at);
+      store_rows(softmax, sums, p, results + group * Tile::QUERY_BYTES, out);
     }
     if (group == 0) take_turn();
     if (lane() == 0) tma_store_wait();

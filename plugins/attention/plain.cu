@@ -45,8 +45,7 @@ KERNEL(128) attend(const __grid_constant__ Problem p) {
     }
   }
   if (row >= p.queries) return;
-  T* target = p.out + (((long long)at.batch * p.queries + row) * p.heads + at.head) * D;
 #pragma unroll
   for (int i = 0; i < Tile::PART; ++i)
-    if (4 * i + quarter < D) store(target[4 * i + quarter], sums[i] * normaliser(total));
+    if (4 * i + quarter < D) write_one(p, at.batch, row, at.head, 4 * i + quarter, sums[i] * normaliser(total));
 }

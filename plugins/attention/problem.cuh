@@ -4,7 +4,8 @@
 // only the keys whose index less its own is from `low` to `high`. With PADDED, row 0 of `padding` is
 // added to the scores inside that band, and row 1 replaces those outside it.
 #pragma once
-#include "common.cuh"
+#include "ampere.cuh"
+#include "levels.cuh"
 
 enum { NO_MASK, ADD, REPLACE };
 constexpr int LENGTHS_BARRIER = 1;
@@ -23,7 +24,8 @@ struct Problem {
   Strided<T> q, k, v;
   Strided<BIAS> bias;
   Strided<float> padding;
-  T* out;
+  const float* factors;  // With LEVELS, each column of `out` is multiplied by its own, and rounded to 8 bits.
+  void* out;
   int batches, heads, heads_per_key, queries, keys, low, high;
   float scale;
 };
@@ -96,12 +98,40 @@ __device__ inline float biased(float score, float bias) {
   return upcast(sum);
 }
 
+__device__ inline bool is_in_band(const Problem& p, int row, int key) {
+  return !BANDED || (key - row >= p.low && key - row <= p.high);
+}
+
 // A score with the band and the padding applied, for a key below `p.keys`.
 __device__ inline float masked(const Problem& p, const float* padding, float score, int row, int key) {
-  const bool is_inside = !BANDED || (key - row >= p.low && key - row <= p.high);
+  const bool is_inside = is_in_band(p, row, key);
   if (!PADDED) return is_inside ? score : -infinity();
   const float given = padding[(is_inside ? 0 : p.padding.row) + key * p.padding.column];
   return is_inside ? score + given : given;
 }
 
 __device__ inline float normaliser(float sum) { return ZERO_EMPTY_ROWS && sum == 0 ? 0 : 1 / sum; }
+
+__device__ inline long long index_of(const Problem& p, int batch, int row, int head, int x) {
+  return (((long long)batch * p.queries + row) * p.heads + head) * D + x;
+}
+
+__device__ inline void write_one(const Problem& p, int batch, int row, int head, int x, float y) {
+  const long long at = index_of(p, batch, row, head, x);
+  if constexpr (LEVELS) static_cast<unsigned char*>(p.out)[at] = to_levels<LEVELS>(y * p.factors[head * D + x], 0);
+  else store(static_cast<T*>(p.out)[at], y);
+}
+
+// Column `x`, which is even, and the next if there is one.
+__device__ inline void write_two(const Problem& p, int batch, int row, int head, int x, float a, float b) {
+  const long long at = index_of(p, batch, row, head, x) / 2;
+  if constexpr (D % 2) {
+    write_one(p, batch, row, head, x, a);
+    if (x + 1 < D) write_one(p, batch, row, head, x + 1, b);
+  } else if constexpr (LEVELS) {
+    const float2 by = __ldg(reinterpret_cast<const float2*>(p.factors + head * D + x));
+    static_cast<unsigned short*>(p.out)[at] = to_levels<LEVELS>(a * by.x, b * by.y);
+  } else {
+    static_cast<unsigned*>(p.out)[at] = pair<T>(a, b);
+  }
+}

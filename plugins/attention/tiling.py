@@ -8,6 +8,9 @@ from typing import Any
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
 from trtbuild.plugins.traced import usual
 
+MOST_PARTS = 288
+"""How many blocks may leave partial sums in the workspace."""
+
 
 def programs(
     device: Device, q: Sequence[int], k: Sequence[int], may_share: bool, **names: Any
@@ -20,9 +23,25 @@ def programs(
         return found
     ampere = Program.of("attention/ampere.cu", oldest=80, **names)
     found.insert(0, ampere.launched(queries=64, shared=256 * (-(-size // 16) * 16 + 8)))
-    if device.architecture != 90 or size % 8:  # TMA moves multiples of 16 bytes.
+    if size % 8:  # The others move multiples of 16 bytes.
         return found
-    return [_hopper(*tiles, **names) for tiles in _tiles(device, q, k[2], names)] + found
+    if device.architecture == 90:
+        found = [_hopper(*tiles, **names) for tiles in _tiles(device, q, k[2], names)] + found
+    is_decoding = usual(q[2]) <= 8 and usual(k[2]) > 256
+    return [_decode(**names)] * is_decoding + found
+
+
+def splits(processors: int, groups: int, keys: int) -> int:
+    """Return into how many parts decode.cu cuts the keys, so that its blocks fill the GPU."""
+    return max(min(min(2 * usual(processors), MOST_PARTS) // groups, keys // 128), 1)
+
+
+def _decode(**names: Any) -> Program:
+    pitch = -(-names["D"] // 16) * 16 + 8
+    warps = 4 if names["D"] <= 128 else 2
+    stages = min((99 << 10) // (warps * 64 * pitch), 4)  # What sm_86 lets a block have.
+    program = Program.of("attention/decode.cu", oldest=80, WARPS=warps, STAGES=stages, **names)
+    return program.launched(shared=warps * stages * 64 * pitch)
 
 
 def _tiles(

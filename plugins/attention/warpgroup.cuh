@@ -1,7 +1,7 @@
 // What a warpgroup does with its 64 queries on Hopper: both products, and storing the result.
 #pragma once
 #include "../hopper.cuh"
-#include "softmax.cuh"
+#include "rows.cuh"
 
 // A tile is stored as PANELS swizzled panels of COLUMNS each. TMA pads with zeros.
 struct Tile {
@@ -80,7 +80,9 @@ __device__ inline void start_sums(Output& sums, const Weights& weights, unsigned
 }
 
 // Each warp stores its 16 rows through its part of `tile`. Its first lane must call `tma_store_wait` later.
-__device__ inline void store_rows(const Output& sums, unsigned tile, const TensorMap& out, const Place& at) {
+__device__ inline void store_rows(const Rows& rows, const Output& sums, const Problem& p, unsigned tile, const TensorMap& out) {
+  if constexpr (LEVELS) return rows.write(sums, p);
+  const Place& at = rows.at;
   unsigned results[Tile::WIDTH / 4];
   downcast(sums, results);
   const int first = threadIdx.x % 128 / 32 * 16, row = first + lane() % 16;
