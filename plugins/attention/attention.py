@@ -8,7 +8,14 @@ from typing_extensions import Self
 
 from trtbuild.plugins.arguments import Address, struct
 from trtbuild.plugins.attention import tiling
-from trtbuild.plugins.attention.heads import AXES, Strided, are_runs, run_of, sizes_of
+from trtbuild.plugins.attention.heads import (
+    AXES,
+    Strided,
+    are_runs,
+    as_heads,
+    is_an_order,
+    sizes_of,
+)
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.levels import LEVELS, number_of_levels, quantised
@@ -33,7 +40,7 @@ class Attention(Operator):
     scale: float = 1.0
     layout: str = "bshd,bshd,bshd"
     """Each input's axes: batch, sequence, head, and last the head's columns. One input with a
-    further axis `3`, as in `bs3hd`, holds all three."""
+    further axis `3`, as in `bs3hd`, holds all three. Of three inputs, any may have that axis too."""
     mask: str = "none"
     """An input that broadcasts to [B, H, queries, keys]. `add` adds it to the scaled scores, and
     `replace` takes it for the score wherever it is not 0. `bias` is `add` for a mask that may be
@@ -61,8 +68,7 @@ class Attention(Operator):
 
     def __post_init__(self) -> None:
         orders = self.layout.split(",")
-        letters = sorted(AXES if len(orders) == 3 else f"3{AXES}" if len(orders) == 1 else "")
-        is_valid = all(sorted(order) == letters and order.endswith("d") for order in orders)
+        is_valid = all(map(is_an_order, orders)) and len(orders) in (3, "3" in self.layout)
         self.require(is_valid, "a layout such as bshd,bshd,bshd or bs3hd")
         self.require(
             self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}"
@@ -98,7 +104,7 @@ class Attention(Operator):
 
     def _sizes(self, shapes: Sequence[Dims]) -> list[Dims]:
         return [
-            sizes_of(self, shapes[n], order, self.heads[2 * n : 2 * n + 2])
+            sizes_of(self, shapes, n, order, self.heads[2 * n : 2 * n + 2])
             for n, order in self._operands()
         ]
 
@@ -115,11 +121,6 @@ class Attention(Operator):
         return [LEVELS.get(self.levels, dtypes[0])]
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
-        for n, order in self._operands():
-            is_whole = len(shapes[n]) == len(order) and (
-                "3" not in order or may_equal(shapes[n][order.index("3")], 3)
-            )
-            self.require(is_whole, f"input {n} laid out as {order}")
         (batch, heads, rows, size), k, v = self._sizes(shapes)
         agree = all(map(may_equal, (*k, k[3]), (*v, size))) and (
             k[0] == 1 or may_equal(k[0], batch)
@@ -144,9 +145,8 @@ class Attention(Operator):
     def unpack(self, inputs: Sequence[Array]) -> list[Array]:
         """Return q, k and v as [B, H, S, D]."""
         return [
-            np.einsum(f"{order.replace('3', '')}->{AXES}", part)[:, run_of(self.heads, n)]
+            as_heads(inputs[n], order, role, self.heads[2 * n : 2 * n + 2])
             for role, (n, order) in enumerate(self._operands())
-            for part in [inputs[n].take(role, order.index("3")) if "3" in order else inputs[n]]
         ]
 
     def reference(self, *inputs: Array) -> list[Array]:
@@ -179,7 +179,9 @@ class Attention(Operator):
             total[total == 0] = 1 if self.zero_empty_rows else np.nan
             out[:, :, head] = weights @ v[:, shared] / total
         y = out.reshape(batch, rows, heads * size)
-        return [quantised(y * inputs[-1], self.levels) if self.levels else y.astype(inputs[0].dtype)]
+        return [
+            quantised(y * inputs[-1], self.levels) if self.levels else y.astype(inputs[0].dtype)
+        ]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 1))[0]
@@ -288,7 +290,10 @@ class Attention(Operator):
         cached = qkv("float16", (5, 3, 12, 72), (5, 300, 2, 72))
         yield cls(0.1, causal=True, bottom_right=True, padded=True), [*cached, both]
         side_by_side = [noise("bfloat16", 1, 77, 4, 200)] * 3
-        yield cls(0.1, heads=(0, 2, 2, 1, 3, 1), levels="int8"), [*side_by_side, 9 * noise("f", 400)]
+        yield (
+            cls(0.1, heads=(0, 2, 2, 1, 3, 1), levels="int8"),
+            [*side_by_side, 9 * noise("f", 400)],
+        )
 
 
 def _broadcasts(shape: Dims, to: Dims) -> bool:

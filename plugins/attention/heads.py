@@ -6,8 +6,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from trtbuild.plugins.arguments import Address, struct
-from trtbuild.plugins.spec import Dims, Operator, Tensor
+from trtbuild.plugins.spec import Dims, Operator, Tensor, may_equal
+from trtbuild.shapes.feeds import Array
 
 AXES = "bhsd"
 
@@ -18,14 +21,25 @@ def are_runs(heads: Sequence[int], inputs: int) -> bool:
     return not heads or (is_whole and min(heads[::2]) >= 0 and min(heads[1::2]) > 0)
 
 
-def run_of(heads: Sequence[int], number: int) -> slice:
-    run = heads[2 * number : 2 * number + 2]
-    return slice(run[0], sum(run)) if run else slice(None)
+def is_an_order(order: str) -> bool:
+    return sorted(order.replace("3", "", 1)) == sorted(AXES) and order.endswith("d")
 
 
-def sizes_of(operator: Operator, shape: Dims, order: str, run: Sequence[int]) -> Dims:
-    """Return the sizes of a run of heads, or of all, as [B, H, S, D]."""
-    batch, heads, rows, size = (shape[order.index(axis)] for axis in AXES)
+def as_heads(array: Array, order: str, role: int, run: Sequence[int]) -> Array:
+    """Return a run of heads, or all, as [B, H, S, D]. `role` is its index on an axis `3`."""
+    part = array.take(role, order.index("3")) if "3" in order else array
+    heads: Array = np.einsum(f"{order.replace('3', '')}->{AXES}", part)
+    return heads[:, run[0] : sum(run)] if run else heads
+
+
+def sizes_of(
+    operator: Operator, shapes: Sequence[Dims], number: int, order: str, run: Sequence[int]
+) -> Dims:
+    """Return the sizes of a run of an input's heads, or of all, as [B, H, S, D]."""
+    named = dict(zip(order, shapes[number], strict=False))
+    is_whole = len(shapes[number]) == len(order) and may_equal(named.get("3", 3), 3)
+    operator.require(is_whole, f"input {number} laid out as {order}")
+    batch, heads, rows, size = (named[axis] for axis in AXES)
     if run and isinstance(heads, int):
         operator.require(sum(run) <= heads, f"an input with {sum(run)} heads, and not {heads}")
     return batch, run[1] if run else heads, rows, size

@@ -8,7 +8,7 @@ from typing_extensions import Self
 
 from trtbuild.plugins.arguments import Address, struct
 from trtbuild.plugins.attention.attention import LARGEST_HEAD
-from trtbuild.plugins.attention.heads import AXES, Strided, are_runs, run_of, sizes_of
+from trtbuild.plugins.attention.heads import Strided, are_runs, as_heads, is_an_order, sizes_of
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import ALL_FLOATS, Dims, DType, Operator, Tensors, may_equal
@@ -39,7 +39,7 @@ class Rotary(Operator):
 
     def __post_init__(self) -> None:
         orders = self.layout.split(",")
-        is_valid = all(sorted(order) == sorted(AXES) and order.endswith("d") for order in orders)
+        is_valid = all(map(is_an_order, orders))
         self.require(is_valid and len(orders) == 2, "a layout such as bshd,bshd")
         self.require(are_runs(self.heads, 2), "a first head and a count for each input")
         self.require(self.width >= 0 and self.width % 2 == 0, "an even width")
@@ -62,13 +62,12 @@ class Rotary(Operator):
         return [dtypes[0]] * 2
 
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
-        self.require(len(shapes[0]) == len(shapes[1]) == 4, f"q and k laid out as {self.layout}")
         found: list[Dims] = []
         for n, order in enumerate(self.layout.split(",")):
             run = self.heads[2 * n : 2 * n + 2]
-            batch, heads, rows, size = sizes_of(self, shapes[n], order, run)
+            batch, heads, rows, size = sizes_of(self, shapes, n, order, run)
             fits = not isinstance(size, int) or (size % 8 == 0 < size <= LARGEST_HEAD)
-            fits &= may_equal(size, shapes[0][3])
+            fits &= may_equal(size, shapes[0][-1])
             self.require(fits, f"one head size, a multiple of 8 up to {LARGEST_HEAD}")
             self.require(not isinstance(size, int) or self.width <= size, "a width within a head")
             for table in shapes[self._tables]:
@@ -88,7 +87,7 @@ class Rotary(Operator):
         partners = columns ^ 1 if self.interleaved else np.roll(columns, half)
         pairs = columns // 2 if self.interleaved else np.minimum(columns, partners)
         for n, order in enumerate(self.layout.split(",")):
-            x = np.einsum(f"{order}->bshd", inputs[n])[:, :, run_of(self.heads, n)]
+            x = as_heads(inputs[n], order, n, self.heads[2 * n : 2 * n + 2]).swapaxes(1, 2)
             x = x.astype(np.float32, order="C")
             if self.norm != "none":
                 x -= x.mean(3, keepdims=True) if self.norm == "layer" else 0
@@ -96,7 +95,9 @@ class Rotary(Operator):
                 x = x * inputs[-1][n, 0] + inputs[-1][n, 1]
             if self.width:
                 cos, sin = (
-                    table.astype(np.float32)[:, :, None, pairs if table.shape[2] == half else columns]
+                    table.astype(np.float32)[
+                        :, :, None, pairs if table.shape[2] == half else columns
+                    ]
                     for table in inputs[self._tables]
                 )
                 turned = x[..., partners] * np.where(partners > columns, -sin, sin)
@@ -105,7 +106,7 @@ class Rotary(Operator):
         return results
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
-        size = int(inputs[0].shape[3])
+        size = int(inputs[0].shape[-1])
         return Program.of(
             "attention/rotary.cu",
             T=inputs[0].dtype,
@@ -122,7 +123,7 @@ class Rotary(Operator):
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         given, sides, blocks = gpu.program.constants, [], []
         for n, order in enumerate(self.layout.split(",")):
-            x = Strided.of(inputs[n], order, run=self.heads[2 * n : 2 * n + 2])
+            x = Strided.of(inputs[n], order, n, self.heads[2 * n : 2 * n + 2])
             batch, heads, rows, _ = x.sizes
             sides.append(struct(Address(x.pointer), outputs[n], *x.strides[:3], heads, batch, rows))
             blocks.append(-(-batch * rows * -(-heads // given["BATCH"]) * given["LANES"] // 128))
@@ -141,8 +142,8 @@ class Rotary(Operator):
         packed, tables = noise("float16", (3, 19, 10, 128)), noise("float16", *[(1, 19, 128)] * 2)
         weights = noise("float32", (2, 2, 128))
         yield cls(heads=(0, 6, 6, 2), width=128, norm="rms"), [*packed * 2, *tables, *weights]
-        apart = noise("bfloat16", (2, 5, 7, 80), (2, 7, 1, 80))
+        apart = noise("bfloat16", (2, 5, 7, 80), (2, 7, 1, 3, 80))
         rest = noise("float32", (2, 7, 10), (2, 7, 10), (2, 2, 80))
-        yield cls("bhsd,bshd", width=20, norm="layer"), [*apart, *rest]
+        yield cls("bhsd,bsh3d", width=20, norm="layer"), [*apart, *rest]
         shapes = (1, 33, 3, 40), (1, 33, 3, 40), (1, 33, 16), (1, 33, 16)
         yield cls(width=32, interleaved=True), noise("float32", *shapes)

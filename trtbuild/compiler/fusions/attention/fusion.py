@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
-import math
 from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import onnx_ir as ir
 
+from trtbuild.compiler import estimate
 from trtbuild.compiler.analysis.matching import VIEWS, NoMatchError, expect, is_private, users
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis, shapes_of
 from trtbuild.compiler.fusions.attention.blocks import (
@@ -20,15 +20,10 @@ from trtbuild.compiler.fusions.attention.blocks import (
     own_dims,
     read_block,
 )
+from trtbuild.compiler.fusions.attention.inputs import KernelInputs
 from trtbuild.compiler.fusions.attention.kernel_masks import KernelMask
 from trtbuild.compiler.fusions.attention.masks import MaskReader
 from trtbuild.compiler.fusions.attention.offsets import Shared
-from trtbuild.compiler.fusions.attention.operands import (
-    Source,
-    find_sources,
-    merge_projections,
-    without_repeats,
-)
 from trtbuild.compiler.fusions.attention.reshaping import Reshaper
 from trtbuild.compiler.fusions.attention.stock import respell_block, respell_mask
 from trtbuild.compiler.fusions.attention.views import View
@@ -74,8 +69,12 @@ def fuse_attention(unit: Unit) -> Iterator[Region]:
         _check(block, reader.bounds)
         _replace(block, *tools(), unit.spared)
 
-    for node in _blocks(unit):
-        yield Region(node, functools.partial(swap, node), faster=False)
+    # TensorRT's kernel starts about 4 µs slower, and loses 0.5 µs on each million scores.
+    savings = {n: 4 + estimate.elements(unit, n.outputs[0]) * 5e-7 for n in _blocks(unit)}
+    for node, saves in savings.items():
+        yield Region(
+            node, functools.partial(swap, node), faster=estimate.repays(unit, [node], saves)
+        )
     prune(unit.model)
     unit.model.graph.sort()
 
@@ -118,21 +117,13 @@ def _replace(
     anchor, sizes, reshaper = block.result.value.producer(), reader.sizes, shared.reshaper
     assert anchor is not None
     emit = shared.emit = Emitter(editor, anchor)
-    q, k, v = sources = find_sources(block.operands, sizes)
-    if q.third is None:
-        sources = [q, *without_repeats(k, v, sizes)]
-    scale = block.scores.factor * math.prod(source.scale for source in sources)
     after, order = _destination(block, sizes)
-    skipped = [*block.inner, *after, *(value for source in sources for value in source.skipped)]
-    if q.third is not None:
-        sources = [q]
-    elif merged := merge_projections(sources, emit, spared):
-        sources, skipped = [merged], skipped + merged.skipped
-    reshaper.begin(anchor, skipped)
-    inputs = [_as_laid_out(source, emit, reshaper) for source in sources]
+    reshaper.begin(anchor, [*block.inner, *after])
+    given = KernelInputs(anchor, shared, spared)
+    inputs, layout, runs = given.emit(block.operands)
     attributes, masks = KernelMask(block, reader, shared).emit()
-    layout = ",".join(source.layout.replace("d", "") + "d" for source in sources)
-    operator = Attention(scale, layout, zero_empty_rows=block.zero_empty_rows, **attributes)
+    scale, zero_empty_rows = block.scores.factor * given.scale, block.zero_empty_rows
+    operator = Attention(scale, layout, zero_empty_rows=zero_empty_rows, heads=runs, **attributes)
     (result,) = emit.operator(operator, *inputs, *masks)
     stand_for(result, after[:1])
 
@@ -145,16 +136,11 @@ def _replace(
         dims = [block.result.dims["bhsd".index(letter)] for letter in order]
     result = reshaper.reshape(emit, result, dims, wanted)
     result.type, sizes.dims[result] = after[-1].type, tuple(wanted)
-    reshaper.release(editor, skipped)
+    reshaper.release(editor, [*block.inner, *after, *given.skipped])
+    for old, new in given.replaced.items():
+        new.type, sizes.dims[new] = old.type, sizes.dims[old]
+        editor.replace(old, new)
     editor.replace(after[-1], result)
-
-
-def _as_laid_out(source: Source, emit: Emitter, reshaper: Reshaper) -> ir.Value:
-    value = reshaper.reshape(emit, source.value, reshaper.dims.get(source.value, ()), source.dims)
-    if source.layout.endswith("d"):
-        return value
-    order = sorted(range(len(source.layout)), key=lambda axis: source.layout[axis] == "d")
-    return emit.standing_for([value])("Transpose", value, perm=order)
 
 
 def _destination(block: Block, sizes: ShapeAnalysis) -> tuple[list[ir.Value], str]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -26,6 +27,8 @@ from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import is_named, op, stand_for
 from trtbuild.shapes.symbolic import exact_quotient, product
 
+ORDERS = ("bhsd", "bshd")
+
 
 @dataclass
 class Source:
@@ -36,6 +39,8 @@ class Source:
     third: int | None
     scale: float
     skipped: list[ir.Value]
+    run: tuple[int, int] | None = None
+    """The first of its heads and their count, if the tensor has others too."""
 
 
 def find_sources(operands: Sequence[Operand], sizes: ShapeAnalysis) -> list[Source]:
@@ -73,6 +78,26 @@ def _through(chain: list[ir.Value], operand: Operand, sizes: ShapeAnalysis) -> S
     return Source(chain[0], layout, tuple(named[a] for a in layout), view.third, scale, chain[1:])
 
 
+def traced_back(
+    like: Source,
+    value: ir.Value,
+    sizes: ShapeAnalysis,
+    role: int | None = None,
+    may_scale: bool = False,
+) -> Source:
+    """Return the source of a tensor that is laid out like another. It may be third `role`."""
+    skipped = [*like.skipped, *([] if value is like.value else [like.value])]
+    found = replace(like, value=value, scale=1.0, skipped=[])
+    if like.layout in ORDERS:
+        form: Literal["rows", "joined"] = "rows" if like.layout == "bhsd" else "joined"
+        operand = Operand(value, form, tuple(like.dims[like.layout.index(a)] for a in "bhsd"))
+        for may_pick in (False, True):
+            with contextlib.suppress(NoMatchError):
+                earlier = _earliest(operand, sizes, may_scale, may_pick=may_pick)
+                found = earlier if earlier.third in (None, role) else found
+    return replace(found, scale=found.scale * like.scale, skipped=skipped + found.skipped)
+
+
 def without_repeats(k: Source, v: Source, sizes: ShapeAnalysis) -> list[Source]:
     """Return the keys and values from before their heads were repeated for grouped queries."""
     found = [_before_repeat(source, sizes, source is k) for source in (k, v)]
@@ -82,7 +107,7 @@ def without_repeats(k: Source, v: Source, sizes: ShapeAnalysis) -> list[Source]:
 
 def _before_repeat(source: Source, sizes: ShapeAnalysis, may_scale: bool) -> Source | None:
     node = source.value.producer()
-    if not node or op(node) != "Expand" or source.layout not in ("bhsd", "bshd"):
+    if not node or op(node) != "Expand" or source.layout not in ORDERS:
         return None
     given, at = inputs_of(node)[0], source.layout.index("h")
     old, new = sizes.dims.get(given, ()), sizes.dims[source.value]
