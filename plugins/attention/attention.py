@@ -40,7 +40,7 @@ class Attention(Operator):
     scale: float = 1.0
     layout: str = "bshd,bshd,bshd"
     """Each input's axes: batch, sequence, head, and last the head's columns. One input with a
-    further axis `3`, as in `bs3hd`, holds all three. Of three inputs, any may have that axis too."""
+    further axis `3`, as in `bs3hd`, holds all three. Any of three inputs may have it too."""
     mask: str = "none"
     """An input that broadcasts to [B, H, queries, keys]. `add` adds it to the scaled scores, and
     `replace` takes it for the score wherever it is not 0. `bias` is `add` for a mask that may be
@@ -179,9 +179,9 @@ class Attention(Operator):
             total[total == 0] = 1 if self.zero_empty_rows else np.nan
             out[:, :, head] = weights @ v[:, shared] / total
         y = out.reshape(batch, rows, heads * size)
-        return [
-            quantised(y * inputs[-1], self.levels) if self.levels else y.astype(inputs[0].dtype)
-        ]
+        if self.levels:
+            return [quantised(y * inputs[-1], self.levels)]
+        return [y.astype(inputs[0].dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 1))[0]
@@ -289,10 +289,10 @@ class Attention(Operator):
 
         cached = qkv("float16", (5, 3, 12, 72), (5, 300, 2, 72))
         yield cls(0.1, causal=True, bottom_right=True, padded=True), [*cached, both]
-        side_by_side = [noise("bfloat16", 1, 77, 4, 200)] * 3
+        in_one = [noise("bfloat16", 1, 77, 4, 200)] * 3
         yield (
             cls(0.1, heads=(0, 2, 2, 1, 3, 1), levels="int8"),
-            [*side_by_side, 9 * noise("f", 400)],
+            [*in_one, 9 * noise("f", 400)],
         )
 
 

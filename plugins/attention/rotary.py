@@ -94,12 +94,8 @@ class Rotary(Operator):
                 x /= np.sqrt((x * x).mean(3, keepdims=True) + np.float32(self.epsilon))
                 x = x * inputs[-1][n, 0] + inputs[-1][n, 1]
             if self.width:
-                cos, sin = (
-                    table.astype(np.float32)[
-                        :, :, None, pairs if table.shape[2] == half else columns
-                    ]
-                    for table in inputs[self._tables]
-                )
+                entries = pairs if inputs[2].shape[2] == half else columns
+                cos, sin = (t[:, :, None, entries].astype(x.dtype) for t in inputs[self._tables])
                 turned = x[..., partners] * np.where(partners > columns, -sin, sin)
                 x[..., columns] = x[..., columns] * cos + turned
             results.append(x.astype(inputs[0].dtype))

@@ -72,9 +72,8 @@ def fuse_attention(unit: Unit) -> Iterator[Region]:
     # TensorRT's kernel starts about 4 µs slower, and loses 0.5 µs on each million scores.
     savings = {n: 4 + estimate.elements(unit, n.outputs[0]) * 5e-7 for n in _blocks(unit)}
     for node, saves in savings.items():
-        yield Region(
-            node, functools.partial(swap, node), faster=estimate.repays(unit, [node], saves)
-        )
+        is_faster = estimate.repays(unit, [node], saves)
+        yield Region(node, functools.partial(swap, node), faster=is_faster)
     prune(unit.model)
     unit.model.graph.sort()
 

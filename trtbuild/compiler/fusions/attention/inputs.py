@@ -14,6 +14,7 @@ from trtbuild.compiler.fusions.attention.offsets import Shared
 from trtbuild.compiler.fusions.attention.operands import (
     ORDERS,
     Source,
+    as_stored,
     find_sources,
     merge_projections,
     traced_back,
@@ -50,7 +51,7 @@ class KernelInputs:
         elif merged := merge_projections(sources, self._shared.emit, self._spared):
             sources = [merged]
         elif all(isinstance(x.dims[x.layout.index(a)], int) for x in sources for a in "hd"):
-            sources = self._packed([replace(x, scale=1.0) for x in sources])
+            sources = self._packed([as_stored(replace(x, scale=1.0), self._sizes) for x in sources])
         return self._read(sources, self._anchor)
 
     def _packed(self, sources: list[Source]) -> list[Source]:
@@ -78,8 +79,7 @@ class KernelInputs:
         new, axis = inputs_of(node)[-1], node.attributes.get_int("axis", 0) % 4
         if dims.get(source.value) != source.dims or source.layout[axis] != "s" or new not in dims:
             return None
-        lengthened = (*source.dims[:axis], dims[new][axis], *source.dims[axis + 1 :])
-        if dims[new][1:] != lengthened[1:]:
+        if not all(isinstance(dims[new][source.layout.index(a)], int) for a in "hd"):
             return None
         return traced_back(Source(new, source.layout, dims[new], None, 1.0, []), new, self._sizes)
 

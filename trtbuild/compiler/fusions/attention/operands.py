@@ -95,7 +95,20 @@ def traced_back(
             with contextlib.suppress(NoMatchError):
                 earlier = _earliest(operand, sizes, may_scale, may_pick=may_pick)
                 found = earlier if earlier.third in (None, role) else found
-    return replace(found, scale=found.scale * like.scale, skipped=skipped + found.skipped)
+    found = replace(found, scale=found.scale * like.scale, skipped=skipped + found.skipped)
+    return as_stored(found, sizes)
+
+
+def as_stored(source: Source, sizes: ShapeAnalysis) -> Source:
+    """Return it with its axes of size 1, which fit anywhere, where its tensor has them."""
+    named = dict(zip(source.layout, source.dims, strict=True))
+    real = [axis for axis in source.layout if named[axis] != 1]
+    same = [order for order in ORDERS if [axis for axis in order if named[axis] != 1] == real]
+    if not same:
+        return source
+    lead = sizes.dims.get(source.value, ())[:-1][:3]
+    order = next((o for o in same if tuple(named[axis] for axis in o[:3]) == lead), same[-1])
+    return replace(source, layout=order, dims=tuple(named[axis] for axis in order))
 
 
 def without_repeats(k: Source, v: Source, sizes: ShapeAnalysis) -> list[Source]:

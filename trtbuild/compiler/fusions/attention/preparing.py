@@ -8,16 +8,18 @@ from dataclasses import dataclass, replace
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import inputs_of
+from trtbuild.compiler.analysis.matching import VIEWS, inputs_of
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.attention.offsets import Shared
 from trtbuild.compiler.fusions.attention.operands import ORDERS, Source, traced_back
 from trtbuild.compiler.fusions.attention.rotation import Rotation, rotation_of
 from trtbuild.model.operators import operator_of
-from trtbuild.model.structure import constant, is_named
+from trtbuild.model.structure import constant, is_named, op
 from trtbuild.plugins.attention.rotary import Rotary
 from trtbuild.plugins.norm.norm import Norm
 from trtbuild.shapes.feeds import Array
+
+_MAKE_TABLES = VIEWS | {"Gather", "Slice", "Range", "Add", "Cast", "Expand"}
 
 
 @dataclass(frozen=True)
@@ -51,7 +53,25 @@ def _table(shared: Shared, rotation: Rotation, table: ir.Value) -> ir.Value:
         own = shared.reshaper.dims[table]
         return shared.reshaper.reshape(shared.emit, table, own, rotation.dims)
 
-    return shared.once((table, rotation.positions, rotation.dims), make)
+    parts = (_recipe(value, shared.reshaper.sizes) for value in (table, rotation.positions))
+    return shared.once((*parts, rotation.dims), make)
+
+
+def _recipe(value: ir.Value | None, sizes: ShapeAnalysis, depth: int = 8) -> object:
+    """Return what is equal for tensors that are made alike, even from other tensors' shapes."""
+    if value is None:
+        return None
+    if (array := sizes.contents.get(value)) is not None:
+        return value.dtype, array.shape, *array.ravel().tolist()
+    if not depth or not (node := value.producer()) or op(node) not in _MAKE_TABLES:
+        return value
+    attributes = repr([(name, each.value) for name, each in node.attributes.items()])
+    return op(node), attributes, *(_recipe(given, sizes, depth - 1) for given in node.inputs)
+
+
+def _kind(rotation: Rotation, sizes: ShapeAnalysis) -> object:
+    tables = (_recipe(value, sizes) for value in (rotation.cos, rotation.sin, rotation.positions))
+    return *tables, rotation.dims, rotation.width, rotation.interleaved
 
 
 def preparation_of(
@@ -62,10 +82,11 @@ def preparation_of(
     if not isinstance(size, int) or size % 8 or any(x.layout not in ORDERS for x in pair):
         return None
     q, k = (rotation_of(x.value, x.layout, x.dims, sizes) for x in pair)
-    if q and k and q[1] == k[1] and not is_named([x.value for x in pair], spared):
+    is_alike = q and k and _kind(q[1], sizes) == _kind(k[1], sizes)
+    if q and k and is_alike and not is_named([x.value for x in pair], spared):
         # A scale may pass through a rotation. That of k stays, as k may be read elsewhere.
         given = [traced_back(pair[n], x, sizes, n, not n) for n, (x, _) in enumerate((q, k))]
-        found = Preparation(given, q[1])
+        found = Preparation(given, k[1])
     norms = [_norm(x, sizes) for x in found.given]
     is_alike = len({norm and (norm[0].centred, norm[0].epsilon) for norm in norms}) == 1
     if norms[0] and norms[1] and is_alike and not is_named([x.value for x in found.given], spared):
@@ -81,8 +102,8 @@ def _norm(source: Source, sizes: ShapeAnalysis) -> tuple[Norm, ir.Value, Array] 
     norm = operator_of(node)
     if not node or not isinstance(norm, Norm) or not isinstance(size, int):
         return None
-    x, bare = inputs_of(node)[0], Norm(norm.epsilon, norm.centred)
-    is_bare = replace(norm, has_scale=False, has_bias=False) == bare
+    x, vectors = inputs_of(node)[0], ("has_scale", "has_bias", "constant_weights")
+    is_bare = norm == Norm(norm.epsilon, norm.centred, **{n: getattr(norm, n) for n in vectors})
     is_whole = source.third is None and source.layout.endswith("d")
     if not (is_bare and is_whole) or sizes.dims.get(x, ())[-1:] != (size,):
         return None

@@ -195,7 +195,7 @@ def picked_by(value: ir.Value, sizes: ShapeAnalysis) -> dict[int, list[int]]:
 def _is_a_table(value: ir.Value) -> bool:
     """Return whether it looks like one. Where there is one head, shapes do not tell."""
     origin = source(value, VIEWS | _PICKS | {"Cast", "Concat", "Expand", "Mul", "Tile"})
-    return op(origin.producer()) in ("Cos", "Sin") or constant(origin) is not None
+    return op(origin.producer()) in ("", "Constant", "Cos", "Sin")
 
 
 def _wanted(rotation: Rotation, column: int) -> set[_Term]:
