@@ -234,7 +234,7 @@ class Attention(Operator):
             arguments, threads = (problem, Address(scratch[0]), splits), 32 * given["WARPS"]
             gpu("attend", groups * splits, threads, *arguments, shared=given["shared"], pdl=True)
             if splits > 1:
-                gpu("combine", (groups, min(shared_rows, 16)), 128, *arguments, pdl=True)
+                gpu("combine", (groups, min(shared_rows, 16)), 512, *arguments, pdl=True)
             return None
         blocks = batch * (heads // given.get("HEADS", 1)) * -(-rows // given["queries"])
         if "GROUPS" not in given:
@@ -289,11 +289,10 @@ class Attention(Operator):
 
         cached = qkv("float16", (5, 3, 12, 72), (5, 300, 2, 72))
         yield cls(0.1, causal=True, bottom_right=True, padded=True), [*cached, both]
-        in_one = [noise("bfloat16", 1, 77, 4, 200)] * 3
-        yield (
-            cls(0.1, heads=(0, 2, 2, 1, 3, 1), levels="int8"),
-            [*in_one, 9 * noise("f", 400)],
-        )
+        in_one = noise("bfloat16", 1, 77, 4, 200)
+        in_one[:, :, 3] = np.arange(200) % 9  # Whole numbers for every key, so that none is a tie.
+        factors = np.arange(400, dtype="f") % 11 - 5
+        yield cls(0.1, heads=(0, 2, 2, 1, 3, 1), levels="int8"), [in_one, in_one, in_one, factors]
 
 
 def _broadcasts(shape: Dims, to: Dims) -> bool:

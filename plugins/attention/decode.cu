@@ -10,7 +10,7 @@ constexpr int LONGEST_SCAN = 8192;  // Beyond so many keys, each block's reading
 using Tile = T[16][PITCH];
 
 // A row's weighted values over some of the keys.
-struct Part {
+struct alignas(16) Part {
   float sums[WIDTH], peak, total, unused[2];
 };
 
@@ -23,7 +23,9 @@ struct Group {
     batch = number / tiles / key_heads, key_head = number / tiles % key_heads;
     first = number % tiles * 16, count = min(rows - first, 16);
   }
-  __device__ int head(const Problem& p, int row) const { return key_head * p.heads_per_key + (first + row) / p.queries; }
+  __device__ int head(const Problem& p, int row) const {
+    return key_head * p.heads_per_key + (first + row) / p.queries;
+  }
   __device__ int query(const Problem& p, int row) const { return (first + row) % p.queries; }
 };
 
@@ -39,6 +41,11 @@ __device__ inline float4 merged(const Part* parts, int step, int count, int x) {
     sum = {sum.x * fade + two.x * weight, sum.y * fade + two.y * weight, top, sum.w * fade + part.total * weight};
   }
   return sum;
+}
+
+__device__ inline void keep(Part& part, int x, float4 sum) {
+  *reinterpret_cast<float2*>(part.sums + x) = {sum.x, sum.y};
+  if (x == 0) part.peak = sum.z, part.total = sum.w;
 }
 
 __device__ inline void finish(const Problem& p, const Group& group, int row, int x, float4 sum) {
@@ -136,20 +143,20 @@ KERNEL(32 * WARPS) attend(const __grid_constant__ Problem p, Part* parts, int sp
   for (int i = 2 * threadIdx.x; i < group.count * D; i += 64 * WARPS) {
     const int row = i / D, x = i % D;
     const float4 sum = merged(of_warps + row, 16, WARPS, x);
-    if (splits == 1) {
-      finish(p, group, row, x, sum);
-    } else {
-      Part& own = parts[16 * blockIdx.x + row];
-      *reinterpret_cast<float2*>(own.sums + x) = {sum.x, sum.y};
-      if (x == 0) own.peak = sum.z, own.total = sum.w;
-    }
+    if (splits == 1) finish(p, group, row, x, sum);
+    else keep(parts[16 * blockIdx.x + row], x, sum);
   }
 }
 
-// A block takes one row of one group.
-KERNEL(128) combine(const __grid_constant__ Problem p, const Part* parts, int splits) {
+// A block takes one row of one group. Each quarter of it first adds up every fourth part.
+KERNEL(512) combine(const __grid_constant__ Problem p, const Part* parts, int splits) {
+  __shared__ Part quarters[4];
   const Group group(p, blockIdx.x);
-  const int row = blockIdx.y, x = 2 * threadIdx.x;
+  const int row = blockIdx.y, quarter = threadIdx.x / 128, x = threadIdx.x % 128 * 2;
+  const bool is_real = row < group.count && x < D;
   pdl_wait();
-  if (row < group.count && x < D) finish(p, group, row, x, merged(parts + 16 * blockIdx.x * splits + row, 16, splits, x));
+  parts += 16 * (blockIdx.x * splits + quarter) + row;
+  if (is_real) keep(quarters[quarter], x, merged(parts, 64, (splits + 3 - quarter) / 4, x));
+  __syncthreads();
+  if (is_real && !quarter) finish(p, group, row, x, merged(quarters, 1, 4, x));
 }

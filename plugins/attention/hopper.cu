@@ -38,7 +38,8 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   asm volatile("griddepcontrol.wait;" ::: "memory");
   if (EARLY) asm volatile("griddepcontrol.launch_dependents;");
   if (FIRST_TILE_IS_KNOWN && is_loader) load(0);
-  if (FIRST_TILE_IS_KNOWN) Rows(p, place_of_group(block, group)).prefetch_bias<KEYS>(p, walk.first);
+  Bias<KEYS / 2> bias;
+  if (FIRST_TILE_IS_KNOWN) bias = Rows(p, place_of_group(block, group)).fetch_bias<KEYS / 2>(p, walk.first);
   find_lengths<BLOCK_ROWS, 128 * GROUPS>(p, block);
   walk = Walk(block);
   const int tiles = walk.tiles;
@@ -52,24 +53,25 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
   const Place at = place_of_group(block, group);
   Rows softmax(p, at);
 
+  if (!FIRST_TILE_IS_KNOWN) bias = softmax.fetch_bias<KEYS / 2>(p, walk.first);
   mbarrier_wait(full(0), 0);
   start_scores(scores, own, stage(0));
   wgmma_wait<0>(), pin(scores);
   if (lane() == 0) mbarrier_arrive(empty(0));
-  softmax.weigh(scores, p, walk.first);
+  softmax.weigh(scores, p, walk.first, bias);
   downcast(scores, weights);
+  mbarrier_wait(full(1), 0);
 
   // The groups take the tensor cores in turn, so that some multiply while others exponentiate.
-  constexpr bool TURNS = GROUPS > 1;
+  constexpr bool TURNS = ::TURNS && GROUPS > 1;
   if (TURNS && group == GROUPS - 1 && tiles > 1) barrier_arrive(TENSOR_CORE_TURN, 256);
   for (int step = 1; step < tiles; ++step) {
     const int first = walk.second + (step - 1) * KEYS;
-    mbarrier_wait(full(step), step / STAGES);
+    if (!OVERLAP) mbarrier_wait(full(step), step / STAGES);
     if (TURNS) barrier_sync(TENSOR_CORE_TURN + group, 256);
     start_scores(scores, own, stage(step));
     start_sums(sums, weights, stage(step) + Tile::BYTES);
     if (TURNS && (group < GROUPS - 1 || step < tiles - 1)) barrier_arrive(TENSOR_CORE_TURN + (group + 1) % GROUPS, 256);
-    softmax.prefetch_bias<KEYS>(p, first);
     if (is_loader && step - 1 + STAGES <= tiles) {
       mbarrier_wait(empty(step - 1), (step - 1) / STAGES);
       load(step - 1 + STAGES);
@@ -78,12 +80,14 @@ extern "C" __global__ void __launch_bounds__(128 * GROUPS, BLOCKS)
     wgmma_wait<1>(), pin(scores);
     softmax.weigh(scores, p, first);
     pin(scores);
+    // This wait's loop keeps ptxas from hoisting the next one above the softmax.
+    if (OVERLAP) mbarrier_wait(full(step + 1), (step + 1) / STAGES);
     wgmma_wait<0>(), pin(sums);
     if (lane() == 0) mbarrier_arrive(empty(step));
     softmax.rescale(sums);
     downcast(scores, weights);
   }
-  mbarrier_wait(full(tiles), tiles / STAGES);
+  if (!OVERLAP) mbarrier_wait(full(tiles), tiles / STAGES);
   start_sums(sums, weights, stage(tiles) + Tile::BYTES);
   wgmma_wait<0>(), pin(sums);
   // Not sooner: the next kernel's blocks would crowd onto the few processors that have room.

@@ -83,8 +83,12 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(GROUPS == 2 ? 224 : 160));
     const unsigned own = queries.memory + group * Tile::QUERY_BYTES;
-    const auto take_turn = [&] { barrier_sync(TENSOR_CORE_TURN + group, 256); };
-    const auto end_turn = [&] { barrier_arrive(TENSOR_CORE_TURN + (group + 1) % GROUPS, 256); };
+    const auto take_turn = [&] {
+      if (TURNS) barrier_sync(TENSOR_CORE_TURN + group, 256);
+    };
+    const auto end_turn = [&] {
+      if (TURNS) barrier_arrive(TENSOR_CORE_TURN + (group + 1) % GROUPS, 256);
+    };
     if (group == GROUPS - 1) end_turn();
     pdl_wait();
     for (int round = 0; item_of(round) < items; ++round) {
@@ -97,7 +101,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
       Output sums = {};
       Rows softmax(p, at);
 
-      softmax.prefetch_bias<KEYS>(p, walk.first);
+      const auto bias = softmax.fetch_bias<KEYS / 2>(p, walk.first);
       keys.wait(used);
       take_turn();
       start_scores(scores, own, keys.slot(used));
@@ -105,27 +109,29 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
       wgmma_wait<0>(), pin(scores);
       keys.release(used);
       if (tiles == 1) queries.release(round);
-      softmax.weigh(scores, p, walk.first);
+      softmax.weigh(scores, p, walk.first, bias);
       downcast(scores, weights);
+      values.wait(used);
       for (int tile = 1; tile < tiles; ++tile, ++used) {
         const int first = walk.second + (tile - 1) * KEYS;
-        keys.wait(used + 1), values.wait(used);
+        keys.wait(used + 1);
+        if (!OVERLAP) values.wait(used);
         take_turn();
         start_scores(scores, own, keys.slot(used + 1));
         start_sums(sums, weights, values.slot(used));
         end_turn();
-        softmax.prefetch_bias<KEYS>(p, first);
         wgmma_wait<1>(), pin(scores);
         keys.release(used + 1);
         if (tile == tiles - 1) queries.release(round);
         softmax.weigh(scores, p, first);
         pin(scores);
+        if (OVERLAP) values.wait(used + 1);  // Its loop keeps ptxas from hoisting the next wait above the softmax.
         wgmma_wait<0>(), pin(sums);
         values.release(used);
         softmax.rescale(sums);
         downcast(scores, weights);
       }
-      values.wait(used);
+      if (!OVERLAP) values.wait(used);
       start_sums(sums, weights, values.slot(used));
       if (lane() == 0) tma_store_wait();
       __syncwarp();

@@ -110,7 +110,7 @@ __device__ inline float masked(const Problem& p, const float* padding, float sco
   return is_inside ? score + given : given;
 }
 
-__device__ inline float normaliser(float sum) { return ZERO_EMPTY_ROWS && sum == 0 ? 0 : 1 / sum; }
+__device__ inline float normaliser(float sum) { return ZERO_EMPTY_ROWS && sum == 0 ? 0 : __fdividef(1, sum); }
 
 __device__ inline long long index_of(const Problem& p, int batch, int row, int head, int x) {
   return (((long long)batch * p.queries + row) * p.heads + head) * D + x;

@@ -5,6 +5,11 @@
 // The column of accumulator `i`, from the lane's first.
 __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 
+template <int N>
+struct Bias {
+  Pack<BIAS, 2> pairs[N / 2];
+};
+
 struct Rows : Softmax {
   const Place& at;
   int first_row;
@@ -19,29 +24,43 @@ struct Rows : Softmax {
 
   __device__ int row(int r) const { return first_row + lane() / 4 + 8 * r; }
 
+  // The bias of the keys from `first` on. A lane's come in pairs, which one load fetches if rows have an even length.
+  template <int N>
+  __device__ Bias<N> fetch_bias(const Problem& p, int first) const {
+    Bias<N> found = {};
+    const int own = first + lane() % 4 * 2;
+    const auto address = [&](int i) {
+      return BIAS_HAS_COLUMNS ? bias[BIAS_HAS_ROWS * (i / 2 % 2)] + own + column_of(i) : bias[i / 2 % 2];
+    };
+    if constexpr (MASK == NO_MASK) {
+    } else if (BIAS_HAS_COLUMNS && p.keys % 2 == 0) {
+#pragma unroll
+      for (int i = 0; i < N; i += 2)
+        if (column_of(i) < p.keys - own) found.pairs[i / 2] = *reinterpret_cast<const Pack<BIAS, 2>*>(address(i));
+    } else {
+#pragma unroll
+      for (int i = 0; i < N; ++i)
+        if (column_of(i) < p.keys - own) found.pairs[i / 2].at[i % 2] = *address(i);
+    }
+    return found;
+  }
+
   // Turns the scores of the keys from `first` on into weights that are not yet normalised.
   template <int N>
-  __device__ void weigh(float (&s)[N], const Problem& p, int first) {
+  __device__ void weigh(float (&s)[N], const Problem& p, int first, const Bias<N>& given) {
     const bool is_literal = PADDED && at.is_literal;
-    if constexpr (MASK != NO_MASK) add_bias(s, p, first + lane() % 4 * 2);
+    if constexpr (MASK != NO_MASK) {
+#pragma unroll
+      for (int i = 0; i < N; ++i) s[i] = biased(s[i] * p.scale, upcast(given.pairs[i / 2].at[i % 2]));
+    }
     if (is_literal) add_padding(s, p, first);
     else hide(s, p, first);
     exponentiate(s, p, MASK != NO_MASK || is_literal);
   }
 
-  // Brings the bias of COUNT keys into L1, while their scores are being made.
-  template <int COUNT>
-  __device__ void prefetch_bias(const Problem& p, int first) const {
-    if constexpr (MASK != NO_MASK && PREFETCH) {
-      constexpr int SECTOR = 32 / sizeof(BIAS);
-#pragma unroll
-      for (int r = 0; r <= BIAS_HAS_ROWS; ++r)
-#pragma unroll
-        for (int n = 0; n < COUNT; n += 4 * SECTOR) {
-          const int key = min(first + n + lane() % 4 * SECTOR, p.keys - 1);
-          asm volatile("prefetch.global.L1 [%0];" ::"l"(bias[r] + key * BIAS_HAS_COLUMNS));
-        }
-    }
+  template <int N>
+  __device__ void weigh(float (&s)[N], const Problem& p, int first) {
+    weigh(s, p, first, fetch_bias<N>(p, first));
   }
 
   // Writes the rows from registers.
@@ -55,25 +74,6 @@ struct Rows : Softmax {
   }
 
  private:
-  // A lane's keys come in pairs from `own` on, which one load fetches where rows have an even length.
-  template <int N>
-  __device__ void add_bias(float (&s)[N], const Problem& p, int own) const {
-    Pack<BIAS, 2> given[N / 2] = {};
-    if (BIAS_HAS_COLUMNS && p.keys % 2 == 0) {
-#pragma unroll
-      for (int i = 0; i < N; i += 2)
-        if (column_of(i) < p.keys - own)
-          given[i / 2] = *reinterpret_cast<const Pack<BIAS, 2>*>(bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0] + own + column_of(i));
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i)
-        if (column_of(i) < p.keys - own)
-          given[i / 2].at[i % 2] = (bias[BIAS_HAS_ROWS ? i / 2 % 2 : 0] + own * BIAS_HAS_COLUMNS)[column_of(i) * BIAS_HAS_COLUMNS];
-    }
-#pragma unroll
-    for (int i = 0; i < N; ++i) s[i] = biased(s[i] * p.scale, upcast(given[i / 2].at[i % 2]));
-  }
-
   // The lanes load 32 keys' padding together, and hand it round.
   template <int N>
   __device__ void add_padding(float (&s)[N], const Problem& p, int first) const {

@@ -8,9 +8,6 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
-// A row's peak stays until a weight would exceed 2 to this power, so that the sums are seldom rescaled.
-constexpr float SLACK = LAZY ? 6 : 0;
-
 struct Softmax {
   float peak[2] = {-infinity(), -infinity()}, sum[2] = {}, fade[2];
 
@@ -27,7 +24,6 @@ struct Softmax {
       float top = fmaxf(even, odd);
       top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 1));
       top = fmaxf(top, __shfl_xor_sync(WHOLE_WARP, top, 2));
-      if (LAZY) top = (top - peak[r]) * factor > SLACK ? top : peak[r];
       base[r] = top == -infinity() ? 0 : top;
       fade[r] = power_of_two((peak[r] - base[r]) * factor);
       peak[r] = top, sum[r] *= fade[r];
@@ -47,7 +43,6 @@ struct Softmax {
   // Brings the earlier keys' weighted values to the scale of the latest weights.
   template <int N>
   __device__ void rescale(float (&out)[N]) const {
-    if (LAZY && __all_sync(WHOLE_WARP, fade[0] == 1 && fade[1] == 1)) return;
 #pragma unroll
     for (int i = 0; i < N; ++i) out[i] *= fade[i / 2 % 2];
   }

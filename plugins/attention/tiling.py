@@ -17,7 +17,7 @@ def programs(
 ) -> list[Program]:
     """Return the kernels that can do it, the best first. `q` and `k` are [B, H, S, D]."""
     size = names["D"] = q[3]
-    names |= {"LAZY": 0, "PREFETCH": 1, "EARLY": 0}
+    names |= {"OVERLAP": 0, "TURNS": 1, "EARLY": 0}
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
@@ -25,15 +25,16 @@ def programs(
     found.insert(0, ampere.launched(queries=64, shared=256 * (-(-size // 16) * 16 + 8)))
     if size % 8:  # The others move multiples of 16 bytes.
         return found
-    if device.architecture == 90:
-        found = [_hopper(*tiles, **names) for tiles in _tiles(device, q, k[2], names)] + found
-    is_decoding = usual(q[2]) <= 8 and usual(k[2]) > 256
-    return [_decode(**names)] * is_decoding + found
+    decode, is_long = _decode(**names), usual(k[2]) > (256 if q[1] > k[1] else 512)
+    tilings = _tiles(device, q, k, may_share, names) if device.architecture == 90 else []
+    found = [_hopper(*tiles, **names) for tiles in tilings] + found
+    found.insert(0 if is_long and q[2] <= 8 else len(tilings) or 1, decode)
+    return found
 
 
 def splits(processors: int, groups: int, keys: int) -> int:
     """Return into how many parts decode.cu cuts the keys, so that its blocks fill the GPU."""
-    return max(min(min(2 * usual(processors), MOST_PARTS) // groups, keys // 128), 1)
+    return max(min(min(2 * processors, MOST_PARTS) // groups, keys // 128), 1)
 
 
 def _decode(**names: Any) -> Program:
@@ -45,26 +46,46 @@ def _decode(**names: Any) -> Program:
 
 
 def _tiles(
-    device: Device, q: Sequence[int], keys: int, names: dict[str, Any]
+    device: Device, q: Sequence[int], k: Sequence[int], may_share: bool, names: dict[str, Any]
 ) -> Sequence[tuple[int, ...]]:
-    """Return each tiling: warpgroups in a block, keys in a tile, and blocks on an SM.
+    """Return each tiling: warpgroups in a block, keys in a tile, blocks on an SM, heads in a block.
 
-    Large blocks are faster once they fill the GPU, and have enough keys to repay their start.
+    With 0 blocks, it is the persistent kernel. That is faster once it fills the GPU with long rows.
     """
-    q, keys, processors = [*map(usual, q)], usual(keys), usual(device.processors)
-    if q[3] > 128:
+    (batch, heads, rows, size), keys = map(usual, q), usual(k[2])
+    processors = usual(device.processors)
+
+    def fills(groups: int) -> float:
+        blocks = batch * heads * -(-rows // (64 * groups))
+        slots = -(-blocks // processors) * processors
+        return float(batch * heads * rows / max(slots * 64 * groups, 1))
+
+    if size > 128:
         return [(1, 64, 1)]
-    small, large = ((1, 64, 2), (2, 128, 1)) if q[3] > 64 else ((1, 128, 3), (3, 128, 1))
-    if q[3] <= 64 and (names["PADDED"] or names["BIAS_HAS_ROWS"]):
-        # These need more registers, and smaller tiles skip more of the padding.
-        return [(1, 128, 2), (1, 64, 4)][:: 1 if names["BIAS_HAS_ROWS"] and keys <= 128 else -1]
-    blocks = q[0] * q[1] * -(-q[2] // (64 * large[0]))
-    used = q[0] * q[1] * q[2] / max(-(-blocks // processors) * processors * 64 * large[0], 1)
-    if q[3] > 64:
-        is_large = keys >= 512 and used > 0.6
+    if size > 64:
+        small, large, is_large = (1, 64, 2), (2, 128, 0), keys >= 512 and fills(2) > 0.6
+        if not (names["BANDED"] and may_share and q[1] // k[1] % 2 == 0):
+            return _first(large if is_large else small, small, large)
+        shared = (2, 64, 0, 2)
+        return _first(
+            small if not is_large else shared if keys < 2048 else large, small, large, shared
+        )
+    tiny, narrow, large = (1, 32, 4), (1, 64, 4), (3, 128, 0)
+    wide = (1, 128, 2 if names["BIAS_HAS_ROWS"] else 3)  # A bias needs more registers.
+    if keys <= 64:
+        best = tiny if keys <= 32 else narrow
+    elif names["BIAS_HAS_ROWS"]:
+        best = wide if keys <= 128 else narrow
+    elif names["PADDED"]:
+        best = narrow if names["BANDED"] else wide
     else:
-        is_large = keys >= 2048 and used > 0.88 and not names["BANDED"]
-    return [large, small] if is_large else [small, large]
+        best = large if keys >= 2048 and fills(3) > 0.88 and not names["BANDED"] else wide
+    is_bare = not (names["PADDED"] or names["BIAS_HAS_ROWS"])
+    return _first(best, tiny, narrow, wide, *[large] * is_bare)
+
+
+def _first(best: tuple[int, ...], *tilings: tuple[int, ...]) -> list[tuple[int, ...]]:
+    return sorted(tilings, key=lambda tiles: tiles != best)
 
 
 def _hopper(groups: int, keys: int, blocks: int, heads: int = 1, **names: Any) -> Program:

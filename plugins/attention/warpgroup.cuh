@@ -66,7 +66,7 @@ __device__ inline void start_scores(Scores& scores, unsigned queries, unsigned k
 template <int FROM = 0>
 __device__ void add_values(Output& sums, const unsigned* weights, unsigned long long values) {
   constexpr int WIDTH = Tile::WIDTH - FROM < 128 ? Tile::WIDTH - FROM : 128;
-  wgmma_rs<T>(reinterpret_cast<float(&)[WIDTH / 2]>(sums[FROM / 2]), weights, values + FROM * 2 * KEYS / 16);
+  wgmma_rs<T>(reinterpret_cast<float (&)[WIDTH / 2]>(sums[FROM / 2]), weights, values + FROM * 2 * KEYS / 16);
   if constexpr (FROM + WIDTH < Tile::WIDTH) add_values<FROM + WIDTH>(sums, weights, values);
 }
 
@@ -80,7 +80,8 @@ __device__ inline void start_sums(Output& sums, const Weights& weights, unsigned
 }
 
 // Each warp stores its 16 rows through its part of `tile`. Its first lane must call `tma_store_wait` later.
-__device__ inline void store_rows(const Rows& rows, const Output& sums, const Problem& p, unsigned tile, const TensorMap& out) {
+__device__ inline void store_rows(const Rows& rows, const Output& sums, const Problem& p, unsigned tile,
+                                  const TensorMap& out) {
   if constexpr (LEVELS) return rows.write(sums, p);
   const Place& at = rows.at;
   unsigned results[Tile::WIDTH / 4];

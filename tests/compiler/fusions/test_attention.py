@@ -51,7 +51,7 @@ def test_each_spelling_from_both_exporters(how, dynamo):
     assert not nodes("Softmax")
     if how not in ("module", "rotated bare"):
         assert not nodes("Transpose")
-        assert len(nodes("MatMul")) == (4 if "cross" in how else 2)
+        assert len(nodes("MatMul")) == (3 if "cross" in how else 2)
 
 
 @pytest.mark.parametrize("how", ["sdpa masked", "sdpa causal", "sdpa cross"])

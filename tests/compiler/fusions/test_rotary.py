@@ -31,7 +31,7 @@ NORM = "@x = RMSNormalization<epsilon=1e-6>(@h, @scale)"
 
 def model(turn, entries=16, norm="@x = Identity(@h)", key_heads=2, cache=False, length="S"):
     def heads(name):
-        split = f"@m = MatMul(x, @weights)  @z = Reshape(@m, @heads)  @h = Transpose<perm=[0,2,1,3]>(@z)"
+        split = "@m = MatMul(x, @weights)  @z = Reshape(@m, @heads)  @h = Transpose<perm=[0,2,1,3]>(@z)"
         return (split + (" @r = Identity(@h)" if name == "v" else f" {norm} {turn}")).replace(
             "@", name
         )
@@ -48,8 +48,8 @@ def model(turn, entries=16, norm="@x = Identity(@h)", key_heads=2, cache=False, 
         **{f"{n}weights": noise(24, 16 * (4 if n == "q" else key_heads), seed=ord(n), scale=0.2) for n in "qkv"},
         **{f"{n}heads": [0, 0, 4 if n == "q" else key_heads, 16] for n in "qkv"},
         **{name: noise(16, seed=len(name)) for name in ("qscale", "kscale", "bias")},
-        **{"zero": [0], "one": [1], "two": [2], "last": [-1], "end": [99], "whole": [0, 0, 0, 16]},
-        **{"partial": [3, 3, 10], "table": noise(40, 8), "other": noise(40, 8, seed=1)},
+        zero=[0], one=[1], two=[2], last=[-1], end=[99], whole=[0, 0, 0, 16],
+        partial=[3, 3, 10], table=noise(40, 8), other=noise(40, 8, seed=1),
     )  # fmt: skip
     feeds = []
     for batch, rows, earlier in ((1, 2, 3), (3, 7, 9)):

@@ -47,7 +47,7 @@ def test_every_softmax_attention_and_projection_takes_fp16(kind, dynamo):
     ours = built(feeds, "m.trtb", plugins="attention")
     assert heavy_types("m.onnx") == {"float16"}
     assert max(stock.fp32_share, ours.fp32_share) < 1e-3
-    blocks = [segment.attributes for segment in ours.segments if segment.kind == "kernel"]
+    blocks = [s.attributes for s in ours.segments if getattr(s, "operator", "") == "TrtbuildAttention"]
     assert len(blocks) == 2
     if kind not in ("deberta-v2", "gpt_neo"):  # Their masks are more than a band and padding.
         assert all(block["padded"] and block["mask"] in ("none", "bias") for block in blocks)
@@ -57,8 +57,8 @@ def test_every_softmax_attention_and_projection_takes_fp16(kind, dynamo):
 def test_grouped_keys_are_not_repeated():
     manifest = built(transformer_models.text("qwen3", False), "m.trtb", plugins="attention")
     assert [spec.shape for spec in manifest.kernels[0].inputs[:2]] == [
-        (3, 4, 24, 32),
-        (3, 2, 24, 32),
+        (3, 24, 4, 32),
+        (3, 24, 2, 32),
     ]
 
 

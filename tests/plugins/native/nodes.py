@@ -53,9 +53,11 @@ needs_headers = pytest.mark.skipif(not headers(), reason="needs TensorRT's heade
 def is_fixed(operator, index, rank, axis):
     """Whether a model fixes that dim, as the kernel is compiled for it."""
     match type(operator).__name__:
-        case "Attention":
+        case "Attention" | "Rotary":
             orders = operator.layout.split(",")
-            return index < len(orders) and orders[index][axis] in "3hd"
+            if index >= len(orders):
+                return type(operator).__name__ == "Rotary" and axis == rank - 1
+            return orders[index][axis] in "3hd"
         case "Conv":
             return index in (1, 2)
         case "Norm" | "Embedding" | "GroupNorm":
