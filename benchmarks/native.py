@@ -14,10 +14,11 @@ import os
 import timeit
 from dataclasses import replace
 
+import pytest
+
 from tests.operators import EXAMPLES, assert_same, tensors
 from tests.plugins.native.nodes import FIRSTS, temporary_library, without_code
 from trtbuild.gpu.devices import find_gpu
-from trtbuild.plugins import headers
 from trtbuild.plugins.compiler import Device
 from trtbuild.plugins.native.core import NativeKernel
 
@@ -75,12 +76,14 @@ def main() -> None:
         f"\n{'':26}steps  evaluate  launch   Python: again, anew   native: again, anew",
     )
     for name in FIRSTS:
-        if not name.startswith("Conv") or headers.has_cutlass():
-            steps, own = evaluating(name)
-            print(f"{name:26}{steps:5}{own:10.2f}", end="" if gpu else "\n")
+        steps, own = evaluating(name)
+        print(f"{name:26}{steps:5}{own:10.2f}", end="" if gpu else "\n")
+        try:
             if gpu:
                 times = (in_a_session(name, natively) for natively in (False, True))
                 print(f"{launching(name):8.2f}", *(f"{a:15.1f}{b:6.0f}" for a, b in times))
+        except pytest.skip.Exception as why:
+            print(" ", why)
 
 
 if __name__ == "__main__":

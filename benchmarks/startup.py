@@ -41,42 +41,49 @@ def first_answer(engine: str, folder: Path) -> None:
     print(json.dumps([*np.diff(marks), error]))
 
 
-def prepare(name: str, folder: Path, plugins: str) -> None:
+def export_model(name: str, folder: Path) -> None:
     import numpy as np
     import torch
 
-    import trtbuild
     from benchmarks.architectures import ARCHITECTURES, export
-    from trtbuild.artifact.storage import read_engine, write_engine
-    from trtbuild.plugins.native.library import compile_library
 
     architecture = ARCHITECTURES[name]
     module, samples = architecture.module(), architecture.samples()
     export(module, samples, folder / "model.onnx", dynamo=architecture.dynamo)
-    torch.backends.cudnn.allow_tf32 = False
-    with torch.no_grad():
-        answer = module.cuda()(*(torch.from_numpy(x).cuda() for x in samples[0].values()))
-    np.save(folder / "answer.npy", answer.cpu().numpy())
     np.savez(folder / "feed.npz", **samples[0])
+    np.savez(folder / "small.npz", **samples[1])
+    with torch.no_grad():
+        np.save(folder / "answer.npy", module(*map(torch.from_numpy, samples[0].values())).numpy())
+
+
+def build(folder: Path, plugins: str) -> None:
+    import trtbuild
+    from trtbuild.artifact.storage import read_engine, write_engine
+    from trtbuild.gpu.devices import require_gpu
+
     os.environ["TRTBUILD_CACHE"], start = str(folder / "cache"), time.perf_counter()
-    options = {"data": [samples[0], *samples], "precision": "fp16", "plugins": plugins}
+    data = [folder / f"{name}.npz" for name in ("feed", "feed", "small")]
+    options = {"data": data, "precision": "fp16", "plugins": plugins}
     trtbuild.build(folder / "model.onnx", folder / "bundle.trtb", **options)
     seconds = time.perf_counter() - start
     manifest, contents = read_engine(folder / "bundle.trtb")
     count, compiled = len(manifest.segments), manifest.compiled or []
     plans = sum(segment.kind == "tensorrt" for segment in manifest.segments)
     print(
-        f"{name} on {torch.cuda.get_device_name()}, with {len(os.sched_getaffinity(0))} cores: "
+        f"{require_gpu()}, with {len(os.sched_getaffinity(0))} cores: "
         f"built in {seconds:.0f} s; {count} segments, of which {plans} are plans; "
         f"{manifest.weight_bytes >> 20} MiB, and {sum(each.size for each in compiled) >> 10} KiB "
         f"in {len(compiled)} compiled files"
     )
     stripped = replace(manifest, compiled=None, tiles=None)
     write_engine(folder / "stripped.trtb", stripped, contents[:count])
-    compile_library(folder / "core.so", core_only=True)
 
 
 def measure(folder: Path) -> None:
+    from trtbuild.plugins.native.library import compile_library
+
+    if not (folder / "core.so").exists():
+        compile_library(folder / "core.so", core_only=True)
     print(f"{'':28}   load  first call  together  new shape")
     for way, caches in (("bundle", "empty warm native"), ("stripped", "empty warm")):
         with tempfile.TemporaryDirectory() as cache:
@@ -105,8 +112,10 @@ def main() -> None:
     sys.stdout.reconfigure(line_buffering=True)
     with tempfile.TemporaryDirectory() as temporary:
         (folder := options.keep or Path(temporary)).mkdir(parents=True, exist_ok=True)
-        if not (folder / "core.so").exists():
-            prepare(options.name, folder, options.plugins)
+        if not (folder / "answer.npy").exists():
+            export_model(options.name, folder)
+        if not (folder / "stripped.trtb").exists():
+            build(folder, options.plugins)
         return measure(folder)
 
 

@@ -66,6 +66,8 @@ def is_at_hand(program: Program, architecture: int) -> bool:
 def compile_all(jobs: Iterable[tuple[Program, int]], progress: Progress = silent) -> None:
     """Compile each program for its architecture, unless it is at hand."""
     missing = [job for job in dict.fromkeys(jobs) if not is_at_hand(*job)]
+    if not missing:
+        return
     missing.sort(key=lambda job: not job[0].headers)  # CUTLASS takes longest.
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # NVRTC lets go of the interpreter.
         for done, _ in enumerate(pool.map(lambda job: cubin(*job), missing), 1):

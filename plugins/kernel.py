@@ -22,6 +22,8 @@ from trtbuild.plugins.tensor_maps import encoded
 if TYPE_CHECKING:
     from trtbuild.plugins.native.hosting import Hosted
 
+_MOST_REPEATS = 64
+"""The library is quicker for new addresses, and a launch that Python has prepared for the same."""
 _LAUNCH = cu.CUlaunchAttributeID
 _OF = cu.CUfunction_attribute
 _MOST_SHARED = cu.CUdevice_attribute.CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN
@@ -102,17 +104,14 @@ class Kernel:
         self._program = program = program or operator.variants(inputs, outputs, current_device())[0]
         self._module = _module(program, int(context))
         self.workspace = scratch_offsets(operator.workspace(inputs, outputs))[-1]
-        self._native: tuple[Hosted, Callable[..., Any], object] | None = None
+        self._native: Callable[[Sequence[int], int], None] | None = None
         if natively and (library := os.environ.get("TRTBUILD_LIBRARY")):
             forms = tuple((len(x.shape), x.dtype) for x in (*inputs, *outputs))
             hosted = _hosted(library, operator, program, self._module, program.settings, forms)
-            if native := hosted.kernel_for(inputs, outputs):
-                self._native = hosted, native.binder([*inputs, *outputs]), native
+            self._native = hosted.launcher_for(inputs, outputs)
         self._ready: tuple[object, list[Callable[[], Any]]] = None, []
-
-    @property
-    def is_native(self) -> bool:
-        return self._native is not None
+        self._latest: object = None
+        self._repeats = 0
 
     def __call__(
         self, inputs: Sequence[int], outputs: Sequence[int], workspace: int, stream: int
@@ -123,14 +122,12 @@ class Kernel:
             addresses = *inputs, *outputs, workspace
             is_aligned = not any(at % 16 for at in addresses)
             self._operator.require(is_aligned, "its tensors aligned to 16 bytes")
-            calls = (
-                [self._native[1](addresses, stream)]
-                if self._native
-                else self._calls(inputs, outputs, workspace, stream)
-            )
+            self._repeats = self._repeats + 1 if now == self._latest else 0
+            self._latest = now
+            if self._native and self._repeats < _MOST_REPEATS:
+                return self._native(addresses, stream)
+            calls = self._calls(inputs, outputs, workspace, stream)
             self._ready = now, calls
-        if self._native:
-            return self._native[0].in_turn(*calls)
         for call in calls:
             check(call())
         return None

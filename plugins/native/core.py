@@ -81,11 +81,14 @@ class NativeKernel:
         arguments = *self._call(tensors, workspace), c_void_p(stream)
         return functools.partial(self._core.trtbuild_enqueue, self._handle, *arguments)
 
-    def binder(self, tensors: Tensors) -> Callable[[Sequence[int], int], Callable[[], object]]:
-        """Like `bound`, in two steps. The second takes all the addresses, and the stream."""
-        call = functools.partial(self._core.trtbuild_enqueue, self._handle, *_dims(tensors))
-        addresses = c_uint64 * (len(tensors) + 1)
-        return lambda given, stream: functools.partial(call, addresses(*given), c_void_p(stream))
+    def shaped(self, tensors: Tensors) -> Callable[[Sequence[int], int], object]:
+        """Return a function that enqueues it, given the tensors' and the workspace's addresses."""
+        enqueue, dims, kind = (
+            self._core.trtbuild_enqueue,
+            _dims(tensors),
+            c_uint64 * (len(tensors) + 1),
+        )
+        return lambda addresses, stream: enqueue(self._handle, *dims, kind(*addresses), stream)
 
     def dry_run(self, device: Device, tensors: Tensors, workspace: int) -> list[Any]:
         """Return the steps that it would enqueue on such a GPU, as src/dry_run.h spells them."""

@@ -9,7 +9,7 @@ import functools
 import logging
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from trtbuild.errors import InputError, MachineError
 from trtbuild.plugins.compiler import Device, Program
@@ -73,7 +73,21 @@ class Hosted:
         self._cases = deque[tuple[Description, NativeKernel]]()
         self._is_open, self._lock = True, threading.Lock()
 
-    def kernel_for(self, inputs: Tensors, outputs: Tensors) -> NativeKernel | None:
+    def launcher_for(
+        self, inputs: Tensors, outputs: Tensors
+    ) -> Callable[[Sequence[int], int], None] | None:
+        """Return a function of all the addresses and the stream, unless only Python will do."""
+        if (kernel := self._kernel_for(inputs, outputs)) is None:
+            return None
+        enqueue = kernel.shaped([*inputs, *outputs])
+
+        def in_turn(addresses: Sequence[int], stream: int) -> None:
+            with self._lock:  # All sessions share the kernel.
+                enqueue(addresses, stream)
+
+        return in_turn
+
+    def _kernel_for(self, inputs: Tensors, outputs: Tensors) -> NativeKernel | None:
         numbers = numbers_at(inputs, outputs)
         for description, kernel in tuple(self._cases):
             if description.holds(numbers):
@@ -90,8 +104,3 @@ class Hosted:
             return None
         self._cases.appendleft((description, kernel))
         return kernel
-
-    def in_turn(self, call: Callable[[], object]) -> None:
-        """Make a call to one of its kernels, which all sessions share."""
-        with self._lock:
-            call()

@@ -95,3 +95,22 @@ def test_a_baseline(cli):
         baseline["timings"][0]["device"]["p50"] = time
         Path("b.json").write_text(json.dumps(baseline))
         cli("bench m.engine --iterations 5 --baseline b.json --max-regression 5%", status=status)
+
+
+def test_tuning_decides_each_kind_of_layer_once():
+    model = models.save(
+        """(float16[N,256] x) => (float16[N,64] y) { a = MatMul(x, u)  b = Relu(a)
+        c = MatMul(b, v)  d = Relu(c)  y = MatMul(d, w) }""",
+        **{
+            name: noise(256, size, seed=ord(name), scale=0.06).astype("float16")
+            for name, size in zip("uvw", (256, 256, 64), strict=True)
+        },
+    )
+    data = [noise(200, 256).astype("float16")]
+    manifest = trtbuild.build(model, "m.trtb", data=data, precision="fp16", tune=True)
+    regions = [region for region in manifest.regions if region.family == "linear"]
+    assert len({region.kind for region in regions}) == 2 < len(regions)
+    for region in regions:
+        times = manifest.tuning[region.kind]
+        assert region.fused == manifest.tuned[region.kind] == (times.ours < times.tensorrt)
+    assert manifest.checked.gpu_error < manifest.checked.tolerance

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from trtbuild.artifact.segments import KernelSegment
 from trtbuild.gpu.driver import Stream
 from trtbuild.plugins import catalogue, tuning
+from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.kernel import Kernel
 from trtbuild.plugins.spec import INT32, Tensor, plan_outputs, scratch_offsets
 from trtbuild.runtime.memory import SCRATCH, Memory
 from trtbuild.runtime.shared import Shared
 from trtbuild.runtime.steps import Call, HostSizes
 from trtbuild.runtime.warming import cold_inputs
+from trtbuild.shapes.ranges import Shape
+
+_MOST_CHOICES = 4096
 
 
 class KernelStep:
@@ -24,12 +28,23 @@ class KernelStep:
         self.operands = [(spec.name, np.dtype(spec.dtype)) for spec in segment.operands]
         self.shared, weights = shared, shared.weights(segment, data)
         self.constants = {self.operands[n][0]: array for n, array in weights.items()}
-        self.weights = sorted(weights)
+        self.names = [name for name, _ in self.operands]
+        self.cold = cold_inputs(sorted(weights), shared.size)
+        self.kind = repr((self.operator, [spec.dtype for spec in segment.operands], self.cold))
         self.shape_values = HostSizes(segment.shape_values or [])
         self.inputs = [*(segment.inputs or ()), *self.shape_values.shapes_read]
         self.host_inputs = self.shape_values.contents_read
         self.outputs = {spec.name: np.dtype(spec.dtype) for spec in segment.outputs or ()}
         self.waits = bool(self.operator.counted)
+
+    def choose(self, shapes: Sequence[Shape], values: Sequence[Sequence[int]]) -> Choice:
+        inputs = [Tensor(shape, x[1]) for shape, x in zip(shapes, self.operands, strict=True)]
+        outputs = plan_outputs(self.operator, inputs, values)
+        problem = tuning.Problem(self.operator, inputs, outputs, self.cold)
+        self.shared.wanted[program := tuning.quickly(problem)] = None
+        return Choice(
+            problem, program, scratch_offsets(self.operator.workspace(inputs, outputs))[-1]
+        )
 
     def bind(self) -> KernelBinding:
         return KernelBinding(self)
@@ -42,42 +57,49 @@ class KernelStep:
         self.shared.close()
 
 
+class Choice(NamedTuple):
+    """What follows from an operator's input shapes, and so serves each layer that has the same."""
+
+    problem: tuning.Problem
+    program: Program
+    workspace: int
+
+
 class KernelBinding:
     capturable = True
-    _kernel: Kernel | None
-    _make: Callable[[], Kernel]
 
     def __init__(self, step: KernelStep) -> None:
         self._step = step
+        self._choice: Choice | None = None
+        self._kernel: Kernel | None = None
 
     def prepare(self, call: Call, memory: Memory) -> None:
         """Choose its program. That is compiled only once all the stage's steps have chosen."""
-        step, constants = self._step, self._step.constants
-        inputs = [
-            Tensor(constants[name].shape if name in constants else call.shapes[name], dtype)
-            for name, dtype in step.operands
+        step, known = self._step, self._step.shared.choices
+        shapes = [
+            (step.constants[n].shape if n in step.constants else call.shapes[n]) for n in step.names
         ]
-        operator, cold = step.operator, cold_inputs(step.weights, step.shared.size)
-        outputs = plan_outputs(operator, inputs, step.shape_values.at(call))
-        program = tuning.quickly(tuning.Problem(operator, inputs, outputs, cold))
-        step.shared.wanted[program] = None
-        self._kernel = None
-        self._make = functools.partial(Kernel, operator, inputs, outputs, program)
-        for name, tensor in zip(step.outputs, outputs, strict=True):
+        values = step.shape_values.at(call)
+        if (choice := known.get(key := (step.kind, *shapes, *map(tuple, values)))) is None:
+            if len(known) >= _MOST_CHOICES:
+                known.clear()
+            choice = known[key] = step.choose(shapes, values)
+        if choice is not self._choice:
+            self._choice, self._kernel = choice, None
+        for name, tensor in zip(step.outputs, choice.problem.outputs, strict=True):
             call.shapes[name] = tensor.shape
             memory.reserve(name, tensor.nbytes)
-        memory.reserve(SCRATCH, scratch_offsets(operator.workspace(inputs, outputs))[-1])
+        memory.reserve(SCRATCH, choice.workspace)
 
     def enqueue(self, memory: Memory, stream: Stream) -> None:
         step = self._step
         if self._kernel is None:
+            assert self._choice is not None
             if wanted := step.shared.wanted:
                 step.shared.wanted = {}
                 tuning.compile_all(wanted)
-            self._kernel = self._make()
-        inputs = [
-            (step.constants.get(name) or memory.buffer(name)).pointer for name, _ in step.operands
-        ]
+            self._kernel = Kernel(*self._choice.problem[:3], self._choice.program)
+        inputs = [(step.constants.get(name) or memory.buffer(name)).pointer for name in step.names]
         outputs = [memory.buffer(name).pointer for name in step.outputs]
         self._kernel(inputs, outputs, memory.buffer(SCRATCH).pointer, stream.handle)
 

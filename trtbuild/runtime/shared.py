@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import struct
 import zipfile
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -25,6 +25,7 @@ class Shared:
         self.size = size
         """As `Manifest.weight_bytes`."""
         self.wanted: dict[Program, None] = {}
+        self.choices: dict[object, Any] = {}
         self._files: dict[str, dict[str, DeviceArray]] = {}
 
     def weights(self, segment: KernelSegment, data: bytes) -> dict[int, DeviceArray]:

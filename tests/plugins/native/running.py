@@ -3,8 +3,10 @@
 import time
 from dataclasses import replace
 
+import pytest
+
 from tests.operators import tensors
-from tests.plugins.kernels import Staged, poisoned
+from tests.plugins.kernels import Staged, can_compile, poisoned
 from tests.plugins.native.nodes import node_of
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Graph, Stream
@@ -16,7 +18,10 @@ from trtbuild.plugins.native.node import describe
 
 def serialised(operator, arrays, *, as_ptx=False):
     described = describe(node_of(operator, arrays), [current_device().architecture])
-    return encode(described._replace(targets=described.targets[as_ptx:]))
+    target = described.targets[as_ptx]
+    if not all(map(can_compile, target.programs)):
+        pytest.skip("needs the cutlass extra")
+    return encode(described._replace(targets=[target]))
 
 
 class Native(Staged):

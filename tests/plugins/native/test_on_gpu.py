@@ -10,22 +10,15 @@ from tests.plugins.native.running import Native, host_microseconds, natively, se
 from tests.plugins.native.test_plans import detector
 from tests.plugins.test_operators import needs_plugins
 from trtbuild.gpu.driver import Context, Stream
-from trtbuild.plugins import headers
 from trtbuild.plugins.native.core import NativeKernel
 
 pytestmark = pytest.mark.gpu
 
 
-def example(name):
-    if name.startswith("Conv") and not headers.has_cutlass():
-        pytest.skip("needs the cutlass extra")
-    return EXAMPLES[name]
-
-
 @pytest.mark.parametrize("how", ["plain", "captured", "ptx"])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_matches_its_reference(library, name, how):
-    operator, arrays = example(name)
+    operator, arrays = EXAMPLES[name]
     assert_same(natively(library, operator, arrays, how), operator.reference(*arrays))
 
 
@@ -60,7 +53,7 @@ def test_clones_run_on_several_threads(library, name):
 
 @pytest.mark.parametrize("name", FIRSTS)
 def test_a_launch_costs_the_host_at_most_10_microseconds(library, name):
-    operator, arrays = example(name)
+    operator, arrays = EXAMPLES[name]
     with Context(0):
         staged = Native(library, serialised(operator, arrays), operator, arrays)
         assert host_microseconds(staged, Stream(blocking=False)) <= 10
