@@ -64,6 +64,9 @@ class _Module:
             most = check(cu.cuDeviceGetAttribute(_MOST_SHARED, check(cu.cuCtxGetDevice())))
             dynamic = _OF.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
             check(cu.cuFuncSetAttribute(function, dynamic, most - static))
+            if self.device.architecture == 90:
+                large = _OF.CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED
+                check(cu.cuFuncSetAttribute(function, large, 1))
             self.functions[check(cu.cuFuncGetName(function)).decode()] = function
 
 

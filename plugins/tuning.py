@@ -85,11 +85,9 @@ def _labels(key: str) -> list[str]:
 
 def _remembered(key: str, programs: Sequence[Program]) -> Program | None:
     labelled = {_label(program): program for program in programs}
-    for labels in (lambda: _winners.get(key, ()), lambda: _labels(key)):
-        if label := next(filter(labelled.__contains__, labels()), None):
-            offer({key: [label]})
-            return labelled[label]
-    return None
+    if labelled.keys().isdisjoint(_winners.get(key, ())):
+        offer({key: _labels(key)})
+    return next((labelled[label] for label in _winners[key] if label in labelled), None)
 
 
 def _time_and_remember(key: str, problem: Problem, programs: Sequence[Program]) -> Program:

@@ -139,7 +139,7 @@ def control_details(
 def _store_constants(arrays: Mapping[str, Array], file: Path) -> None:
     try:  # It is a temporary file, so it need not be synchronised.
         with file.open("wb") as opened:
-            np.savez(opened, allow_pickle=False, **arrays)  # type: ignore[arg-type]
+            np.savez(opened, allow_pickle=False, **arrays)
     except OSError as error:
         raise os_error(f"write {file}", error) from error
 

@@ -145,7 +145,7 @@ def fusion(family: str, **details: Any) -> Callable[[Callable[[Unit], Iterator[R
         sizes = unit.shapes if unit.options.tune or policy.measured else None
         for region in find(unit):
             own, name = region.family or family, describe(region.node)
-            kind = sizes and kind_of(own, region.node, sizes)
+            kind = kind_of(own, region.node, sizes) if sizes else None
             key = kind if kind and kind in policy.measured else name
             is_fused, reason = policy.choose(own, key, region.needed, region.faster)
             if any(is_named(node.outputs, unit.on_host) for node in (region.node, *region.parts)):

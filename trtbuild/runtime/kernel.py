@@ -80,10 +80,11 @@ class KernelBinding:
             (step.constants[n].shape if n in step.constants else call.shapes[n]) for n in step.names
         ]
         values = step.shape_values.at(call)
-        if (choice := known.get(key := (step.kind, *shapes, *map(tuple, values)))) is None:
+        if (key := (step.kind, *shapes, *map(tuple, values))) not in known:
             if len(known) >= _MOST_CHOICES:
                 known.clear()
-            choice = known[key] = step.choose(shapes, values)
+            known[key] = step.choose(shapes, values)
+        choice: Choice = known[key]
         if choice is not self._choice:
             self._choice, self._kernel = choice, None
         for name, tensor in zip(step.outputs, choice.problem.outputs, strict=True):

@@ -19,6 +19,7 @@ enum : int {
   kMostShared = 97,
   kStaticShared = 1,
   kMostDynamicShared = 8,
+  kLargeClusters = 14,
   kClusterDimension = 4,
   kProgrammaticSerialization = 6,
   kCaptureRelaxed = 2,

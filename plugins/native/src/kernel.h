@@ -77,6 +77,9 @@ class Kernel {
     for (const std::string_view code : target->codes) made.modules.push_back(Module::of(context, code));
     for (const auto& [code, name] : target->functions) {
       made.functions.push_back(made.modules[code]->function(name.data(), attribute(cu::kMostShared)));
+      if (architecture != 90) continue;
+      driver.check(driver.set_function_attribute(made.functions.back(), cu::kLargeClusters, 1),
+                   "allow a plugin's kernel large clusters");
     }
     return std::make_shared<Loaded>(std::move(made));
   }
