@@ -93,7 +93,7 @@ def candidates(operator, target, device, inputs, outputs):
     held = {(c.program, c.program.settings): c.program for c in target.cases if c.program}.values()
     if operator.tuning_key(inputs, outputs) is not None:  # Its tiles are settled at opt.
         return [p for p in held if p.source == variants[0].source]
-    fits = variants if operator.family == "attention" else variants[:1]
+    fits = variants if operator.family in ("attention", "recurrent") else variants[:1]
     return [p for p in held if (p, p.settings) in [(v, v.settings) for v in fits]]
 
 
