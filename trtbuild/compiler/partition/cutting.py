@@ -17,7 +17,9 @@ from trtbuild.compiler.partition.views import as_operator
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.edit import Editor, extract
 from trtbuild.model.emit import Emitter
+from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import all_nodes, name_of, op, reads
+from trtbuild.plugins.elementwise.view import View
 from trtbuild.shapes.symbolic import Expr, Size
 
 
@@ -33,7 +35,7 @@ class Piece:
     shape_only: dict[str, Size] = field(default_factory=dict)
     """Further inputs, never read: vectors whose lengths are dims that the host works out."""
     is_view: bool = False
-    """Whether its output is its first input's bytes. Its node is then in no graph."""
+    """Whether its output is its first input's bytes."""
 
 
 def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Piece]:
@@ -56,6 +58,8 @@ def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Pie
             _extract(model, sizes, nodes, piece, editor)
         elif stage.nodes[0] in partition.views:
             piece.nodes, piece.is_view = [as_operator(stage.nodes[0], sizes)], True
+        elif isinstance(operator_of(stage.nodes[0]), View):
+            piece.is_view = not reads(stage.nodes[0])[0].is_initializer()
         pieces.append(piece)
     return pieces
 

@@ -1,1 +1,1 @@
-"""What lies between kernels."""
+"""What lies between kernels: chains of elementwise nodes and changes of layout."""

@@ -1,0 +1,62 @@
+"""Run a chain's code in NumPy, with all the points of a part at once."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from trtbuild.plugins.alarms import bad_data
+from trtbuild.plugins.elementwise.code import Code, Part, evaluate
+from trtbuild.plugins.elementwise.operations import FLOATS, OPERATIONS, dtype_of
+from trtbuild.shapes.feeds import Array
+
+FAULT = "an index of Gather, GatherElements or GatherND is out of range"
+
+
+def interpret(code: Code, inputs: Sequence[Array], values: Sequence[int]) -> list[Array]:
+    outputs = [
+        np.empty([evaluate(dim, values) for dim in tensor.dims], dtype_of(tensor.dtype))
+        for tensor in code.outputs
+    ]
+    flat = [x.ravel() for x in inputs]
+    for part in code.parts:
+        box = [evaluate(extent, values) for extent in part.extents]
+        if 0 not in box:
+            with np.errstate(all="ignore"):
+                results = _run(part, box, flat, [evaluate(size, values) for size in code.sizes])
+                for output, step in part.stores:
+                    outputs[output].reshape(box)[...] = results[step]
+    return outputs
+
+
+def _run(part: Part, box: list[int], inputs: list[Array], sizes: list[int]) -> dict[int, Array]:
+    last_read = {operand: n for n, step in enumerate(part.steps) for operand in step.operands}
+    last_read |= {step: len(part.steps) for _, step in part.stores}
+    axes, results = np.indices(box, np.int32, sparse=True), dict[int, Array]()
+    for place, step in enumerate(part.steps):
+        given = [results[operand] for operand in step.operands]
+        match step.op:
+            case "Axis":
+                result = axes[step.number]
+            case "Size":
+                result = np.array(sizes[step.number])
+            case "Constant" if step.dtype in FLOATS:
+                result = np.array(step.number, np.uint32).view(np.float32)
+            case "Constant":
+                result = np.array(step.number)
+            case "Load":
+                x = inputs[step.number]
+                result = x.take(given[0], mode="clip") if x.size else np.array(0)
+            case "Check":
+                if not (result := given[0]).all():
+                    raise bad_data(FAULT)
+            case "Cast":
+                result = given[0].astype(dtype_of(step.dtype))
+            case name:
+                result = OPERATIONS[name].function(*given)
+        results[place] = np.asarray(result).astype(step.result, copy=False)
+        for operand in {*step.operands}:
+            if last_read[operand] == place:
+                del results[operand]
+    return results
