@@ -1,4 +1,5 @@
 """Write the CUDA for a chain's checked code, from the tables' names and its numbers alone."""
+# ruff: noqa: E501
 
 from __future__ import annotations
 

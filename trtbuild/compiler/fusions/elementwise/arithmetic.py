@@ -43,9 +43,8 @@ def _mod(site: Site) -> int:
 
 def _pow(site: Site) -> int:
     x, power = site.operand(0), site.x.contents[1]
-    if power is not None and power.size == 1 and power.dtype != object:
-        if (exponent := float(power.item())) in (1, 2, 3, 4):
-            return functools.reduce(lambda a, b: site.do("Mul", a, b), [x] * int(exponent))
+    if power is not None and power.size == 1 and power.item() in (1, 2, 3, 4):
+        return functools.reduce(lambda a, b: site.do("Mul", a, b), [x] * int(power.item()))
     return site.do("Pow", x, site.steps.cast(site.operand(1), site.type_at(1), "float32"))
 
 

@@ -1,4 +1,4 @@
-"""Choose the nodes that stand between kernels with nothing else, and the kernels that they become."""
+"""Choose the nodes that stand alone between kernels, and the kernels that they become."""
 
 from __future__ import annotations
 
@@ -60,7 +60,7 @@ class Grouping:
         return node in self._stages
 
     def is_inlined(self, value: ir.Value, root: ir.Value) -> bool:
-        """Return whether the kernel that makes `root` computes that tensor, and does not load it."""
+        """Return whether the kernel that makes `root` computes that tensor, or else loads it."""
         is_earlier = self.levels.get(value, self.levels[root]) < self.levels[root]
         return value.producer() in self._stages and not is_earlier
 
@@ -94,7 +94,7 @@ class Grouping:
         return is_known or (op(node) in RULES and is_small)
 
     def _wanted(self) -> dict[ir.Node, int]:
-        """Return the nodes of the plans that hold nothing else, less those that a later one can do."""
+        """Return the nodes of the plans that hold no others, less those that can wait for a plan."""
         able: dict[ir.Node, int] = {}
         for number, stage in enumerate(self._partition.stages):
             if stage.kind == "tensorrt" and all(map(self._has_rule, stage.nodes)):
