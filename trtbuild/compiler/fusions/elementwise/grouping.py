@@ -94,7 +94,7 @@ class Grouping:
         return is_known or (op(node) in RULES and is_small)
 
     def _wanted(self) -> dict[ir.Node, int]:
-        """Return the nodes of the plans that hold no others, less those that can wait for a plan."""
+        """Return the nodes of the plans that hold no others, less those that can wait for one."""
         able: dict[ir.Node, int] = {}
         for number, stage in enumerate(self._partition.stages):
             if stage.kind == "tensorrt" and all(map(self._has_rule, stage.nodes)):
