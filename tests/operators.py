@@ -87,10 +87,21 @@ def topk_case(seed):
     )
 
 
-def assert_same(actual, expected):
+def assert_near_levels(got, want):
+    """Floats that differ in their last bits may round to neighbouring levels, but seldom do."""
+    got, want, is_fp8 = np.float32(got), np.float32(want), want.dtype.kind not in "iu"
+    step = np.maximum(np.abs(want) / 8, 2.0**-5) if is_fp8 else 1
+    assert (np.abs(got - want) <= step).all() and np.mean(got != want) <= 0.02
+
+
+def assert_same(actual, expected, operator=None):
+    """With an operator that quantises, its 8-bit results are judged as levels."""
+    levels = getattr(operator, "levels", None) or getattr(operator, "levels_to", None)
     for got, want in zip(actual, expected, strict=True):
         assert (got.shape, got.dtype) == (want.shape, want.dtype)
-        if want.dtype.kind in "iub":
+        if want.dtype.name in (levels, "float8_e4m3fn"):
+            assert_near_levels(got, want)
+        elif want.dtype.kind in "iub":
             np.testing.assert_array_equal(got, want)
         else:
             tolerance = {"float16": 2e-3, "bfloat16": 1.6e-2}.get(want.dtype.name, 5e-5)

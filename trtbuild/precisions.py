@@ -43,7 +43,9 @@ ERROR_BUDGET = 0.1
 """The error that quantising may give an output by default."""
 ONE_SAMPLE = 2
 """How many budgets one sample is allowed."""
-INT8 = Precision("int8", "float16", ONE_SAMPLE * ERROR_BUDGET, 19, True, levels="int8", largest=127)
+INT8 = replace(
+    FP16, name="int8", tolerance=ONE_SAMPLE * ERROR_BUDGET, opset=19, levels="int8", largest=127
+)
 FP8 = replace(INT8, name="fp8", levels="float8_e4m3fn", largest=448, capability=(8, 9))
 _FLOATS = (FP32, FP16, BF16)
 """From the finest to the coarsest."""

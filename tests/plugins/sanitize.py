@@ -11,6 +11,8 @@ if __name__ == "__main__":
         if operator.family in sys.argv[1:] or not sys.argv[1:]:
             for program in filter(can_compile, dict.fromkeys(variants(operator, arrays))):
                 if program.source not in sources or not program.headers:  # CUTLASS compiles slowly.
-                    assert_same(directly(operator, arrays, program), operator.reference(*arrays))
+                    assert_same(
+                        directly(operator, arrays, program), operator.reference(*arrays), operator
+                    )
                     sources.add(program.source)
     print("ran", *sorted(sources))

@@ -13,7 +13,7 @@ both_ways = pytest.mark.parametrize("run", [directly, through_the_adapter])
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_a_kernel_matches_its_reference(name, run):
     operator, arrays = EXAMPLES[name]
-    assert_same(run(operator, arrays), operator.reference(*arrays))
+    assert_same(run(operator, arrays), operator.reference(*arrays), operator)
 
 
 @pytest.mark.parametrize("name", EXAMPLES)
@@ -21,7 +21,7 @@ def test_every_variant_matches_too(name):
     operator, arrays = EXAMPLES[name]
     expected = operator.reference(*arrays)
     for program in variants(operator, arrays):
-        assert_same(directly(operator, arrays, program), expected)
+        assert_same(directly(operator, arrays, program), expected, operator)
 
 
 @both_ways

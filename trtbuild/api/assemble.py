@@ -13,6 +13,7 @@ from pathlib import Path
 import onnx_ir as ir
 
 from trtbuild import serial
+from trtbuild.api.checkpoints import Checkpoints
 from trtbuild.api.graph_check import GraphCheck
 from trtbuild.api.recipe import Recipe, Request
 from trtbuild.api.shaping import needs_calibration, settle_shapes
@@ -33,8 +34,7 @@ from trtbuild.compiler.edges import apply_edges, edges_asked_for
 from trtbuild.compiler.estimate import favours_a_bundle
 from trtbuild.compiler.partition.learnt import Evidence, room_factor
 from trtbuild.compiler.partition.padded_outputs import leave_padded
-from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
-from trtbuild.compiler.quantisation.insertion import quantise
+from trtbuild.compiler.pipeline import PASSES, run_passes
 from trtbuild.compiler.unit import Report, Unit
 from trtbuild.model.dependence import detection_outputs
 from trtbuild.model.edit import clone, expose
@@ -208,18 +208,19 @@ def _compile(
     check, checked = GraphCheck(unit, picks) if picks and is_checked else None, None
     with dumping(options.dump_passes if is_first else None, unit) as observe:
         run = functools.partial(run_passes, progress=request.progress, observe=observe)
-        if quantiser:
-            quantiser.run_to_rounding(unit, run)
-        run(unit, PASSES[ROUNDING:] if quantiser else PASSES)
+        kept = Checkpoints(unit, run) if quantiser or planned else None
+        if check or not kept:
+            run(unit, Checkpoints.REST if kept else PASSES)
         if check:
             unit, checked = check.run(unit, request.progress)
             mended, dropped = unit.decisions.mended, unit.decisions.dropped
             recipe = replace(recipe, mended=mended, dropped=dropped, reference=check.reference)
-        if quantiser:
-            planned = quantiser.plan(unit, checked.cpu_error if checked else 0.0)
-        if planned:
-            unit.decisions = recipe = replace(recipe, quantised=planned, picks=picks)
-            recipe = replace(recipe, quantised=run(unit, [quantise]).decisions.quantised)
+        if kept:
+            kept.follow(unit)
+            if quantiser:
+                planned = quantiser.plan(kept, checked.cpu_error if checked else 0.0)
+            unit = kept.quantised(recipe := replace(recipe, quantised=planned, picks=picks))
+            recipe = replace(recipe, quantised=unit.decisions.quantised)
             checked = check.run_quantised(unit, checked) if check and checked else None
     return unit, recipe, checked
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import shlex
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import onnx_ir as ir
 
+from trtbuild.api.checkpoints import Checkpoints
 from trtbuild.api.recipe import Recipe, Request
 from trtbuild.api.spelling import spelt_out
 from trtbuild.artifact.quantisation import Quantisation
@@ -18,10 +18,8 @@ from trtbuild.calibration.cache import read_cache
 from trtbuild.calibration.calibrator import Calibrator
 from trtbuild.calibration.picks import Picks
 from trtbuild.calibration.sample import Sample
-from trtbuild.compiler.pipeline import PASSES, ROUNDING, run_passes
 from trtbuild.compiler.quantisation.levels import level_type
 from trtbuild.compiler.quantisation.plan import Evidence, plan
-from trtbuild.compiler.unit import Pass, Unit
 from trtbuild.errors import InputError
 from trtbuild.model.dependence import analyse
 from trtbuild.model.load import Model
@@ -99,17 +97,9 @@ class Quantiser:
                     break
         return picks
 
-    def run_to_rounding(self, unit: Unit, run: Callable[[Unit, Sequence[Pass]], Unit]) -> None:
-        """Run the passes before the downcast, and keep the graph as it is then to measure on."""
-        self._original = unit.varied(unit.decisions)
-        self._exact = run(unit, PASSES[:ROUNDING]).varied(unit.decisions)
-
-    def plan(self, rounded: Unit, spent: float) -> Quantisation:
-        """Decide for the unit in FP16, whose error is `spent`."""
-        exact, original = self._exact, self._original
-        if rounded.decisions.dropped != exact.decisions.dropped:
-            exact = run_passes(original.varied(rounded.decisions), PASSES[:ROUNDING])
-        found = plan(exact, rounded, self._evidence, spent, self._request.progress)
+    def plan(self, kept: Checkpoints, spent: float) -> Quantisation:
+        """Decide for the model, whose error in FP16 is `spent`."""
+        found = plan(kept.exact, kept.rounded, self._evidence, spent, self._request.progress)
         if found.share < _LITTLE:
             left: dict[str | None, float] = {}
             for layer in (layer for layer in found.layers if layer.left):

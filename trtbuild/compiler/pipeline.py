@@ -25,6 +25,7 @@ _ORDER = (
     "passes.on_host:keep_phases",
     "passes.legalise.standard.table:legalise_old",
     "passes.legalise.contrib.table:legalise_contrib",
+    "fusions.quantised.fusion:fuse_prequantised",
     "passes.legalise.quantised.table:legalise_quantised",
     "passes.legalise.standard.table:legalise_standard",
     "precision.downcast:convert_opset",

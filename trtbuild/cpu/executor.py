@@ -10,6 +10,7 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.cpu.control import Control, Part
+from trtbuild.cpu.float8 import FLOAT8, retype_as_bytes
 from trtbuild.cpu.ort import OrtSession, RunError
 from trtbuild.cpu.rounding import reduced_types, round_each_node
 from trtbuild.errors import InputError
@@ -100,8 +101,15 @@ def _split(
 def _session(model: ir.Model, start: Callable[[ir.Model], OrtSession]) -> Part:
     for value in (*model.graph.inputs, *model.graph.outputs):
         value.shape = None
+    as_bytes = retype_as_bytes(model.graph)
     session, names = start(model), [*map(name_of, model.graph.inputs)]
-    return lambda known, deadline: session.run({name: known[name] for name in names}, deadline)
+
+    def run(known: Mapping[str, Array], deadline: float | None) -> Feed:
+        feed = {n: known[n].view(np.uint8) if n in as_bytes else known[n] for n in names}
+        made = session.run(feed, deadline)
+        return {n: x.view(FLOAT8.numpy()) if n in as_bytes else x for n, x in made.items()}
+
+    return run
 
 
 def _reference(node: ir.Node, operator: Operator) -> Part:

@@ -252,7 +252,7 @@ def test_a_back_end_that_miscomputes_it_gets_a_warning(caplog):
     assert "give NaN" not in caplog.text
     unit = unit_of(model, backend=("tensorrt-rtx", "1.6.1"), precision="int8")
     unit.decisions = Decisions(quantised=done)
-    run_passes(unit, named("convert-opset", "downcast", "quantise"))
+    run_passes(unit, named("convert-opset", "downcast", "quantise", "fuse-quantised"))
     assert "TensorRT-RTX 1.6.1 was seen to give NaN" in caplog.text
 
 

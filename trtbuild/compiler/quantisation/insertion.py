@@ -10,7 +10,6 @@ import onnx_ir as ir
 
 from trtbuild.artifact.quantisation import Scaling
 from trtbuild.compiler.analysis.matching import inputs_of, only_user
-from trtbuild.compiler.passes.legalise.quantised.native import miscomputes_quantised
 from trtbuild.compiler.quantisation.layers import Layer, find_layers
 from trtbuild.compiler.quantisation.levels import level_type
 from trtbuild.compiler.quantisation.operands import Weights, along, unpacked
@@ -50,12 +49,6 @@ def quantise(unit: Unit) -> None:
         if not layer.is_skip:
             _quantise_weights(layer, scaling, precision, emit)
     graph.metadata_props[QUANTISED_AS] = precision.name
-    if made and miscomputes_quantised(unit.backend):
-        log.warning(
-            "on sm90, %s was seen to give NaN for INT8 and FP8 products, and to be slower than in "
-            "FP16; use 1.7 or TensorRT, and `trtbuild verify` the engine on its GPU",
-            unit.backend,
-        )
     if planned:
         log.warning("no longer quantised: %s", ", ".join(r.node for r in planned.values()))
         left = {"scaling": None, "left": "a repair has since kept it in FP32"}

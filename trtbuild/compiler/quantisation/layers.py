@@ -11,10 +11,13 @@ import onnx_ir as ir
 from trtbuild.calibration.calibrator import CHANNEL_AXES
 from trtbuild.compiler.analysis.matching import inputs_of, is_private, region
 from trtbuild.compiler.analysis.work import is_product
+from trtbuild.compiler.fusions.quantised.products import why_not_ours
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.dependence import RANDOM, made_from_data, reads_contents
 from trtbuild.model.edit import Editor
+from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import ancestors, collected_as, constant, is_named, op, reads
+from trtbuild.plugins.norm.embedding import Embedding
 from trtbuild.shapes.feeds import Array
 
 _NARROWEST = 16
@@ -87,7 +90,8 @@ def reads_a_signal(layer: Layer) -> bool:
     """
 
     def is_passed(node: ir.Node) -> bool:
-        return reads_contents(node) and not is_product(node) and op(node) != "Gather"
+        looks_up = op(node) == "Gather" or isinstance(operator_of(node), Embedding)
+        return reads_contents(node) and not is_product(node) and not looks_up
 
     sources = ancestors([layer.input], is_passed)
     makers = filter(None, (value.producer() for value in sources))
@@ -120,7 +124,7 @@ def unsuited(layer: Layer, unit: Unit) -> str | None:
         bounds = sizes.bounds(unit.profile)
         if all(bounds(size)[1] <= 1 for size in sizes.dims[layer.input][:-1]):
             return "it multiplies one row"
-    return None
+    return why_not_ours(node, weights.shape, sizes) if unit.policy.prefers("quantised") else None
 
 
 @compiler_pass(when=lambda unit: unit.precision.levels and not unit.has("DequantizeLinear"))

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import onnx_ir as ir
 
 from trtbuild.artifact.quantisation import Scaling
 from trtbuild.compiler.quantisation.layers import Layer
@@ -54,12 +55,24 @@ def place(
     trials: Trials,
     allowed: float,
     progress: Progress,
+    *,
+    shares: bool = False,
 ) -> Placement:
-    """Quantise as much as keeps the outputs' error `allowed`. `worths` are the layers' gains."""
+    """Quantise as much as keeps the outputs' error `allowed`. `worths` are the layers' gains.
+
+    With `shares`, the first layer that reads a tensor chooses its scale for them all.
+    """
     found, variants = Placement(), dict[Layer, Variant]()
+    first: dict[tuple[ir.Value, int], Scaling] = {}
+
+    def offered(layer: Layer, weights: Weights | None) -> Iterable[Scaling]:
+        own, taken = candidates(layer, weights), first.get((layer.input, layer.axis))
+        return [replace(taken, means=next(iter(own)).means)] if taken and shares else own
+
     for layer, states in simulation.states(trials.scaling):
         progress("Choosing scales", len(variants), len(worths))
-        found.errors[layer], variants[layer] = _best(simulation, layer, candidates, states)
+        found.errors[layer], variants[layer] = _best(simulation, layer, offered, states)
+        first.setdefault((layer.input, layer.axis), variants[layer].scaling)
     wanted = simulation.answers({}, trials.outputs)
 
     def error_with(layers: Iterable[Layer]) -> float:

@@ -87,9 +87,14 @@ def plan(
             left.setdefault(layer, "it is little of the work, and would round the model's input")
     suited = fused(layer for layer in layers.values() if layer not in left)
 
+    # An epilogue of ours writes one set of levels, so the readers of a tensor share its scaling.
+    shares = exact.policy.prefers("quantised")
+    skipped = {layer.input for layer in suited if layer.is_skip and shares}
+
     def scalings(layer: Layer, weights: Weights | None) -> Iterable[Scaling]:
         if evidence.cache is None and (seen := evidence.activation(layer)):
-            return candidates(seen, weights, options)
+            found = candidates(seen, weights, options)
+            return (each for each in found if not (each.smoothing and layer.input in skipped))
         scale = scale_for(evidence.limit(layer) or 0.0, exact.precision)
         return [Scaling("from the cache", float(scale))]
 
@@ -113,7 +118,7 @@ def plan(
         allowed = math.sqrt(max((_MARGIN * options.budget) ** 2 - spent**2, 0))
         with ThreadPoolExecutor(os.cpu_count()) as pool:
             simulation = Simulation(exact.model, suited, judged, exact.precision, pool)
-            found = place(simulation, scalings, worths, trials, allowed, progress)
+            found = place(simulation, scalings, worths, trials, allowed, progress, shares=shares)
 
     def record(node: ir.Node) -> LayerRecord:
         share = work.get(node, 0) / max(total, 1)

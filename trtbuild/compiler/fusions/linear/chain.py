@@ -39,6 +39,13 @@ class Chain:
     residual: ir.Value | None = None
     values: Chain | None = None
     """The product by which a gate's activation is multiplied."""
+    scales: Array | None = None
+    """By column, where the weights are quantised levels."""
+
+    def part(self, low: int, high: int, end: ir.Value) -> Chain:
+        """Return the product that gives those of its columns."""
+        scales = None if self.scales is None else self.scales[low:high]
+        return Chain(self.x, self.weights[low:high], self.bias[low:high], (), end, scales=scales)
 
 
 def is_product(node: ir.Node) -> bool:
@@ -197,10 +204,7 @@ class Reader:
         is_split = sum(len(node.outputs) for node in cuts) == 2 and self._may_take(*cuts)
         if not is_split or spans.keys() != {(0, half), (half, len(chain.weights))}:
             return None
-        a, b = (
-            Chain(chain.x, chain.weights[low:high], chain.bias[low:high], (), value)
-            for (low, high), value in spans.items()
-        )
+        a, b = (chain.part(low, high, value) for (low, high), value in spans.items())
         gated = self._gate(a, b) or self._gate(b, a)
         return gated and replace(gated, nodes=(*chain.nodes, *cuts, *gated.nodes))
 
@@ -228,6 +232,9 @@ def _past(chain: Chain, *nodes: ir.Node) -> Chain:
 
 def _folded(chain: Chain, scale: Array, shift: Array) -> Chain | None:
     """Return it scaled and shifted, unless its type cannot hold the new weights as finely."""
+    if chain.scales is not None:
+        found = replace(chain, scales=chain.scales * scale, bias=chain.bias * scale + shift)
+        return found if np.isfinite(scale).all() and np.isfinite(shift).all() else None
     assert chain.x.dtype is not None
     dtype, weights = chain.x.dtype, chain.weights
     with np.errstate(all="ignore"):

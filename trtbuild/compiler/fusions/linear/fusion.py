@@ -53,7 +53,7 @@ def _is_faster(unit: Unit, node: ir.Node) -> bool:
 
 
 def _replace(chain: Chain, editor: Editor, sizes: ShapeAnalysis) -> None:
-    """Put the operator where the product is. The views stay, and the other nodes are bypassed."""
+    """Put the operator where the product is."""
     assert chain.x.dtype is not None
     product, parts = chain.nodes[0], [chain, *filter(None, [chain.values])]
     dtype, width = chain.x.dtype.numpy(), len(chain.weights)
@@ -64,7 +64,13 @@ def _replace(chain: Chain, editor: Editor, sizes: ShapeAnalysis) -> None:
     operator = Linear(width, chain.activation, chain.alpha, bool(chain.values), is_upcast)
     emit = Emitter(editor, product)
     (result,) = emit.operator(operator, chain.x, *operands, *filter(None, [chain.residual]))
-    sizes.dims[result], result.type = (*sizes.dims[chain.x][:-1], width), chain.end.type
+    bypass(chain, result, editor, sizes)
+
+
+def bypass(chain: Chain, result: ir.Value, editor: Editor, sizes: ShapeAnalysis) -> None:
+    """Put the result in the place of the chain's end, by way of its views."""
+    sizes.dims[result] = (*sizes.dims[chain.x][:-1], len(chain.weights))
+    result.type = chain.end.type
     for node in chain.nodes:
         if op(node) in RESHAPES:
             node.replace_input_with(0, result)

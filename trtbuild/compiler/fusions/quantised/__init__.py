@@ -1,1 +1,1 @@
-"""Quantised products."""
+"""Quantised products in our own kernels, with their rounding done by the kernel before."""

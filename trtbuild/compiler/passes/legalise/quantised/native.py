@@ -8,6 +8,8 @@ from trtbuild.artifact.backends import Backend
 from trtbuild.compiler.passes.legalise.quantised.qdq import level_type
 from trtbuild.compiler.unit import Unit
 from trtbuild.model.structure import all_nodes, constant, input_at, op
+from trtbuild.plugins.quantised.rounding import Quantise
+from trtbuild.plugins.spec import DOMAIN
 
 _PAIR = ("QuantizeLinear", "DequantizeLinear")
 _TYPES = {ir.DataType.INT8, ir.DataType.INT4, ir.DataType.FLOAT8E4M3FN, ir.DataType.FLOAT4E2M1}
@@ -19,11 +21,14 @@ def miscomputes_quantised(backend: Backend) -> bool:
 
 
 def is_native(unit: Unit) -> bool:
-    """Return whether all of them are symmetric, of TensorRT's types, and in pairs or on weights."""
+    """Return whether all of them are symmetric, of TensorRT's types, and in pairs or on weights.
+
+    Those that are left between kernels of ours are not, as each would need a plan.
+    """
     nodes = [node for node in all_nodes(unit.model.graph) if node.op_type in _PAIR]
     if any(node.domain == "trt" for node in all_nodes(unit.model.graph)):
         return True  # It was quantised for TensorRT, with operators that only TensorRT has.
-    if miscomputes_quantised(unit.backend):
+    if miscomputes_quantised(unit.backend) or unit.has(f"{DOMAIN}.{Quantise.name()}"):
         return not nodes
     return all(map(_is_native, nodes))
 

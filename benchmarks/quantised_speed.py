@@ -1,0 +1,189 @@
+"""INT8 and FP8 bundles beside our FP16 one, each under a CUDA graph with its inputs on the device.
+
+python -m benchmarks.quantised_speed [NAME...] [--precisions fp16,int8,fp8] [--layers N]
+
+Each is built with no plugin flags, in a process of its own, side by side. Once all are ready they
+take turns to be timed. The first rows of each answer are checked against the CPU's run of the graph
+that was built. This measures speed, not accuracy: the weights are seeded, so they are calibrated on
+a few rows of noise, under a budget that leaves no layer in FP16 for its error.
+"""
+
+import argparse
+import logging
+import multiprocessing
+import statistics
+import sys
+import tempfile
+import time
+import traceback
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+import trtbuild
+from benchmarks.architectures import ARCHITECTURES, Architecture, export
+from benchmarks.timing import bare, median
+from tests.models import relative_error
+from trtbuild.gpu.devices import find_gpu
+from trtbuild.gpu.driver import Context, Graph, Stream
+
+NAMES, PRECISIONS = ("resnet50", "bert", "vit"), ("fp16", "int8", "fp8")
+BATCH, CHECKED_ROWS, SAMPLES = 32, 2, 4
+BUDGET, TARGET, ROUNDS = 10.0, 0.7, 5
+FP16_TOLERANCE = 2e-2
+
+
+def architecture_of(name: str) -> Architecture:
+    known = ARCHITECTURES[name]
+    return replace(known, timed=(BATCH, *known.timed[1:]), small=(1, *known.timed[1:]))
+
+
+def rows(feed: dict, start: int, count: int = 1) -> dict:
+    return {name: array[start : start + count] for name, array in feed.items()}
+
+
+def prepare(name: str, folder: Path, layers: int | None) -> None:
+    """Write the model, its calibration on other rows than those checked, and its FP32 answer."""
+    architecture, path = architecture_of(name), folder / f"{name}.onnx"
+    module, (feed, small) = architecture.module(), architecture.samples()
+    for each in module.modules():
+        if layers and isinstance(each, torch.nn.ModuleList):
+            del each[layers:]
+    checked = rows(feed, 0, CHECKED_ROWS)
+    export(module, [checked, small], path, dynamo=architecture.dynamo)
+    samples = [rows(feed, CHECKED_ROWS + n) for n in range(SAMPLES)]
+    trtbuild.collect(path, samples, folder / f"{name}.pbtxt", calibrate=True)
+    with trtbuild.load(path) as original:
+        np.save(folder / f"{name}.npy", original.run(checked)["y"])
+
+
+def built(name: str, precision: str, folder: Path, plugins: str):
+    """Return the bundle's path, what is known of it, and the CPU's answer."""
+    (feed, small), stem = architecture_of(name).samples(), folder / f"{name}-{precision}"
+    shapes = [{key: array.shape for key, array in each.items()} for each in (small, feed, feed)]
+    options = dict(zip(("min_shapes", "opt_shapes", "max_shapes"), shapes, strict=True))
+    if precision != "fp16":
+        options |= {"calib": folder / f"{name}.pbtxt", "error_budget": BUDGET}
+    else:
+        options = {"data": [feed, feed, small]}  # The same profile, with magnitudes.
+    engine, graph = stem.with_suffix(".trtb"), stem.with_suffix(".onnx")
+    manifest = trtbuild.build(
+        folder / f"{name}.onnx",
+        engine,
+        precision=precision,
+        plugins=plugins,
+        no_check=True,
+        save_onnx=graph,
+        **options,
+    )
+    with trtbuild.load(graph) as on_the_cpu:
+        wanted = on_the_cpu.run(rows(feed, 0, CHECKED_ROWS))["y"]
+    facts = {
+        "share": manifest.quantisation.share if manifest.quantisation else 0,
+        "rounding": relative_error(wanted, np.load(folder / f"{name}.npy")),
+    }
+    return engine, facts, wanted
+
+
+def serve(name: str, precision: str, folder: Path, plugins: str, prepared, pipe) -> None:
+    """Get ready, say so, and then time it at each request of the main process."""
+    try:
+        prepared.wait()
+        engine, facts, wanted = built(name, precision, folder, plugins)
+        feed = architecture_of(name).samples()[0]
+        with Context(0):
+            stream, capture = Stream(), Stream(blocking=False)
+            session = trtbuild.load(engine, stream=stream.handle)
+            facts["error"] = relative_error(session.run(feed)["y"][:CHECKED_ROWS], wanted)
+            # A sum that differs in its last bit may take the next level, and all that follows then
+            # rounds differently too. So two right answers can be as far apart as each is from FP32.
+            if not facts["error"] <= max(facts["rounding"], FP16_TOLERANCE * (precision == "fp16")):
+                facts["fault"] = f"it differs from the CPU's answer by {facts['error']:.3g}"
+            enqueue = bare(session, feed)
+            graph = Graph(capture, lambda: enqueue(capture))
+            pipe.send(facts)
+            while pipe.recv():
+                pipe.send(median(stream, lambda: graph.launch(stream), 50))
+    except Exception:
+        pipe.send({"fault": traceback.format_exc()[-600:]})
+
+
+def measure(options: argparse.Namespace, folder: Path) -> dict:
+    context, pipes = multiprocessing.get_context("fork"), {}  # Nothing has touched the GPU yet.
+
+    def preparer(name: str, prepared) -> None:
+        try:
+            prepare(name, folder, options.layers)
+        finally:
+            prepared.set()
+
+    for name in options.names:
+        prepared = context.Event()
+        context.Process(target=preparer, args=(name, prepared)).start()
+        for precision in options.precisions:
+            pipes[name, precision], theirs = context.Pipe()
+            arguments = name, precision, folder, options.plugins, prepared, theirs
+            context.Process(target=serve, args=arguments).start()
+            theirs.close()
+    start, results = time.monotonic(), {}
+    for key, pipe in pipes.items():
+        try:
+            is_late = not pipe.poll(max(start + options.patience - time.monotonic(), 0))
+            results[key] = {"fault": "it was not ready in time"} if is_late else pipe.recv()
+        except EOFError:
+            results[key] = {"fault": "its process died"}
+    print(f"ready after {time.monotonic() - start:.0f} s")
+    for _ in range(ROUNDS):
+        for key in (key for key in pipes if "error" in results[key]):
+            pipes[key].send("time")
+            results[key].setdefault("times", []).append(pipes[key].recv())
+    for child in multiprocessing.active_children():
+        child.kill()
+    return results
+
+
+def report(results: dict, names: list[str]) -> None:
+    times = {key: statistics.median(r["times"]) for key, r in results.items() if "times" in r}
+    print(f"on {find_gpu(0)}, at batch {BATCH}; errors are relative, on {CHECKED_ROWS} rows")
+    heads = "µs", "over FP16", "quantised", "GPU to CPU", "CPU to FP32"
+    print(f"{'':16}", *(f"{head:>13}" for head in heads), sep="")
+    for (name, precision), result in results.items():
+        cells = []
+        if spent := times.get((name, precision)):
+            cells = [f"{spent:,.0f}", f"{spent / times.get((name, 'fp16'), np.nan):.3f}"]
+            cells += [f"{result['share']:.1%}", f"{result['error']:.4f}"]
+            cells += [f"{result['rounding']:.4f}"]
+        label, fault = f"{name} {precision}", result.get("fault", "")
+        print(f"{label:16}", *(f"{cell:>13}" for cell in cells), fault and f"  {fault}", sep="")
+    for name in names:
+        right = {
+            key[1]: t for key, t in times.items() if key[0] == name and "fault" not in results[key]
+        }
+        if (usual := right.pop("fp16", None)) and right:
+            ratio = min(right.values()) / usual
+            verdict = "meets" if ratio <= TARGET else "misses"
+            print(f"{name}: {ratio:.3f} of FP16's time, which {verdict} the target of {TARGET}")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(ARCHITECTURES))
+    parser.add_argument("--precisions", default=PRECISIONS, type=lambda text: text.split(","))
+    parser.add_argument("--layers", type=int, help="keep only so many of a transformer's")
+    parser.add_argument("--plugins", default="auto", help="as for `trtbuild build`")
+    parser.add_argument("--patience", type=float, default=1800, help="seconds to get ready")
+    options = parser.parse_args()
+    options.names = options.names or list(NAMES)
+    if unknown := {*options.names} - {*ARCHITECTURES} | {*options.precisions} - {*PRECISIONS}:
+        parser.error(f"there is no model or precision called {', '.join(unknown)}")
+    sys.stdout.reconfigure(line_buffering=True)
+    logging.disable(logging.WARNING)
+    torch.set_num_threads(1)
+    with tempfile.TemporaryDirectory() as folder:
+        report(measure(options, Path(folder)), options.names)
+
+
+if __name__ == "__main__":
+    main()
