@@ -155,6 +155,9 @@ def quickly(problem: Problems) -> Program:
     programs, device = contenders(problem), current_device()
     if (key := _options(_whole(problem), device)[1]) is None or not programs[1:]:
         return programs[0]
+    # An older manifest does not say which inputs are weights, so loading timed it with none cold.
+    if not (warm := contenders(Problem(*problem[:3])))[1:]:
+        return warm[0]
     key = _hashed(key, "among some")  # So that a build does not take it for the best of all.
     if best := _remembered(key, programs):
         return best

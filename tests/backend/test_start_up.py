@@ -3,6 +3,7 @@
 import io
 import logging
 import zipfile
+from dataclasses import replace
 from pathlib import Path
 
 import ml_dtypes
@@ -43,6 +44,15 @@ def test_a_bundle_holds_the_cubins_for_its_targets(built):
     assert not cubins.stored(program, 80)
     write_engine(Path("copy.trtb"), manifest, contents)
     assert Path("copy.trtb").read_bytes() == built.read_bytes()
+
+
+def test_inspect_says_what_is_stored_and_sums_up_a_long_run_of_kernels(built, cli):
+    manifest, contents = read_engine(built)
+    long = replace(manifest, segments=manifest.segments * 9)
+    write_engine(Path("m.trtb"), long, contents[:1] * 8 + contents)
+    lines = [" ".join(line.split()) for line in cli("inspect m.trtb").stdout.splitlines()]
+    assert {"0-8 kernel 9 TopK", "Stored for start-up: 1 cubin for sm89"} <= set(lines)
+    assert cli("inspect m.trtb --all").stdout.count("TrtbuildTopK") == 9
 
 
 @pytest.mark.parametrize("data", [None, b"other"])

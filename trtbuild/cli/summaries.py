@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
@@ -11,7 +12,7 @@ from rich.cells import cell_len
 from trtbuild.artifact.evidence import checks
 from trtbuild.artifact.manifest import PLACES
 from trtbuild.artifact.quantisation import HEADINGS, Quantisation
-from trtbuild.artifact.segments import ControlSegment, HostSegment, KernelSegment
+from trtbuild.artifact.segments import ControlSegment, HostSegment, KernelSegment, Segment
 from trtbuild.errors import printable
 from trtbuild.shapes.distributions import alike, binned, distributions
 from trtbuild.shapes.ranges import CORNERS, Range, format_shape
@@ -21,6 +22,7 @@ if TYPE_CHECKING:
     from trtbuild.shapes.statistics import Collection
 
 _REASONS = 6
+_LISTED = 8
 _BARS = 32
 
 
@@ -163,7 +165,15 @@ def _coverage(family: str, coverage: Coverage, everything: bool) -> list[str]:
 def _segments(manifest: Manifest, everything: bool) -> list[str]:
     kinds = Counter(segment.kind for segment in manifest.segments)
     rows: list[Sequence[object]] = []
+    runs = {} if everything else dict(_long_runs(manifest.segments))
+    hidden = {first + step for first, run in runs.items() for step in range(len(run))}
     for number, segment in enumerate(manifest.segments):
+        if run := runs.get(number):
+            names = Counter(each.operator.removeprefix("Trtbuild") for each in run)
+            listed = ", ".join(f"{times} {name}" for name, times in names.most_common())
+            rows.append((f"{number}-{number + len(run) - 1}", "kernel", listed))
+        if number in hidden:
+            continue
         waits = "; the host waits for its sizes" if segment.waits else ""
         reasons = (
             [*map(": ".join, segment.reasons.items())] if isinstance(segment, HostSegment) else []
@@ -178,4 +188,25 @@ def _segments(manifest: Manifest, everything: bool) -> list[str]:
         first, *rest = reasons or [what + waits]
         rows += [(number, segment.kind, first), *(("", "", reason) for reason in rest)]
     heading = ", ".join(f"{number} {kind}" for kind, number in kinds.items())
-    return [f"Segments: {heading}", table(rows, "  ")]
+    return [f"Segments: {heading}", table(rows, "  "), *_stored(manifest)]
+
+
+def _long_runs(segments: Sequence[Segment]) -> Iterator[tuple[int, list[KernelSegment]]]:
+    """Yield the runs of kernels that are too long to list, each with its first one's number."""
+    run: list[KernelSegment] = []
+    for number, segment in enumerate([*segments, None]):
+        if isinstance(segment, KernelSegment) and not segment.waits:
+            run.append(segment)
+            continue
+        if len(run) > _LISTED:
+            yield number - len(run), run
+        run = []
+
+
+def _stored(manifest: Manifest) -> list[str]:
+    names = [entry.name for entry in manifest.compiled or ()]
+    cubins = Counter(found[1] for name in names if (found := re.search(r"-(sm\d+)\.cubin", name)))
+    parts = [f"{count(number, 'cubin')} for {target}" for target, number in cubins.items()]
+    others = {"tile": len(manifest.tiles or ()), "runtime cache": len(names) - cubins.total()}
+    parts += [count(number, what) for what, number in others.items() if number]
+    return [f"Stored for start-up: {', '.join(parts)}"] if parts else []

@@ -32,9 +32,10 @@ def problem_of(use: KernelUse) -> tuning.Problem:
 
 def problems_of(manifest: Manifest, uses: Iterable[KernelUse] | None) -> list[tuning.Problem]:
     """Return them as the current GPU will meet them."""
+    is_plan = manifest.segments[0].inputs is None  # A plugin cannot tell which inputs are weights.
+    size = 0 if is_plan else manifest.weight_bytes
     return [
-        problem_of(use)._replace(cold=cold_inputs(use.weights or (), manifest.weight_bytes))
-        for use in uses or ()
+        problem_of(use)._replace(cold=cold_inputs(use.weights or (), size)) for use in uses or ()
     ]
 
 
