@@ -173,6 +173,14 @@ def test_a_residual_and_the_casts_are_taken_in(other, outputs):
     assert (ours(unit)[0].activation, ours(unit)[0].to) == ("relu", "float32")
 
 
+@pytest.mark.parametrize(("outputs", "left"), [("y", ""), ("y v", " Reshape Cast")])
+def test_views_part_a_norm_from_nothing(outputs, left):
+    body = f"""s = Add(r, x)  v = Reshape(s, flat)  n = {LAYER_NORM}(v, g, b)
+        u = Unsqueeze(n, naught)  y = Relu(u)"""
+    unit = fused(body, f"{X}, float[N,6,40] r", outputs, fp16=True)
+    assert sorted(kinds(unit).split()) == sorted(f"Norm Reshape Unsqueeze{left}".split())
+
+
 def test_a_residual_stream_that_overflows_stays_in_fp32_around_fp16_products():
     body = f"""t = Transpose<perm=[0,2,1]>(x)  p = MatMul(t, plane)  s = Add(p, r)
         n = {LAYER_NORM}(s, g)  y = MatMul(n, g)"""
@@ -188,6 +196,8 @@ POSITIONS = {
     "Range": "at = Range(n0, length, n1)  u = Unsqueeze(at, naught)  p = Gather(places, u)",
     "offset": "at = Range(n0, length, n1)  u = Add(at, n2)  p = Gather(places, u)",
     "ids cut": "u = Slice(backwards, naught, end, first)  p = Gather(places, u)",
+    "BART": """one_each = Gather<axis=2>(w, n0)  both = Shape(one_each)  count = Gather(both, n1)
+        at = Range(n0, count, n1)  u = Add(at, n2)  p = Gather(places, u)""",
     "table cut": "p = Slice(places, naught, end, naught)",
     "BERT": """u = Slice(counting, naught, end, first)  at = Gather(places, u)  both = Shape(ids)
         z = GatherElements<axis=1>(zeros, u)  all = Expand(z, both)  k = Gather(kinds, all)

@@ -10,12 +10,10 @@ from typing import Any
 import onnx_ir as ir
 
 from trtbuild.compiler import estimate
-from trtbuild.compiler.analysis.activations import activation_of
 from trtbuild.compiler.analysis.matching import inputs_of, is_private, users
-from trtbuild.compiler.analysis.shape_rules import RESHAPES
-from trtbuild.compiler.fusions.norm.measuring import measure_inputs
-from trtbuild.compiler.fusions.norm.spellings import FLOAT_TYPES
-from trtbuild.compiler.fusions.norm.sums import Lookup, Sums, Terms, before_casts
+from trtbuild.compiler.fusions.norm.following import following
+from trtbuild.compiler.fusions.norm.measuring import drop_unread
+from trtbuild.compiler.fusions.norm.sums import Sums, Terms, before_casts
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.dependence import made_from_data
@@ -26,7 +24,7 @@ from trtbuild.model.structure import op, stand_for
 from trtbuild.plugins.norm.embedding import Embedding
 from trtbuild.plugins.norm.group import GroupNorm
 from trtbuild.plugins.norm.norm import Norm
-from trtbuild.plugins.norm.rows import NONE, PLAIN_ACTIVATIONS, SAME, RowOperator
+from trtbuild.plugins.norm.rows import NONE, SAME, RowOperator
 
 _NORMS = ("trtbuild.TrtbuildNorm", "trtbuild.TrtbuildGroupNorm")
 _NARROWEST_TABLE = 32
@@ -40,43 +38,67 @@ def _applies(unit: Unit) -> bool:
 def fuse_norm_inputs(unit: Unit) -> Iterator[Region]:
     """Extend our norms, and then yield each embedding that has no norm."""
     editor, sums = Editor(unit.model.graph), Sums(unit)
-    for node in unit.nodes(*_NORMS):
-        _extend(node, sums, editor)
-    measure_inputs(editor, sums.dims)
-    live, taken = made_from_data(unit.model.graph), set[Lookup]()
+    drop_unread(editor, sums.sizes)
+    for node in filter(_is_bare, unit.nodes(*_NORMS)):
+        _extend(_before_reshape(node, sums, editor), sums, editor)
+    drop_unread(editor, sums.sizes)
+    live, taken = made_from_data(unit.model.graph), set[tuple[ir.Value, ir.Value]]()
     for node in reversed(unit.nodes("Add", "Sum", "Mul", "Gather")):
-        terms = sums.terms(total := node.outputs[0])
-        if terms and taken.isdisjoint(terms.lookups) and any(x.ids in live for x in terms.lookups):
-            taken.update(terms.lookups)
+        terms = sums.terms(total := node.outputs[0]) or Terms()
+        pairs = [(lookup.ids, lookup.table) for lookup in terms.lookups]
+        if taken.isdisjoint(pairs) and any(ids in live for ids, _ in pairs):
+            taken.update(pairs)
             if sums.width(total) >= _NARROWEST_TABLE:
                 embed = functools.partial(_embed, node, terms, sums, editor)
                 yield Region(node, embed, faster=estimate.repays(unit, [node]))
-    measure_inputs(editor, sums.dims)
+    drop_unread(editor, sums.sizes)
+
+
+def _is_bare(node: ir.Node) -> bool:
+    """Return whether it is as `fuse_norms` makes them."""
+    norm = operator_of(node)
+    assert isinstance(norm, Norm | GroupNorm)
+    is_plain = (norm.to, norm.activation, len(node.outputs)) == (SAME, "identity", 1)
+    return (
+        is_plain
+        and all(value.is_initializer() for value in inputs_of(node)[1:])
+        and not (isinstance(norm, Norm) and norm.has_residual)
+    )
+
+
+def _before_reshape(node: ir.Node, sums: Sums, editor: Editor) -> ir.Node:
+    """Move a Norm before a Reshape that parts it from a sum, and return it."""
+    norm, (x, *weights) = operator_of(node), inputs_of(node)
+    view = x.producer()
+    if not isinstance(norm, Norm) or view is None or op(view) != "Reshape":
+        return node
+    total, shape = inputs_of(view)
+    if sums.width(total) != sums.width(x) or not sums.terms(total):
+        return node
+    emit = Emitter(editor, node, node.outputs)
+    (y,) = emit.operator(norm, total, *weights)
+    sums.dims[y] = sums.dims[total]
+    settings = {name: attribute.value for name, attribute in view.attributes.items()}
+    _supplant(node.outputs[0], emit("Reshape", y, shape, **settings), sums, editor)
+    editor.graph.remove(node, safe=True)
+    if not x.uses() and not x.is_graph_output():
+        editor.graph.remove(view, safe=True)
+    return y.producer() or node
 
 
 def _extend(node: ir.Node, sums: Sums, editor: Editor) -> None:
-    norm, (x, *weights) = operator_of(node), inputs_of(node)
+    norm, (x, *weights), y = operator_of(node), inputs_of(node), node.outputs[0]
     assert isinstance(norm, Norm | GroupNorm)
-    if len(node.outputs) > 1 or norm.to != SAME or getattr(norm, "has_residual", False):
-        return
-    x, y = before_casts(x), node.outputs[0]
-    found = activation_of(y) if norm.activation == "identity" else None
-    if found and found.name in PLAIN_ACTIVATIONS:
-        norm, y = replace(norm, activation=found.name), found.result
-    views, cast = _cast_after(y)
-    norm = replace(norm, to=_type_name(cast or y))
-    is_constant = all(value.is_initializer() for value in weights)
+    x, after = before_casts(x), following(y)
+    norm = replace(norm, activation=after.activation, to=_type_name(after.result))
     maker, inputs, total = x.producer(), [x], None
-    if isinstance(norm, Norm) and maker and is_constant and (terms := sums.terms(x)):
+    if isinstance(norm, Norm) and maker and (terms := sums.terms(x)):
         total = None if _is_read_only_for(x, node) else x
         norm, inputs = _summing(replace(norm, sum_to=_type_name(total)), terms, x)
         node = maker
     new, *rest = Emitter(editor, node).operator(norm, *inputs, *weights)
     _supplant(y, new, sums, editor)
-    if cast:
-        for value in (new, *views):
-            value.type = cast.type
-        editor.replace(cast, (new, *views)[-1])
+    after.bypass(new, editor)
     if total:
         _supplant(total, rest[0], sums, editor)
     elif node is maker:
@@ -105,19 +127,6 @@ def _is_read_only_for(value: ir.Value, norm: ir.Node) -> bool:
     while is_private(value) and users(value)[0] is not norm:
         value = users(value)[0].outputs[0]
     return is_private(value)
-
-
-def _cast_after(value: ir.Value) -> tuple[list[ir.Value], ir.Value | None]:
-    """Return the views through which a Cast to a float alone reads it, and that Cast's result."""
-    views = []
-    while is_private(value) and (user := users(value)[0]).graph is value.graph:
-        value = user.outputs[0]
-        if op(user) == "Cast" and value.dtype in FLOAT_TYPES:
-            return views, value
-        if op(user) not in RESHAPES:
-            break
-        views.append(value)
-    return [], None
 
 
 def _supplant(old: ir.Value, new: ir.Value, sums: Sums, editor: Editor) -> None:

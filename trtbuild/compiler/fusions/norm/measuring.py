@@ -1,44 +1,44 @@
-"""Let no Shape keep alive a node that a norm has taken in."""
+"""Let no Shape keep alive a node whose result nothing reads."""
 
 from __future__ import annotations
-
-from collections.abc import Mapping
 
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import inputs_of, users
-from trtbuild.compiler.analysis.shape_rules import Dims
+from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import op, subgraphs
+from trtbuild.shapes.symbolic import Expr, Size
 
 
-def measure_inputs(editor: Editor, dims: Mapping[ir.Value, Dims]) -> None:
-    """Where only Shapes read a node's result, let them read its inputs, and remove the node."""
+def drop_unread(editor: Editor, sizes: ShapeAnalysis) -> None:
+    """Remove such nodes, where their shapes can be had from their inputs or the model's."""
     for node in reversed(list(editor.graph)):
-        if subgraphs(node) or any(
-            users(value) or value.is_graph_output() for value in node.outputs
-        ):
+        if subgraphs(node) or any(users(v) or v.is_graph_output() for v in node.outputs):
             continue
-        for value in node.outputs:
-            for user in value.consumers():
-                _measure(user, node, dims.get(value), editor, dims)
+        for value in (value for value in node.outputs if value in sizes.dims):
+            alike = [v for v in inputs_of(node) if sizes.dims.get(v) == sizes.dims[value]]
+            for user in (user for user in value.consumers() if op(user) == "Shape"):
+                if alike:
+                    user.replace_input_with(0, alike[0])
+                elif user.graph is editor.graph:
+                    _measure_inputs(user, editor, sizes)
         if not any(value.uses() for value in node.outputs):
             editor.graph.remove(node, safe=True)
 
 
-def _measure(
-    user: ir.Node, node: ir.Node, own: Dims | None, editor: Editor, dims: Mapping[ir.Value, Dims]
-) -> None:
-    given = inputs_of(node)
-    if own is None or user.graph is not editor.graph or op(user) not in ("Shape", "Size"):
+def _measure_inputs(shape: ir.Node, editor: Editor, sizes: ShapeAnalysis) -> None:
+    old, emit = shape.outputs[0], Emitter(editor, shape)
+    wanted: list[Size] = sizes.contents[old].tolist() if old in sizes.contents else []
+    unknown = [size for size in wanted if isinstance(size, Expr)]
+    if not wanted or any(size.op != "dim" for size in unknown) or sizes.inner_symbols(unknown):
         return
-    is_lookup = op(node) == "Gather" and own and isinstance(own[-1], int)
-    if alike := next((value for value in given if dims.get(value) == own), None):
-        user.replace_input_with(0, alike)
-    elif is_lookup and op(user) == "Shape" and own == (*dims.get(given[1], ()), own[-1]):
-        emit, span = Emitter(editor, user), user.attributes
-        whole = emit("Concat", emit("Shape", given[1]), [own[-1]], axis=0)
-        start, end = span.get_int("start", 0), span.get_int("end", len(own))
-        editor.replace(user.outputs[0], emit.slice(whole, 0, start, end))
-        editor.graph.remove(user, safe=True)
+    parts = [
+        emit("Gather", emit("Shape", sizes.origins[n]), [n.args[1]]) if isinstance(n, Expr) else [n]
+        for n in wanted
+    ]
+    new = emit("Concat", *parts, axis=0)
+    sizes.dims[new], sizes.contents[new] = sizes.dims[old], sizes.contents[old]
+    editor.take_over(old, new)
+    editor.graph.remove(shape, safe=True)

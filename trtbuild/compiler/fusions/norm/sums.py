@@ -61,8 +61,8 @@ class Sums:
     """Reads the sums of a graph. `dims` must be told of each tensor that is replaced."""
 
     def __init__(self, unit: Unit) -> None:
-        self._sizes = shapes_of(unit.model, unit.profile)
-        self.dims, self._bounds = self._sizes.dims, self._sizes.bounds(unit.profile)
+        self.sizes = shapes_of(unit.model, unit.profile)
+        self.dims, self._bounds = self.sizes.dims, self.sizes.bounds(unit.profile)
 
     def width(self, value: ir.Value) -> int:
         """Return its last dim, or 0 if that is not fixed."""
@@ -110,11 +110,11 @@ class Sums:
         tables = {
             part: table.astype(np.float32)
             for part in parts
-            if self.dims[part][-2:] == dims[-2:] and parts.count(part) == 1
-            if (table := by_position(part, int(longest), self._sizes)) is not None
+            if self.dims.get(part, ())[-2:] == dims[-2:] and parts.count(part) == 1
+            if (table := by_position(part, int(longest), self.sizes)) is not None
         }
         rest = [part for part in parts if part not in tables]
-        if not tables or not any(self.dims[part] == dims for part in rest):
+        if not tables or not any(self.dims.get(part) == dims for part in rest):
             return None
         found = self._sorted(rest, total)
         found.positions = np.sum([*tables.values()], 0)
@@ -123,7 +123,7 @@ class Sums:
     def _lookup(self, value: ir.Value) -> Lookup | None:
         gain = 1.0
         if (scaled := scaling(value.producer())) and is_private(scaled[0]):
-            if self.dims.get(scaled[0]) != self.dims[value]:
+            if self.dims.get(scaled[0]) != self.dims.get(value):
                 return None
             value, gain = scaled
         node = before_casts(value).producer()
