@@ -6,6 +6,7 @@ import abc
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import cast
 
 import numpy as np
 
@@ -20,6 +21,7 @@ from trtbuild.plugins.quantised.tiling import Sizes, Tiling, up
 from trtbuild.plugins.spec import FLOAT32, Dims, DType, Operator, Tensor, Tensors, may_match
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
+from trtbuild.shapes.ranges import Shape
 
 RESIDUALS = ("none", "before", "after")
 HALF = np.dtype(np.float16)
@@ -120,12 +122,12 @@ class Product(Operator):
     def reference(self, *inputs: Array) -> list[Array]:
         x, weights, scales, bias, *rest = inputs
         taps = as_floats(weights).reshape(len(weights), -1, weights.shape[-1])
-        shape = (*self.places(x.shape, weights.shape), len(weights))
-        sums = np.zeros((math.prod(shape[:-1]), len(weights)), np.float64)  # type: ignore[arg-type]
+        shape = cast(Shape, (*self.places(x.shape, weights.shape), len(weights)))
+        sums = np.zeros(shape, np.float64).reshape(-1, len(weights))
         for tap, rows in enumerate(self.rows(as_floats(x), weights)):
             for span in (np.s_[k : k + _EXACT_DEPTH] for k in range(0, x.shape[-1], _EXACT_DEPTH)):
                 sums += rows[:, span] @ taps[:, tap, span].T
-        y = fused_multiply_add(sums.astype(np.float32).reshape(shape), scales, bias)  # type: ignore[arg-type]
+        y = fused_multiply_add(sums.astype(np.float32).reshape(shape), scales, bias)
         y, *values = np.split(y, 1 + self.gated, -1)
         if self.residual == "before":
             y = fused_multiply_add(as_floats(rest[0]).reshape(y.shape), self.residual_scale, y)

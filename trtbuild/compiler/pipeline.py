@@ -69,6 +69,7 @@ _ORDER = (
     "quantisation.insertion:quantise",
     "fusions.quantised.fusion:fuse_quantised",
     "fusions.conv.fusion:fuse_convolutions",
+    "fusions.quantised.epilogues:fuse_quantised_epilogues",
     "fusions.linear.fusion:fuse_linear",
     "fusions.norm.fusion:fuse_norm_inputs",
     "fusions.quantised.fusion:fuse_quantising",

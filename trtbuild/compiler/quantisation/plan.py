@@ -85,10 +85,11 @@ def plan(
     for layer in layers.values():
         if 0 < work.get(layer.node, 0) < _LITTLE * total and reads_a_signal(layer):
             left.setdefault(layer, "it is little of the work, and would round the model's input")
-    suited = fused(layer for layer in layers.values() if layer not in left)
-
     # An epilogue of ours writes one set of levels, so the readers of a tensor share its scaling.
-    shares = exact.policy.prefers("quantised")
+    if shares := exact.policy.prefers("quantised"):
+        lone = _lone_skips([layer for layer in layers.values() if layer not in left])
+        left |= dict.fromkeys(lone, "it would take a kernel of its own to round it")
+    suited = fused(layer for layer in layers.values() if layer not in left)
     skipped = {layer.input for layer in suited if layer.is_skip and shares}
 
     def scalings(layer: Layer, weights: Weights | None) -> Iterable[Scaling]:
@@ -143,6 +144,13 @@ def plan(
     records = [record(node) for node in all_nodes(graph) if node in work or node in layers]
     error = None if found.error is None else math.hypot(found.error, spent)
     return Quantisation(records, options.budget, evidence.calibrated, held_out, error)
+
+
+def _lone_skips(layers: Sequence[Layer]) -> list[Layer]:
+    """Return the skip connections that no quantised product reads or makes."""
+    products = [layer for layer in layers if not layer.is_skip]
+    near = {value for layer in products for value in (layer.input, layer.node.outputs[0])}
+    return [layer for layer in layers if layer.input not in near]
 
 
 def _reasons(

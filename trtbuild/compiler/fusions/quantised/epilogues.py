@@ -10,12 +10,14 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import inputs_of
 from trtbuild.compiler.fusions.linear.chain import Chain, Reader
 from trtbuild.compiler.fusions.linear.fusion import bypass
-from trtbuild.compiler.unit import Unit
+from trtbuild.compiler.normalise import prune
+from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import constant
-from trtbuild.plugins.quantised import QuantisedLinear
+from trtbuild.plugins.quantised.linear import QuantisedLinear
+from trtbuild.plugins.spec import DOMAIN
 
 
 class _Reader(Reader):
@@ -43,7 +45,8 @@ class _Reader(Reader):
         return found if found.residual and dims[found.residual] == dims[found.end] else chain
 
 
-def grow_epilogues(unit: Unit) -> None:
+@compiler_pass(when=lambda unit: unit.has(f"{DOMAIN}.{QuantisedLinear.name()}"))
+def fuse_quantised_epilogues(unit: Unit) -> None:
     graph = unit.model.graph
     reader, editor = _Reader(unit.shapes, unit.spared), Editor(graph)
     for node in list(graph):
@@ -62,3 +65,5 @@ def grow_epilogues(unit: Unit) -> None:
             *filter(None, [chain.residual]),
         )
         bypass(chain, result, editor, reader.sizes)
+    prune(unit.model)
+    graph.sort()

@@ -12,7 +12,6 @@ import onnx_ir as ir
 from trtbuild.compiler import estimate
 from trtbuild.compiler.analysis.matching import inputs_of
 from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, TO_LAST, order_of
-from trtbuild.compiler.fusions.quantised.epilogues import grow_epilogues
 from trtbuild.compiler.fusions.quantised.hoisting import Hoister
 from trtbuild.compiler.fusions.quantised.operands import is_dequantised, weights_maker
 from trtbuild.compiler.fusions.quantised.products import Products
@@ -23,7 +22,7 @@ from trtbuild.compiler.unit import Unit, compiler_pass, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import constant, op
-from trtbuild.plugins.quantised import Quantise
+from trtbuild.plugins.quantised.rounding import Quantise
 from trtbuild.plugins.spec import DOMAIN
 
 log = logging.getLogger(__name__)
@@ -61,16 +60,13 @@ def fuse_prequantised(unit: Unit) -> Iterator[Region]:
 
 @fusion("quantised", when=lambda unit: unit.decisions.quantised or unit.has(_QUANTISE))
 def fuse_quantised(unit: Unit) -> Iterator[Region]:
-    """Take the products that the build has quantised, and give all of ours their epilogues."""
+    """Take the products that the build has quantised, and warn of any left to a faulty RTX."""
     if unit.decisions.quantised:
         yield from _regions(unit)
     if unit.has(_QUANTISE):
         prune(unit.model)
         _drop_round_trips(unit)
         prune(unit.model)
-        grow_epilogues(unit)
-        prune(unit.model)
-        unit.model.graph.sort()
     if miscomputes_quantised(unit.backend) and unit.has("DequantizeLinear"):
         log.warning(
             "on sm90, %s was seen to give NaN for INT8 and FP8 products, and to be slower than in "

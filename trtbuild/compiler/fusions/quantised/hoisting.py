@@ -17,8 +17,8 @@ from trtbuild.model.structure import constant, is_named, op, stand_for
 from trtbuild.plugins.attention.attention import Attention
 from trtbuild.plugins.conv.pool import Pool
 from trtbuild.plugins.norm.rows import NONE, RowOperator
-from trtbuild.plugins.quantised import Quantise, QuantisedPool
 from trtbuild.plugins.quantised.product import Product
+from trtbuild.plugins.quantised.rounding import Quantise, QuantisedPool
 from trtbuild.plugins.spec import Operator
 
 
@@ -69,11 +69,11 @@ class Hoister:
         self._editor.replace(node.outputs[0], levels)
 
     def _keeps_channels(self, node: ir.Node) -> bool:
-        given, made = (
-            self._dims.get(value, ())[-1:] for value in (node.inputs[0], node.outputs[0])
-        )  # type: ignore[arg-type]
         is_upcast = op(node) == "Cast" and node.outputs[0].dtype == ir.DataType.FLOAT
-        return bool(given) and given == made and (op(node) in RESHAPES or is_upcast)
+        if op(node) not in RESHAPES and not is_upcast:
+            return False
+        given, made = (self._dims.get(v, ())[-1:] for v in (inputs_of(node)[0], node.outputs[0]))
+        return bool(given) and given == made
 
     def _take(
         self, old: ir.Node, x: ir.Value, made: Sequence[ir.Value], *, keeps: bool

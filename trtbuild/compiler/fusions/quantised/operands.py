@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import onnx_ir as ir
 
-from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of
+from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of, source
 from trtbuild.compiler.passes.legalise.quantised.qdq import level_type
 from trtbuild.model.structure import constant, input_at, op
 from trtbuild.plugins.levels import LEVELS, as_floats, quantised
@@ -92,7 +92,14 @@ def weights_maker(node: ir.Node) -> ir.Node | None:
     found = inputs_of(node)[1]
     if (maker := found.producer()) and op(maker) == "Transpose":
         found = inputs_of(maker)[0]
-    return found.producer() if is_dequantised(found) else None
+    if not (is_dequantised(found) and (maker := found.producer())):
+        return None
+    return None if constant(source(maker.inputs[0], _QUANTISE)) is None else maker
+
+
+def has_results_first(node: ir.Node) -> bool:
+    """Return whether the first axis of a product's weights is that of its result's channels."""
+    return op(node) == "Conv" or bool(node.attributes.get_int("transB", 0))
 
 
 def weights_of(node: ir.Node) -> Weights:
@@ -103,7 +110,7 @@ def weights_of(node: ir.Node) -> Weights:
     if last is not maker:
         order = last.attributes.get_ints("perm") or range(steps.ndim)[::-1]
         steps, scales = steps.transpose(order), scales.transpose(order)
-    if op(node) != "Conv" and not node.attributes.get_int("transB", 0):
+    if not has_results_first(node):
         steps, scales = steps.T, scales.T
     is_by_result = not any(
         s and n > 1 for s, n in zip(scales.strides[1:], scales.shape[1:], strict=True)
@@ -113,8 +120,7 @@ def weights_of(node: ir.Node) -> Weights:
         is_held = LEVELS[name].kind in "iu" and steps.min() >= -128 and steps.max() <= 127
         expect(is_held, "its weights, less their zero points, do not fit in INT8")
         steps = steps.astype(np.int8)
-    first = (slice(None), *[0] * (steps.ndim - 1))
-    return Weights(steps, scales[first].astype(np.float64))
+    return Weights(steps, np.asarray(scales.T[(0,) * (steps.ndim - 1)], np.float64))
 
 
 def bias_of(node: ir.Node, width: int) -> Array:

@@ -14,14 +14,22 @@ from trtbuild.compiler.analysis.activations import activation_of
 from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of, only_user
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.conv.layouts import TO_FIRST, TO_LAST, window_of
-from trtbuild.compiler.fusions.quantised.operands import Rounded, bias_of, rounded, weights_of
+from trtbuild.compiler.fusions.quantised.operands import (
+    Rounded,
+    bias_of,
+    has_results_first,
+    rounded,
+    weights_of,
+)
 from trtbuild.compiler.passes.fold_affine import affine
 from trtbuild.compiler.unit import Unit
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import collected_as, constant, is_named, op
-from trtbuild.plugins.quantised import Quantise, QuantisedConv, QuantisedLinear
+from trtbuild.plugins.quantised.conv import QuantisedConv
+from trtbuild.plugins.quantised.linear import QuantisedLinear
 from trtbuild.plugins.quantised.product import DEEPEST, Product
+from trtbuild.plugins.quantised.rounding import Quantise
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.statistics import fits_fp16
 
@@ -33,11 +41,11 @@ def why_not_ours(node: ir.Node, weights: Sequence[int], sizes: ShapeAnalysis) ->
     is_conv, x = op(node) == "Conv", sizes.operands(node)
     if op(node) == "ConvTranspose" or node.attributes.get_int("group", 1) > 1:
         return "our kernels have no quantised convolution that is grouped or transposed"
-    if len(weights) != (4 if is_conv else 2) or node.attributes.get_int("transA", 0):
-        return "our quantised kernels take only matrices and two-dimensional convolutions"
     if not x or node.outputs[0] not in sizes.dims:
         return "its shapes are not known"
-    channels = weights[is_conv or node.attributes.get_int("transB", 0)]
+    if len(weights) != (4 if is_conv else 2) or x.attribute("transA"):
+        return "our quantised kernels take only matrices and two-dimensional convolutions"
+    channels = weights[has_results_first(node)]
     if channels % 16 or channels * math.prod(weights[2:]) > DEEPEST:
         return f"our quantised kernels take channels in multiples of 16, up to {DEEPEST:,} a sum"
     try:
@@ -73,8 +81,7 @@ class Products:
     def replace(self, node: ir.Node) -> None:
         x, weights, is_conv = self._rounded(node.inputs[0]), weights_of(node), op(node) == "Conv"
         levels, width = weights.levels, len(weights.levels)
-        is_turned = is_conv or node.attributes.get_int("transB", 0)
-        why = why_not_ours(node, levels.shape if is_turned else levels.shape[::-1], self.sizes)
+        why = why_not_ours(node, levels.shape[:: 1 if has_results_first(node) else -1], self.sizes)
         expect(not why, why or "")
         expect(x.levels.removeprefix("u") == levels.dtype.name, "its operands differ in type")
         expect(self._fits(node.outputs[0]), "its result must stay in FP32")
