@@ -14,7 +14,6 @@ import onnx
 import trtbuild
 from benchmarks.timing import bare, in_one_graph
 from tests import models
-from tests.operators import assert_same
 from trtbuild.gpu.driver import Buffer
 
 
@@ -64,6 +63,21 @@ CASES = {
         s = Sigmoid(a)  g = Mul(a, s)  y = Mul(g, b) }""",
         {"parts": [3072, 3072]},
     ),
+    "mean-pooling": (
+        """(float16[B,128,384] x, float16[B,128,1] w) => (float16[B,384] y) { m = Mul(x, w)
+        total = ReduceSum<keepdims=0>(m, one)  a = Abs(w)  count = ReduceSum<keepdims=0>(a, one)
+        y = Div(total, count) }""",
+        {"one": [1]},
+    ),
+    "squeeze": (
+        """(float16[B,28,28,120] x) => (float16[B,120,1,1] y) {
+        t = Transpose<perm=[0,3,1,2]>(x)  y = GlobalAveragePool(t) }""",
+        {},
+    ),
+    "softmax": (
+        "(float16[B,80,6625] x) => (float[B,80,6625] y) { p = Softmax(x)  y = Cast<to=1>(p) }",
+        {},
+    ),
     "upcast": ("(float16[B,128,768] x) => (float[B,128,768] y) { y = Cast<to=1>(x) }", {}),
 }
 
@@ -78,12 +92,12 @@ def _feed(model, batch):
     }
 
 
-def measure(name, folder, timing=contextlib.nullcontext):
+def measure(name, folder, ways=("elementwise", "none"), timing=contextlib.nullcontext):
     """Microseconds at batch 8, from a profile of 1 to 8: ours, TensorRT's, and a copy's."""
     text, weights = CASES[name]
     model = models.save(text, Path(folder, f"{name}.onnx"), **weights)
     feeds, times, answers = [_feed(model, 8), _feed(model, 8), _feed(model, 1)], [], []
-    for plugins in ("elementwise", "none"):
+    for plugins in ways:
         path = Path(folder, f"{name}-{plugins}.trtb")
         trtbuild.build(model, path, data=feeds, plugins=plugins, check=False)
         with trtbuild.load(path) as session, session.context:
@@ -97,7 +111,7 @@ def measure(name, folder, timing=contextlib.nullcontext):
                     lambda stream, a=a, b=b, n=size: stream.copy(a.pointer, b.pointer, n),
                     session.stream,
                 )
-    assert_same(answers[:1], answers[1:])
+    assert models.relative_error(answers[0], answers[-1]) < 2e-3
     return *times, copy
 
 

@@ -63,6 +63,23 @@ CASES = {
         z = Trilu<upper=0>(r) }""",
         {"pads": [0, 0, 2, 1, 0, 0, 3, 2], "twice": np.float32([1, 1, 2, 2])},
     ),
+    "pooling head": (
+        """(float16[B,S,40] x, int64[B,S] real) => (float16[B,40] y, int64[B,S] places) {
+        r = Abs(real)  u = Unsqueeze(r, last)  w = Cast<to=10>(u)  m = Mul(x, w)
+        total = ReduceSum<keepdims=0>(m, one)  count = ReduceSum<keepdims=0>(w, one)
+        mean = Div(total, count)  length = ReduceL2(mean, one)  y = Div(mean, length)
+        sums = CumSum(r, axis)  places = Mul(sums, r) }""",
+        {"last": [-1], "one": [1], "axis": 1},
+    ),
+    "classes": (
+        """(float[B,S,7,48] x, float[B,1003] z) => (float[B,48,1,1] mean, float[B,S,7,48] p,
+        float16[B,1003] logs, int64[B] best, int64[B,1,7,48] worst, float all, float[B,S,7,48] c) {
+        t = Transpose<perm=[0,3,1,2]>(x)  mean = GlobalAveragePool(t)  p = Softmax<axis=1>(x)
+        l = LogSoftmax(z)  logs = Cast<to=10>(l)  r = Round(z)  best = ArgMax<axis=1, keepdims=0>(r)
+        f = Floor(x)  worst = ArgMin<axis=1, select_last_index=1>(f)  all = ReduceMax<keepdims=0>(x)
+        c = CumSum<reverse=1, exclusive=1>(x, axis) }""",
+        {"axis": -2},
+    ),
     "integers": (
         """(int32[B,S] a, int32[B,S] b) => (int32[B,S] q, int32[B,S] m, int32[B,S] f, int8[B,S] c,
         int32[B,S] g, int32[B] n) { d = Add(b, b)  odd = Add(d, one)  q = Div(a, odd)
@@ -73,8 +90,52 @@ CASES = {
     ),
 }  # fmt: skip
 
-UNARY = ["Neg", "Abs", "Sign", "Floor", "Ceil", "Round", "Sqrt", "Exp", "Log", "Sin", "Cos", "Tanh", "Erf", "Sigmoid", "Softplus", "Relu", "Elu", "Selu", "LeakyRelu", "Reciprocal", "HardSigmoid", "HardSwish", "Mish", "Softsign", "Gelu", "IsNaN", "IsInf"]
-BINARY = ["Add", "Sub", "Mul", "Div", "Pow", "Min", "Max", "Sum", "Mean", "PRelu", "Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual"]
+UNARY = [
+    "Neg",
+    "Abs",
+    "Sign",
+    "Floor",
+    "Ceil",
+    "Round",
+    "Sqrt",
+    "Exp",
+    "Log",
+    "Sin",
+    "Cos",
+    "Tanh",
+    "Erf",
+    "Sigmoid",
+    "Softplus",
+    "Relu",
+    "Elu",
+    "Selu",
+    "LeakyRelu",
+    "Reciprocal",
+    "HardSigmoid",
+    "HardSwish",
+    "Mish",
+    "Softsign",
+    "Gelu",
+    "IsNaN",
+    "IsInf",
+]
+BINARY = [
+    "Add",
+    "Sub",
+    "Mul",
+    "Div",
+    "Pow",
+    "Min",
+    "Max",
+    "Sum",
+    "Mean",
+    "PRelu",
+    "Equal",
+    "Less",
+    "LessOrEqual",
+    "Greater",
+    "GreaterOrEqual",
+]
 SPECIAL = np.float32([0, 0.5, -0.5, 1, -1, 1.5, 2.5, -3, 0.01, 7, np.inf, -np.inf, np.nan])
 
 
@@ -132,7 +193,7 @@ def save_random(seed):
     def grow(x):
         shapes = [[*shape] for shape in made[x]]
         rank, axis = len(shapes[0]), int(random.integers(len(shapes[0])))
-        small, choice = min(shape[axis] for shape in shapes), random.integers(10)
+        small, choice = min(shape[axis] for shape in shapes), random.integers(11)
 
         def resized(function):
             return [[*s[:axis], function(s[axis]), *s[axis + 1 :]] for s in shapes]
@@ -165,6 +226,8 @@ def save_random(seed):
             return emit("Tile", x, repeats), resized(lambda n: 2 * n)
         if choice == 8:
             return emit("Sub", x, emit("Slice", x, [0], [1], [axis])), shapes
+        if choice == 9 and seed % 3:
+            return emit(["ReduceSum", "ReduceMin"][seed % 2], x, [axis]), resized(lambda n: 1)
         return emit("Max", x, np.array(-2, kind)), shapes
 
     for _ in range(random.integers(2, 8)):

@@ -4,6 +4,7 @@
 #include "common.cuh"
 
 #define EACH(lanes) _Pragma("unroll") for (int l = 0; l < lanes; ++l)
+#define REPEAT(times) _Pragma("unroll") for (int r = 0; r < times; ++r)
 #define INLINE __device__ __forceinline__
 
 struct Span {
@@ -86,7 +87,7 @@ template <> struct Word<1> {
 
 // A thread's run of elements, which moves in words of up to 16 bytes.
 template <class T, int N>
-union Lanes {
+union Run {
   using Type = typename Word<sizeof(T) * N>::Type;
   static constexpr int WORDS = sizeof(T) * N / sizeof(Type);
   Type words[WORDS];
@@ -102,12 +103,11 @@ INLINE T read(Span x, unsigned offset, bool guard) {
 
 // N divides the offset if ALIGNED, and the tensor's size if WHOLE.
 template <class T, int N, bool ALIGNED, bool WHOLE>
-INLINE Lanes<T, N> read(Span x, unsigned offset, bool guard) {
-  using Run = Lanes<T, N>;
-  Run run{};
+INLINE Run<T, N> read(Span x, unsigned offset, bool guard) {
+  Run<T, N> run{};
   if (guard && (ALIGNED || offset % N == 0) && offset < x.size / N * N) {
-    const auto words = reinterpret_cast<const typename Run::Type*>(static_cast<const T*>(x.data) + offset);
-    EACH(Run::WORDS) run.words[l] = words[l];
+    const auto words = reinterpret_cast<const typename Run<T, N>::Type*>(static_cast<const T*>(x.data) + offset);
+    EACH(run.WORDS) run.words[l] = words[l];
   } else if (!(ALIGNED && WHOLE)) {
     EACH(N) run.at[l] = read<T>(x, offset + l, guard);
   }
@@ -115,12 +115,11 @@ INLINE Lanes<T, N> read(Span x, unsigned offset, bool guard) {
 }
 
 template <bool ALIGNED, class T, int N>
-INLINE void write(Span y, unsigned offset, int count, const Lanes<T, N>& run) {
-  using Run = Lanes<T, N>;
+INLINE void write(Span y, unsigned offset, int count, const Run<T, N>& run) {
   T* const target = static_cast<T*>(y.data) + offset;
   if (count == N && (ALIGNED || offset % N == 0)) {
     if (offset >= y.size / N * N) return;
-    EACH(Run::WORDS) reinterpret_cast<typename Run::Type*>(target)[l] = run.words[l];
+    EACH(run.WORDS) reinterpret_cast<typename Run<T, N>::Type*>(target)[l] = run.words[l];
   } else {
     EACH(N) if (l < count && offset + l < y.size) target[l] = run.at[l];
   }
@@ -202,3 +201,54 @@ INLINE auto Cast(From x) {
     return T(x);
   }
 }
+
+INLINE void* exchange() {
+  __shared__ long long room[256 * 4];  // A run holds at most 32 bytes.
+  return room;
+}
+
+// A thread's N running results of a reduction.
+template <class T, int N, class Fold>
+struct Reduction {
+  T at[N];
+
+  INLINE Reduction() { EACH(N) at[l] = Fold::start(); }
+  INLINE void add(int lane, T x) { at[lane] = Fold::of(at[lane], x); }
+
+  // Gives each of GROUP threads, STRIDE apart, the results of them all. The whole block calls it.
+  template <int GROUP, int STRIDE>
+  INLINE void share() {
+    constexpr int END = GROUP * STRIDE, APART = STRIDE > 32 ? STRIDE : 32;
+    for (int other = STRIDE; other < END && other < 32; other *= 2) {
+      EACH(N) add(l, __shfl_xor_sync(WHOLE_WARP, at[l], other));
+    }
+    if constexpr (END > APART) {
+      static_assert(sizeof(at) <= 32);
+      T* const all = static_cast<T*>(exchange());
+      const int first = threadIdx.x / END * END + threadIdx.x % APART;
+      __syncthreads();
+      EACH(N) all[l * 256 + threadIdx.x] = at[l], at[l] = Fold::start();
+      __syncthreads();
+      for (int other = 0; other < END; other += APART) EACH(N) add(l, all[l * 256 + first + other]);
+    }
+  }
+};
+
+template <class T>
+INLINE T greatest() {
+  if constexpr (Traits<T>::IS_FLOAT) return infinity();
+  else return T(typename Traits<T>::Bits(-1) >> 1);
+}
+
+#define REDUCTION(name, fold, first)                      \
+  template <class T>                                      \
+  struct name##Fold {                                     \
+    static INLINE T start() { return first; }             \
+    static INLINE T of(T a, T b) { return fold<T>(a, b); } \
+  };                                                      \
+  template <class T, int N>                               \
+  using name = Reduction<T, N, name##Fold<T>>;
+
+REDUCTION(ReduceSum, Add, 0)
+REDUCTION(ReduceMax, Max, -greatest<T>() - 1)
+REDUCTION(ReduceMin, Min, greatest<T>())

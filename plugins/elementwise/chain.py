@@ -17,7 +17,8 @@ from trtbuild.plugins.elementwise.examples import examples
 from trtbuild.plugins.elementwise.interpreter import FAULT, interpret
 from trtbuild.plugins.elementwise.operations import dtype_of
 from trtbuild.plugins.elementwise.schedule import THREADS
-from trtbuild.plugins.elementwise.source import passed_sizes, schedules, source
+from trtbuild.plugins.elementwise.source import schedules, source
+from trtbuild.plugins.elementwise.statements import passed_sizes
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, may_equal, may_match
 from trtbuild.shapes.feeds import Array
@@ -63,7 +64,7 @@ class Chain(Operator):
         fits &= not any(isinstance(dim, int) and dim < 0 for dims in outputs for dim in dims)
         self.require(fits, f"shapes that fit together, which {[*shapes]} at {[*given]} do not")
         for part in code.parts:
-            box = [evaluate(extent, given) for extent in part.extents]
+            box = [evaluate(extent, given) for extent in part.stored_extents]
             is_full = all(may_equal(product(outputs[n]), product(box)) for n, _ in part.stores)
             is_full &= not any(isinstance(size, int) and size < 0 for size in box)
             self.require(is_full, "parts that fill their outputs")

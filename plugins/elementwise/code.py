@@ -19,6 +19,7 @@ from trtbuild.plugins.elementwise.operations import (
     FLOATS,
     INDEX,
     OPERATIONS,
+    REDUCTIONS,
     TYPES,
     dtype_of,
     held_as,
@@ -63,6 +64,25 @@ class Part(NamedTuple):
     steps: tuple[Step, ...]
     stores: tuple[tuple[int, int], ...]
     """Outputs, each with the step that fills it."""
+    usual: tuple[int, ...]
+    """The extents that it is to be fastest at."""
+    loop: int = -1
+    """The axis that its reductions fold, if it has any."""
+    stores_loop: bool = False
+    """Whether its outputs have that axis too."""
+
+    @property
+    def stored_extents(self) -> list[Polynomial]:
+        return [size for n, size in enumerate(self.extents) if self.stores_loop or n != self.loop]
+
+    def varying(self) -> set[int]:
+        """Return the steps whose results change along the loop."""
+        found = set[int]()
+        for number, step in enumerate(self.steps):
+            is_loop = (step.op, step.number) == ("Axis", self.loop)
+            if is_loop or (step.op not in REDUCTIONS and not found.isdisjoint(step.operands)):
+                found.add(number)
+        return found
 
 
 class Code(NamedTuple):
@@ -132,11 +152,14 @@ def parse(text: str) -> Code:
         is_box = 0 < len(part.extents) <= MOST_AXES and part.stores
         _need(is_box, f"1 to {MOST_AXES} axes and a store in each part")
         _need(all((size := fixed(e)) is None or size > 0 for e in part.extents), "no empty part")
+        is_usual = len(part.usual) == len(part.extents) and min(part.usual) > 0
+        _need(is_usual and -1 <= part.loop < len(part.extents), "usual extents, and a loop in them")
         for number, step in enumerate(part.steps):
             _need(_is_sound(step, number, part, code), f"another step than {list(step)}")
         for output, last in part.stores:
             wanted = held_as(code.outputs[output].dtype)
             is_made = 0 <= last < len(part.steps) and part.steps[last].result == wanted
+            is_made &= part.stores_loop or last not in part.varying()
             _need(is_made, f"a step of type {wanted} for output {output}")
     return code
 
@@ -160,6 +183,8 @@ def _is_sound(step: Step, place: int, part: Part, code: Code) -> bool:
         case "Check":
             return given == ["bool"] == [step.dtype]
     if (known := OPERATIONS.get(step.op)) is None or len(given) != len(known.operands):
+        return False
+    if step.op in REDUCTIONS and part.loop < 0:
         return False
     wanted = {"t": held_as(step.dtype), "b": "bool"}
     pairs = zip(known.operands, given, strict=True)

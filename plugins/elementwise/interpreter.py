@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from trtbuild.plugins.alarms import bad_data
 from trtbuild.plugins.elementwise.code import Code, Part, evaluate
-from trtbuild.plugins.elementwise.operations import FLOATS, OPERATIONS, dtype_of
+from trtbuild.plugins.elementwise.operations import FLOATS, OPERATIONS, REDUCTIONS, dtype_of
 from trtbuild.shapes.feeds import Array
 
 FAULT = "an index of Gather, GatherElements or GatherND is out of range"
@@ -22,11 +23,12 @@ def interpret(code: Code, inputs: Sequence[Array], values: Sequence[int]) -> lis
     flat = [x.ravel() for x in inputs]
     for part in code.parts:
         box = [evaluate(extent, values) for extent in part.extents]
-        if 0 not in box:
+        stored = [size if part.stores_loop or n != part.loop else 1 for n, size in enumerate(box)]
+        if 0 not in stored:
             with np.errstate(all="ignore"):
                 results = _run(part, box, flat, [evaluate(size, values) for size in code.sizes])
                 for output, step in part.stores:
-                    outputs[output].reshape(box)[...] = results[step]
+                    outputs[output].reshape(stored)[...] = results[step]
     return outputs
 
 
@@ -53,6 +55,10 @@ def _run(part: Part, box: list[int], inputs: list[Array], sizes: list[int]) -> d
                     raise bad_data(FAULT)
             case "Cast":
                 result = given[0].astype(dtype_of(step.dtype))
+            case name if name in REDUCTIONS:
+                x = np.broadcast_arrays(given[0], axes[part.loop])[0]
+                fold: Any = OPERATIONS[name].function
+                result = fold.reduce(x, part.loop, keepdims=True, initial=_start(name, x))
             case name:
                 result = OPERATIONS[name].function(*given)
         results[place] = np.asarray(result).astype(step.result, copy=False)
@@ -60,3 +66,10 @@ def _run(part: Part, box: list[int], inputs: list[Array], sizes: list[int]) -> d
             if last_read[operand] == place:
                 del results[operand]
     return results
+
+
+def _start(reduction: str, x: Array) -> float:
+    """Return what a reduction of nothing gives."""
+    limits = None if x.dtype.kind == "f" else np.iinfo(x.dtype)
+    least, most = (limits.min, limits.max) if limits else (-np.inf, np.inf)
+    return {"ReduceSum": 0, "ReduceMax": least, "ReduceMin": most}[reduction]

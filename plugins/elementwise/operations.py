@@ -20,6 +20,7 @@ NUMBERS = (*FLOATS, *INTEGERS)
 BITS = (*INTEGERS, "bool")
 TYPES = (*NUMBERS, "bool")
 INDEX = "int32"
+_SUMMED = (*FLOATS, "int64", "int32")
 
 
 class Operation(NamedTuple):
@@ -90,4 +91,9 @@ OPERATIONS = {
     "Not": Operation(np.invert, "t", BITS),
     "Where": Operation(np.where, "btt", TYPES),
     "Cast": Operation(lambda x: x, "a", TYPES),
+    "ReduceSum": Operation(np.add, "t", _SUMMED),
+    "ReduceMax": Operation(np.maximum, "t", _SUMMED),
+    "ReduceMin": Operation(np.minimum, "t", _SUMMED),
 }
+REDUCTIONS = "ReduceSum", "ReduceMax", "ReduceMin"
+"""They fold their operand along a part's loop with their function."""

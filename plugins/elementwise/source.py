@@ -1,28 +1,23 @@
-"""Write the CUDA for a chain's checked code, from the tables' names and its numbers alone."""
-# ruff: noqa: E501
+"""Write the CUDA for a chain's checked code: each part, as its schedule deals it to threads."""
 
 from __future__ import annotations
 
 import functools
-import math
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 from trtbuild.plugins.compiler import C_TYPES
-from trtbuild.plugins.elementwise.code import Code, Part, Polynomial, fixed
-from trtbuild.plugins.elementwise.operations import FLOATS, dtype_of
+from trtbuild.plugins.elementwise.code import Code, Part
+from trtbuild.plugins.elementwise.operations import REDUCTIONS, dtype_of
 from trtbuild.plugins.elementwise.schedule import (
     LANES,
     THREADS,
+    Flat,
+    Looped,
     Schedule,
-    multiple_of,
-    runs,
+    Tiled,
     schedule,
 )
-
-
-def passed_sizes(code: Code) -> list[Polynomial]:
-    """Return the sizes that the kernel takes as arguments. The others are in its source."""
-    return [size for size in dict.fromkeys(code.launch_sizes) if fixed(size) is None]
+from trtbuild.plugins.elementwise.statements import Statements, passed_sizes
 
 
 @functools.lru_cache(4096)
@@ -33,149 +28,129 @@ def schedules(code: Code) -> list[Schedule]:
 def source(code: Code) -> str:
     """Return what chain.cu needs: the counts of its arguments, and the function `run`."""
     plans, tensors = schedules(code), len(code.inputs) + len(code.outputs)
-    shared = max(_Writer(code, *pair).tiles()[-1] for pair in zip(code.parts, plans, strict=True))
+    pairs = [*zip(code.parts, plans, strict=True)]
+    shared = max(_tiles(part, plan)[-1] if isinstance(plan, Tiled) else 0 for part, plan in pairs)
     lines = [
         '#include "chain.cuh"',
         f"using Arguments = ArgumentsOf<{tensors}, {len(passed_sizes(code)) + 1}, {len(plans)}>;",
-        "__device__ __forceinline__ void run(const Arguments& a, Alarm alarm) {",
+        "INLINE void run(const Arguments& a, Alarm alarm) {",
         *([f"__shared__ __align__(16) char shared[{shared}];"] if shared else []),
     ]
-    for number, (part, plan) in enumerate(zip(code.parts, plans, strict=True)):
+    for number, (part, plan) in enumerate(pairs):
         first = f" - a.ends[{number - 1}]" if number else ""
-        lines += [
-            f"if (blockIdx.x < a.ends[{number}]) {{",
-            f"unsigned rest = blockIdx.x{first};",
-            *_Writer(code, part, plan).lines(),
-            "return;\n}",
-        ]
+        lines += [f"if (blockIdx.x < a.ends[{number}]) {{", f"unsigned block = blockIdx.x{first};"]
+        if isinstance(plan, Flat):
+            lines += _flat(code, part, plan)
+        else:
+            lines += (
+                _tiled(code, part, plan) if isinstance(plan, Tiled) else _looped(code, part, plan)
+            )
+        lines += ["return;", "}"]
     return "\n".join([*lines, "}"])
 
 
-class _Writer:
-    def __init__(self, code: Code, part: Part, plan: Schedule) -> None:
-        self._code, self._part, self._plan = code, part, plan
-        self._passed = passed_sizes(code)
-        self._box, self._last = [*map(self._size, part.extents)], len(part.extents) - 1
+def _point(write: Statements, axes: Sequence[int]) -> Iterator[str]:
+    """Yield the indices that `rest` numbers, and whether they are inside the box."""
+    for axis in reversed(axes):
+        length = write.lanes.length if axis == write.lanes.axis else 1
+        digit = "rest" if axis == axes[0] else f"next(rest, pieces({write.box[axis]}, {length}))"
+        yield f"const int i{axis} = {digit} * {length};"
+    inside = f"unsigned(i{axes[0]}) < {write.box[axes[0]]}" if axes else "!rest"
+    yield f"const bool is_inside = {inside};"
 
-    def _size(self, size: Polynomial) -> str:
-        return f"a.sizes[{self._passed.index(size)}]" if size in self._passed else f"{fixed(size)}"
 
-    def _pitch(self, step: int) -> int:
-        """Return a staged load's row length, which is one bank more than a tile's."""
-        return self._plan.tile[0] + max(4 // dtype_of(self._part.steps[step].dtype).itemsize, 1)
+def _ends(part: Part) -> list[int]:
+    checks = (number for number, step in enumerate(part.steps) if step.op == "Check")
+    return [*checks, *(step for _, step in part.stores)]
 
-    def tiles(self) -> list[int]:
-        """Return where each staged load's tile starts, and then the size of them all."""
-        starts = [0]
-        for step in self._plan.staged:
-            size = dtype_of(self._part.steps[step].dtype).itemsize
-            starts.append(starts[-1] + self._plan.tile[1] * self._pitch(step) * size)
-        return starts
 
-    def lines(self) -> Iterator[str]:
-        box, last, lanes = self._box, self._last, self._plan.lanes
-        if self._plan.across is None:
-            yield f"rest = rest * {THREADS} + threadIdx.x;"
-            packs = f"next(rest, pieces({box[last]}, {lanes}))" if last else "rest"
-            yield f"const int i{last} = {packs} * {lanes};"
-            yield from self._outer(range(last))
-            yield f"if (unsigned(i0) >= {box[0]}) return;"
-        else:
-            yield from self._staging(self._plan.across)
-        is_whole = multiple_of(self._part.extents[last], lanes) == lanes
-        yield f"const int count = {lanes if is_whole else f'min({box[last]} - i{last}, {lanes})'};"
-        operands = yield from self._steps(last, range(len(self._part.steps)), self._plan.staged)
-        offset = functools.reduce(
-            lambda at, n: f"({at}) * {box[n]} + i{n}", range(1, last + 1), "i0"
-        )
-        for output, step in self._part.stores:
-            tensor, dtype = len(self._code.inputs) + output, self._code.outputs[output].dtype
-            yield f"{{ Lanes<{C_TYPES[dtype]}, {lanes}> y;"
-            yield f"EACH({lanes}) put(y.at[l], {operands[step]});"
-            yield f"write<{int(is_whole or not last)}>(a.tensor({tensor}), {offset}, count, y); }}"
+def _flat(code: Code, part: Part, plan: Flat) -> Iterator[str]:
+    write = Statements(code, part, plan.lanes)
+    yield from write.results(plan.repeats)
+    yield f"REPEAT({plan.repeats}) {{"
+    yield f"unsigned rest = (block * {plan.repeats} + r) * {THREADS} + threadIdx.x;"
+    yield from _point(write, range(len(write.box)))
+    yield write.count("is_inside")
+    yield from (*write.making(_ends(part)), *write.keeping(), "}", *write.storing(plan.repeats))
 
-    def _outer(self, axes: Sequence[int]) -> Iterator[str]:
-        for axis in reversed(axes):
-            taken = "rest" if axis == axes[0] else f"next(rest, {self._box[axis]})"
-            yield f"const int i{axis} = {taken};"
 
-    def _staging(self, across: int) -> Iterator[str]:
-        """Yield the loads along `across` into shared memory, and then the thread's own point."""
-        box, last, (width, height) = self._box, self._last, self._plan.tile
-        yield f"const int left = next(rest, pieces({box[last]}, {width})) * {width};"
-        yield f"const int top = next(rest, pieces({box[across]}, {height})) * {height};"
-        yield from self._outer([axis for axis in range(last) if axis != across])
-        for step, start in zip(self._plan.staged, self.tiles(), strict=False):
-            kind = C_TYPES[self._part.steps[step].dtype]
-            yield f"const auto tile{step} = reinterpret_cast<{kind}*>(shared + {start});"
-        point = f"const int i{across} = top + row, i{last} = left + column;"
-        outside = f"i{across} >= {box[across]} || i{last} >= {box[last]}"
-        each = height // LANES
-        yield f"{{ const int row = threadIdx.x % {each} * {LANES}, column = threadIdx.x / {each};"
-        yield point
-        yield f"const bool is_inside = !({outside});"
-        yield from self._steps(across, self._needed(self._plan.staged), (), "is_inside && ")
-        for step in self._plan.staged:
-            yield f"EACH({LANES}) tile{step}[(row + l) * {self._pitch(step)} + column] = x{step}.at[l];"
-        yield "}\n__syncthreads();"
-        each = width // LANES
-        yield f"const int row = threadIdx.x / {each}, column = threadIdx.x % {each} * {LANES};"
-        yield point
-        yield f"if ({outside}) return;"
+def _pitch(part: Part, plan: Tiled, step: int) -> int:
+    """Return a staged load's row length, which is one bank more than a tile's."""
+    return plan.width + max(4 // dtype_of(part.steps[step].dtype).itemsize, 1)
 
-    def _needed(self, steps: Iterable[int]) -> list[int]:
-        found = set(steps)
-        for number in reversed(range(max(found) + 1)):
-            found.update(self._part.steps[number].operands if number in found else ())
-        return sorted(found)
 
-    def _steps(
-        self, axis: int, numbers: Iterable[int], staged: Sequence[int], guard: str = ""
-    ) -> Generator[str, None, list[str]]:
-        """Yield those steps with their lanes along `axis`, and return how lane `l` reads each."""
-        code, lanes = self._code, self._plan.lanes
-        found = runs(code, self._part, axis, lanes)
-        forms = {0: "v{}", 1: "Add<int>(v{}, l)", None: "v{}[l]"}
-        at_lane = [forms[run.slope].format(n) for n, run in enumerate(found)]
-        for n in numbers:
-            step, is_scalar = self._part.steps[n], found[n].slope is not None
-            given = [f"v{each}" if is_scalar else at_lane[each] for each in step.operands]
-            kind = C_TYPES[step.dtype]
-            match step.op:
-                case "Axis":
-                    value = f"i{step.number}"
-                case "Size":
-                    value = self._size(code.sizes[step.number])
-                case "Constant" if step.dtype in FLOATS:
-                    value = f"__uint_as_float({step.number}u)"
-                case "Constant":
-                    value = f"{step.number % 2**64}ull"
-                case "Check" if guard:  # The thread that has the point itself raises the alarm.
-                    value = given[0]
-                case "Check":
-                    value = f"check({given[0]}{'' if is_scalar else ' || l >= count'}, alarm)"
-                case "Load" if n in staged:
-                    value = f"get(tile{n}[row * {self._pitch(n)} + column + l])"
-                case "Load" if (offset := found[step.operands[0]]).slope == 1:
-                    dims = code.inputs[step.number].dims
-                    size = math.prod(multiple_of(dim, lanes) for dim in dims)
-                    is_aligned = int(offset.multiple == lanes)
-                    yield f"bool g{n} = false; EACH({lanes}) g{n} |= {given[1]};"
-                    yield (
-                        f"const auto x{n} = read<{kind}, {lanes}, {is_aligned}, {int(size % lanes == 0)}>"
-                        f"(a.tensor({step.number}), v{step.operands[0]}, {guard}g{n});"
-                    )
-                    value = f"get(x{n}.at[l])"
-                case "Load":
-                    value = (
-                        f"get(read<{kind}>(a.tensor({step.number}), {given[0]}, {guard}{given[1]}))"
-                    )
-                case name:
-                    value = f"{name}<{kind}>({', '.join(given)})"
-            held = C_TYPES[step.result]
-            yield (
-                f"const {held} v{n} = {value};"
-                if is_scalar
-                else f"{held} v{n}[{lanes}]; EACH({lanes}) v{n}[l] = {value};"
-            )
-        return at_lane
+def _tiles(part: Part, plan: Tiled) -> list[int]:
+    """Return where each staged load's tile starts, and then the size of them all."""
+    starts = [0]
+    for step in plan.staged:
+        size = dtype_of(part.steps[step].dtype).itemsize
+        starts.append(starts[-1] + plan.height * _pitch(part, plan, step) * size)
+    return starts
+
+
+def _tiled(code: Code, part: Part, plan: Tiled) -> Iterator[str]:
+    read, write = (Statements(code, part, lanes) for lanes in (plan.across, plan.lanes))
+    box, across, last = write.box, plan.across.axis, plan.lanes.axis
+    yield f"const int left = next(block, pieces({box[last]}, {plan.width})) * {plan.width};"
+    yield f"const int top = next(block, pieces({box[across]}, {plan.height})) * {plan.height};"
+    yield "unsigned rest = block;"
+    yield from _point(write, [axis for axis in range(last) if axis != across])
+    for step, start in zip(plan.staged, _tiles(part, plan), strict=False):
+        kind = C_TYPES[part.steps[step].dtype]
+        yield f"const auto tile{step} = reinterpret_cast<{kind}*>(shared + {start});"
+
+    def each_run(own: Statements, along: str, other: str, size: int) -> Iterator[str]:
+        length = own.lanes.length
+        yield f"REPEAT({LANES // length}) {{"
+        yield f"const unsigned place = (r * {THREADS} + threadIdx.x) * {length};"
+        yield f"const int {along} = place % {size}, {other} = place / {size};"
+        yield f"const int i{across} = top + row, i{last} = left + column;"
+        yield own.count(f"i{across} < {box[across]} && i{last} < {box[last]}")
+
+    yield from (*each_run(read, "row", "column", plan.height), *read.making(plan.staged))
+    for step in plan.staged:
+        place = f"tile{step}[(row + l) * {_pitch(part, plan, step)} + column]"
+        yield f"{read.each} put({place}, {read.at_lane(step)});"
+    repeats, lane = LANES // plan.lanes.length, "l" if plan.lanes.length > 1 else "0"
+    yield from ("}", "__syncthreads();", *write.results(repeats))
+    yield from each_run(write, "column", "row", plan.width)
+    staged = {
+        step: f"get(tile{step}[row * {_pitch(part, plan, step)} + column + {lane}])"
+        for step in plan.staged
+    }
+    yield from (*write.making(_ends(part), staged), *write.keeping(), "}", *write.storing(repeats))
+
+
+def _looped(code: Code, part: Part, plan: Looped) -> Iterator[str]:
+    write, loop, group = Statements(code, part, plan.lanes), plan.loop, plan.group
+    is_row, points = plan.lanes.axis == loop, THREADS // group
+    stride, step = (1, plan.lanes.length) if is_row else (points, 1)
+    yield f"const int member = threadIdx.x / {stride} % {group};"
+    own = f"threadIdx.x / {group}" if is_row else f"threadIdx.x % {points}"
+    yield f"unsigned rest = block * {points} + {own};"
+    yield from _point(write, [axis for axis in range(len(write.box)) if axis != loop])
+    end = f"is_inside && i{loop} < {write.box[loop]}"
+    each_turn = f"for (int i{loop} = member * {step}; {end}; i{loop} += {group * step}) {{"
+    checks = [number for number, each in enumerate(part.steps) if each.op == "Check"]
+    for n, each in enumerate(part.steps):
+        if each.op in REDUCTIONS:
+            kind, length = C_TYPES[each.result], 1 if write.is_scalar(n) else plan.lanes.length
+            yield f"{each.op}<{kind}, {length}> s{n};"
+            yield from ('_Pragma("unroll 4")', each_turn, write.count("true"))
+            yield from write.making([*each.operands, *(check for check in checks if check < n)])
+            value = write.at_lane(each.operands[0])
+            if is_row:
+                yield f"{write.each} if (l < count) s{n}.add(0, {value});"
+            else:
+                yield f"EACH({length}) s{n}.add(l, {value});"
+            yield from ("}", f"s{n}.share<{group}, {stride}>();")
+            yield f"const auto& v{n} = s{n}.at{'[0]' if write.is_scalar(n) else ''};"
+    length = 1 if is_row and not part.stores_loop else plan.lanes.length
+    if part.stores_loop:
+        yield from (each_turn, write.count("true"), *write.making(_ends(part)))
+    else:
+        yield f"if (is_inside && !member) {{ const int i{loop} = 0;"
+        yield "const int count = 1;" if is_row else write.count("true")
+        yield from write.making(n for n in _ends(part) if n not in part.varying())
+    yield from ("const int r = 0;", *write.results(1, length), *write.keeping(length=length))
+    yield from (*write.storing(1), "}")

@@ -10,7 +10,8 @@ import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import NoMatchError, expect
 from trtbuild.compiler.fusions.elementwise.indices import Index
-from trtbuild.compiler.fusions.elementwise.lowering import Knowledge, Lowering
+from trtbuild.compiler.fusions.elementwise.knowledge import Knowledge
+from trtbuild.compiler.fusions.elementwise.lowering import Lowering
 from trtbuild.compiler.fusions.elementwise.site import type_of
 from trtbuild.compiler.fusions.elementwise.steps import Draft, Steps
 from trtbuild.plugins.elementwise.chain import Chain
@@ -108,7 +109,15 @@ class Encoder:
                 places[place] = step(op, dtype, *map(places.__getitem__, operands), number=number)
         stores = enumerate(map(places.__getitem__, results), len(self.outputs))
         self.outputs += roots
-        self.parts.append(Part(tuple(map(self._polynomial, axes.values())), (*steps,), (*stores,)))
+        extents, usual = (
+            (*map(self._polynomial, axes.values()),),
+            self._knowledge.usual(axes.values()),
+        )
+        loop = lowering.steps.loop
+        looping = (
+            ([*axes].index(loop), loop < len(lowering.steps.box)) if loop >= 0 else (-1, False)
+        )
+        self.parts.append(Part(extents, (*steps,), (*stores,), usual, *looping))
 
     def operator(self) -> Chain:
         """Return it, with an empty output for each value that no other tensor has as a dim."""
@@ -143,13 +152,17 @@ def _merged(steps: Steps, indices: Sequence[Index]) -> dict[int, Size]:
 
     An axis takes in the one before it if every index goes through the two as through one.
     """
-    box, factors = steps.box, [dict(index.terms) for index in indices]
+    box, factors = steps.extents, [dict(index.terms) for index in indices]
     numbers = [axis.terms[0][0] if axis.terms else -1 for axis in steps.axes]
     axes, first = dict[int, Size](), 0
     for axis, number in enumerate(numbers):
-        is_joined = axis + 1 < len(box) and all(
-            each.get(number, 0) == each.get(numbers[axis + 1], 0) * box[axis + 1]
-            for each in factors
+        is_joined = (
+            axis + 1 < len(box)
+            and steps.loop not in (axis, axis + 1)
+            and all(
+                each.get(number, 0) == each.get(numbers[axis + 1], 0) * box[axis + 1]
+                for each in factors
+            )
         )
         if not is_joined:
             axes[axis], first = product(box[first : axis + 1]), axis + 1

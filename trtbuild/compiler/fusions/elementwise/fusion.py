@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -11,12 +10,13 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import NoMatchError, expect
-from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.fusions.elementwise.encoding import Encoder
 from trtbuild.compiler.fusions.elementwise.grouping import Grouping, device_inputs
-from trtbuild.compiler.fusions.elementwise.lowering import Knowledge, Lowering
+from trtbuild.compiler.fusions.elementwise.knowledge import Knowledge
+from trtbuild.compiler.fusions.elementwise.lowering import Lowering
 from trtbuild.compiler.fusions.elementwise.site import known
 from trtbuild.compiler.fusions.elementwise.spelling import Speller
+from trtbuild.compiler.normalise import raise_opset
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.dependence import reads_contents
@@ -26,18 +26,21 @@ from trtbuild.model.operators import is_ours
 from trtbuild.model.structure import constant, op
 from trtbuild.plugins.elementwise.chain import Chain
 from trtbuild.plugins.elementwise.view import View
-from trtbuild.shapes.symbolic import Size, product
+from trtbuild.shapes.symbolic import product
 
 _MOST_OUTPUTS, _MOST_STEPS = 16, 1024
 """Beyond these, tensors that one kernel could make are dealt to several."""
 _MOST_FOLDED = 1 << 24
+_OPSET = 12
+"""The first whose Min and Max take integers, as sizes need."""
 
 
 @fusion("elementwise", when=lambda unit: unit.is_bundle and unit.policy.prefers("elementwise"))
 def fuse_elementwise(unit: Unit) -> Iterator[Region]:
-    if unit.model.opset_imports.get("", 0) < 12:  # The first whose Min and Max take integers.
-        return
     rewriter = _Rewriter(unit)
+    if rewriter.grouping.levels and unit.model.opset_imports.get("", _OPSET) < _OPSET:
+        unit.model = raise_opset(unit.model, _OPSET)
+        rewriter = _Rewriter(unit)
     for roots in rewriter.grouping.groups():
         nodes = [known(root.producer()) for root in roots]
         replace = functools.partial(rewriter.replace, roots)
@@ -48,13 +51,8 @@ def fuse_elementwise(unit: Unit) -> Iterator[Region]:
 class _Rewriter:
     def __init__(self, unit: Unit) -> None:
         self._graph = graph = unit.model.graph
-        self._sizes = sizes = shapes_of(unit.model, unit.profile)
-        self._knowledge = Knowledge(sizes, sizes.bounds(unit.profile))
-
-        def elements(value: ir.Value) -> int:
-            return math.prod(sizes.at(sizes.dims.get(value, ()), unit.profile, lambda _: 1))
-
-        self.grouping = Grouping(unit.model, self._knowledge, functools.cache(elements))
+        self._knowledge = Knowledge(unit.model, unit.profile)
+        self._sizes, self.grouping = self._knowledge.sizes, Grouping(unit.model, self._knowledge)
         self._editor = Editor(graph)
         self._made: dict[ir.Value, ir.Value] = {}
 
@@ -91,12 +89,13 @@ class _Rewriter:
     def _lowered(self, roots: Sequence[ir.Value]) -> tuple[Encoder, dict[ir.Value, ir.Value]]:
         """Return the kernel, and the roots that need none as they are another tensor's bytes."""
         encoder, views = Encoder(self._knowledge), dict[ir.Value, ir.Value]()
-        shapes = defaultdict[tuple[Size, ...], list[ir.Value]](list)
+        shapes = defaultdict[object, list[ir.Value]](list)
         for root in roots:
             if self._sizes.constant(root) is not None and not root.is_graph_output():
                 self._made[root] = self._input(root)
             else:
-                shapes[tuple(size for size in self._sizes.dims[root] if size != 1)].append(root)
+                box = tuple(size for size in self._sizes.dims[root] if size != 1)
+                shapes[root if root in self.grouping.loops else box].append(root)
         is_inlined = functools.partial(self.grouping.is_inlined, root=roots[0])
         for alike in shapes.values():
             lowering = Lowering.of(self._knowledge, alike, is_inlined)

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
-import contextlib
+import functools
+import logging
+import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -13,12 +15,16 @@ from trtbuild.compiler.analysis.matching import NoMatchError
 from trtbuild.compiler.analysis.shape_rules import RESHAPES
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.elementwise import arithmetic
-from trtbuild.compiler.fusions.elementwise.lowering import RULES, Knowledge, Lowering
+from trtbuild.compiler.fusions.elementwise.knowledge import Knowledge
+from trtbuild.compiler.fusions.elementwise.lowering import RULES, Lowering
+from trtbuild.compiler.fusions.elementwise.site import known
 from trtbuild.compiler.partition.placement import Partition
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import op, reads
+from trtbuild.model.structure import describe, op, reads
 from trtbuild.plugins.elementwise.operations import INDEX, OPERATIONS
+
+log = logging.getLogger(__name__)
 
 _MOST_NODES, _MOST_OPERANDS = 128, 64
 """That one element of a result is computed from."""
@@ -32,13 +38,17 @@ class _Trial:
 
     loads: list[ir.Value]
     cost: int
+    loop: object
+    """The turns of a reduction, or the node if its loop is an axis of its result, or None."""
+    turns: int
+    """How many elements of its operands one of its result usually takes."""
 
 
 class Grouping:
-    def __init__(
-        self, model: ir.Model, knowledge: Knowledge, elements: Callable[[ir.Value], int]
-    ) -> None:
-        self._graph, self._knowledge, self._elements = model.graph, knowledge, elements
+    def __init__(self, model: ir.Model, knowledge: Knowledge) -> None:
+        self._graph, self._knowledge = model.graph, knowledge
+        self.loops: dict[ir.Value, object] = {}
+        """The loop that each tensor is computed with, if it needs one."""
         sizes = ShapeAnalysis(model, fetching=True)
         self._partition = partition = Partition(model, sizes, {}, may_be_whole=False)
         self._fetched, self.floating = sizes.fetched, partition.floating
@@ -67,13 +77,20 @@ class Grouping:
     def _trial(self, node: ir.Node) -> _Trial | None:
         if node not in self._trials:
             self._trials[node] = None
-            with contextlib.suppress(NoMatchError):
+            try:
                 parts = [Lowering.of(self._knowledge, [v], lambda _: False) for v in node.outputs]
+            except NoMatchError as why:
+                log.debug("%s keeps its plan, as %s", describe(node), why)
+            else:
                 drafts = [draft for part in parts for draft in part.steps.drafts]
                 loads = dict.fromkeys(draft.detail for draft in drafts if draft.op == "Load")
                 done = (d.op for d in drafts if d.op in OPERATIONS and d.dtype != INDEX)
                 computed = [v for v in loads if self._knowledge.contents(v) is None]
-                self._trials[node] = _Trial(computed, sum(OPERATIONS[op].cost for op in done))
+                steps, cost = parts[0].steps, sum(OPERATIONS[op].cost for op in done)
+                extra = steps.extents[len(steps.box) :]
+                loop = extra[0] if extra else node if steps.loop >= 0 else None
+                turns = math.prod(self._knowledge.usual(extra))
+                self._trials[node] = _Trial(computed, cost, loop, turns)
         return self._trials[node]
 
     def _loads(self, node: ir.Node) -> list[ir.Value]:
@@ -120,9 +137,11 @@ class Grouping:
 
     def _cuts(self) -> set[ir.Value]:
         """Return the tensors that are stored since computing them for each use would be slower."""
+        elements = functools.cache(self._knowledge.elements)
         cuts, work = set[ir.Value](), dict[ir.Value, dict[object, int]]()
         for node, stage in self._stages.items():
-            size, own = max(map(self._elements, node.outputs)), dict[object, int]()
+            trial, own = known(self._trial(node)), dict[object, int]()
+            size, loop = max(map(elements, node.outputs)) * trial.turns, trial.loop
             is_in_place = op(node) in arithmetic.RULES or op(node) in RESHAPES
             for value in (value for value in self._loads(node) if value in work):
                 is_earlier = self._stages[value.producer()] < stage  # type: ignore[index]
@@ -130,14 +149,24 @@ class Grouping:
                     continue
                 # Work that is reached by two ways through changes of layout is done twice.
                 more = {k if is_in_place else (node, k): cost for k, cost in work[value].items()}
-                again = 0 if op(node) == "Concat" else size - self._elements(value)
-                if len(own | more) >= _MOST_NODES or sum(more.values()) * again > _LAUNCH:
+                again = 0 if op(node) == "Concat" else size - elements(value)
+                is_costly = len(own | more) >= _MOST_NODES or sum(more.values()) * again > _LAUNCH
+                if is_costly or not self._can_share_loop(node, loop, value):
                     cuts.add(value)
                 else:
-                    own |= more
-            own[node] = trial.cost if (trial := self._trial(node)) else 0
+                    own, loop = own | more, self.loops.get(value, loop)
+            own = {key: cost * trial.turns for key, cost in (own | {node: trial.cost}).items()}
             work.update(dict.fromkeys(node.outputs, own))
+            self.loops.update(dict.fromkeys(node.outputs, loop) if loop is not None else {})
         return cuts
+
+    def _can_share_loop(self, node: ir.Node, loop: object, operand: ir.Value) -> bool:
+        """Return whether one loop serves both a node and an operand. Loops do not nest."""
+        if (other := self.loops.get(operand)) is None:
+            return True
+        if isinstance(other, ir.Node):
+            return op(node) == "Cast"
+        return known(self._trial(node)).loop is None and loop in (None, other)
 
     def _levels(self, cuts: set[ir.Value]) -> dict[ir.Value, tuple[int, int]]:
         levels: dict[ir.Value, tuple[int, int]] = {}

@@ -4,44 +4,29 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 
 import onnx_ir as ir
 
 from trtbuild.compiler.analysis.matching import expect
-from trtbuild.compiler.analysis.shapes import ShapeAnalysis
-from trtbuild.compiler.fusions.elementwise import arithmetic, gathers, layouts
+from trtbuild.compiler.fusions.elementwise import arithmetic, gathers, layouts, reductions
 from trtbuild.compiler.fusions.elementwise.indices import Index, Point, flat
+from trtbuild.compiler.fusions.elementwise.knowledge import Knowledge
 from trtbuild.compiler.fusions.elementwise.site import Site, known, type_of
 from trtbuild.compiler.fusions.elementwise.steps import FinerBoxError, Steps
 from trtbuild.model.structure import op
 from trtbuild.plugins.elementwise.operations import FLOATS
 from trtbuild.shapes.feeds import Array
-from trtbuild.shapes.intervals import LARGEST_DIM, Bounds
+from trtbuild.shapes.intervals import LARGEST_DIM
 from trtbuild.shapes.symbolic import Size, product
 
-RULES = arithmetic.RULES | layouts.RULES | gathers.RULES
-
-
-@dataclass(frozen=True)
-class Knowledge:
-    """What holds of the tensors throughout the profile."""
-
-    sizes: ShapeAnalysis
-    bounds: Bounds
-
-    def contents(self, value: ir.Value) -> Array | None:
-        """Return a constant, or sizes. A float that is made from sizes is computed instead."""
-        array = self.sizes.contents.get(value)
-        is_float = value.dtype is not None and value.dtype.is_floating_point()
-        return None if array is None or (is_float and array.dtype == object) else array
+RULES = arithmetic.RULES | layouts.RULES | gathers.RULES | reductions.RULES
 
 
 class Lowering:
     def __init__(
-        self, knowledge: Knowledge, box: Sequence[Size], is_inlined: Callable[[ir.Value], bool]
+        self, knowledge: Knowledge, steps: Steps, is_inlined: Callable[[ir.Value], bool]
     ) -> None:
-        self.steps = Steps(box, knowledge.bounds)
+        self.steps = steps
         self.zeros: dict[Size, None] = {}
         self.results: dict[ir.Value, int] = {}
         self._knowledge, self._is_inlined = knowledge, is_inlined
@@ -54,15 +39,16 @@ class Lowering:
         """Lower roots whose dims differ only in ones, on the box that needs fewest divisions."""
         dims = knowledge.sizes.dims
         box = [size for size in known(dims.get(roots[0])) if size != 1] or [1]
+        loop = None
         while True:
-            lowering = cls(knowledge, box, lambda value: value in roots or is_inlined(value))
-            steps = lowering.steps
+            steps = Steps(box, loop, knowledge.bounds)
+            lowering = cls(knowledge, steps, lambda value: value in roots or is_inlined(value))
             try:
                 for root in roots:
-                    point = steps.unravel(flat(steps.axes, box), dims[root])
+                    point = steps.unravel(steps.offset, dims[root])
                     lowering.results[root] = lowering.evaluate(root, point, steps.always)
             except FinerBoxError as finer:
-                (box,) = finer.args
+                box, loop = finer.args
             else:
                 return lowering
 
@@ -82,7 +68,17 @@ class Lowering:
             is_sized = all(sizes.origins[s] not in node.outputs for s in sizes.inner_symbols(dims))
             expect(is_sized, "data decides its shape")
             x, output = known(sizes.operands(node)), known(value.index())
-            site = Site(self.steps, x, output, dims, point, guard, self.evaluate, self.zeros)
+            site = Site(
+                self.steps,
+                self._knowledge,
+                x,
+                output,
+                dims,
+                point,
+                guard,
+                self.evaluate,
+                self.zeros,
+            )
             step = RULES[op(node)](site)
         else:
             offset = self.steps.index(flat(point, dims))
@@ -119,7 +115,7 @@ class Lowering:
         offset: Index = steps.drafts[load.operands[0]].detail
         is_whole = product(dims[load.detail]) == product(dims[root])
         source: ir.Value = load.detail
-        return source if is_whole and offset == flat(steps.axes, steps.box) else None
+        return source if is_whole and offset == steps.offset else None
 
     @property
     def has_checks(self) -> bool:

@@ -11,6 +11,7 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import NoMatchError, expect
 from trtbuild.compiler.analysis.shape_rules import Dims, Operands
 from trtbuild.compiler.fusions.elementwise.indices import Index, Point
+from trtbuild.compiler.fusions.elementwise.knowledge import Knowledge
 from trtbuild.compiler.fusions.elementwise.steps import Steps
 from trtbuild.plugins.elementwise.operations import INDEX, OPERATIONS, TYPES
 from trtbuild.shapes.symbolic import Size
@@ -31,6 +32,7 @@ def known(found: Any) -> Any:
 @dataclass(frozen=True)
 class Site:
     steps: Steps
+    knowledge: Knowledge
     x: Operands
     output: int
     dims: Dims

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trtbuild.compiler.fusions.elementwise.indices import Index, Point
+from trtbuild.compiler.analysis.matching import expect
+from trtbuild.compiler.fusions.elementwise.indices import Index, Point, flat
 from trtbuild.plugins.elementwise.code import MOST_AXES
 from trtbuild.plugins.elementwise.operations import FLOATS, INDEX, held_as
 from trtbuild.shapes.intervals import Bounds
@@ -26,20 +27,26 @@ class Draft(NamedTuple):
 
 
 class FinerBoxError(Exception):
-    """With its argument as the box, in which an axis is split, a division is not needed."""
+    """The lowering must start again, on the box and with the loop that are its arguments."""
 
 
 class Steps:
-    def __init__(self, box: Sequence[Size], bounds: Bounds) -> None:
-        self.box, self.bounds = box, bounds
+    def __init__(self, box: Sequence[Size], loop: Size | None, bounds: Bounds) -> None:
+        """Start on the box of the results, and with a further axis if they need such a `loop`."""
+        self.box, self.bounds, self._turns = box, bounds, loop
+        self.extents = [*box] if loop is None else [*box, loop]
+        self.loop = -1 if loop is None else len(box)
         self.drafts: list[Draft] = []
         self._numbers: dict[Draft, int] = {}
         self._extents: dict[int, Size] = {}
         self._divided: dict[int, tuple[int, Size, Index]] = {}
         """For each remainder, its quotient, divisor and dividend."""
         self.axes = tuple(
-            self.ranged(self("Axis", INDEX, detail=axis), size) for axis, size in enumerate(box)
+            self.ranged(self("Axis", INDEX, detail=axis), size)
+            for axis, size in enumerate(self.extents)
         )
+        self.offset = flat(self.axes[: len(box)], box)
+        """Of the point, in a result."""
         self.always = self.constant(True, "bool")
 
     def __call__(self, op: str, dtype: str, *operands: int, detail: Any = 0) -> int:
@@ -149,13 +156,26 @@ class Steps:
 
     def _refine(self, rest: Index, by: Size) -> None:
         """Raise FinerBoxError if an axis of the box runs over a whole number of divisors."""
-        for step, factor in rest.terms if len(self.box) < MOST_AXES else ():
-            if (draft := self.drafts[step]).op != "Axis":
+        for step, factor in rest.terms if len(self.box) + 1 < MOST_AXES else ():
+            if (draft := self.drafts[step]).op != "Axis" or draft.detail == self.loop:
                 continue
             inner, axis = exact_quotient(by, factor), draft.detail
             outer = exact_quotient(self.box[axis], inner) if inner else None
             if inner and outer and 1 not in (inner, outer) and self.bounds.at_most(0, inner):
-                raise FinerBoxError([*self.box[:axis], outer, inner, *self.box[axis + 1 :]])
+                box = [*self.box[:axis], outer, inner, *self.box[axis + 1 :]]
+                raise FinerBoxError(box, self._turns)
+
+    def looping(self, turns: Size) -> Index:
+        """Return the index of a loop of that many turns, which the results do not have."""
+        if self.loop < 0:
+            raise FinerBoxError(self.box, turns)
+        expect(turns == self._turns, "it needs two loops")
+        return self.axes[self.loop]
+
+    def loop_along(self, index: Index) -> None:
+        """Make an axis of the results the loop."""
+        expect(self.loop < 0 and index.terms and index in self.axes, "its axis cannot be the loop")
+        self.loop = self.axes.index(index)
 
     def unravel(self, index: Index, dims: Sequence[Size]) -> Point:
         point = []
