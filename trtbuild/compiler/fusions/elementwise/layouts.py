@@ -118,7 +118,10 @@ def _depth_to_space(site: Site) -> int:
 def _space_to_depth(site: Site) -> int:
     block, (image, depth, y, x) = site.x.attribute("blocksize"), site.point
     site.same(product(site.dims), product(site.x.dims[0]))
-    row, column, channel = site.steps.unravel(depth, (block, block, site.x.dims[0][1]))
+    if site.x.attribute("mode", "DCR") == "DCR":
+        row, column, channel = site.steps.unravel(depth, (block, block, site.x.dims[0][1]))
+    else:
+        channel, row, column = site.steps.unravel(depth, (site.x.dims[0][1], block, block))
     return site.at(0, (image, channel, y * block + row, x * block + column))
 
 
