@@ -121,7 +121,7 @@ def test_a_chain_beside_a_node_that_stays_in_tensorrt_stays_too():
 
 def test_auto_leaves_chains_where_their_times_are_not_known():
     feeds = save_case("patches")
-    options = {"data": feeds, "targets": "sm80", "precision": "fp16"}
+    options = {"data": feeds, "targets": ["sm80"], "precision": "fp16"}
     assert [s.kind for s in trtbuild.build("model.onnx", "m.trtb", **options).segments] == [
         "tensorrt"
     ]
@@ -145,15 +145,13 @@ def test_a_long_chain_is_dealt_to_several_kernels():
     assert {*stages(checked([{"x0": np.arange(6)}]))} == {"chain"}
 
 
-@pytest.mark.parametrize(
-    ("ids", "rows", "words"), [([0, 7], 2, "out of range"), ([0, 1], 3, "fit together")]
-)
-def test_bad_inputs_are_refused(ids, rows, words):
+def test_bad_indices_and_shapes_are_refused():
     models.save(
         "(int64[A] ids, float[B,4] x) => (float[A,4] y) { g = Gather(w, ids)  y = Add(g, x) }",
         w=noise(7, 4),
     )
-    model = checked([{"ids": np.arange(n) - 1, "x": noise(n, 4)} for n in (1, 5)])
-    with pytest.raises(trtbuild.InputError) as refusal:
-        Executor(model).run({"ids": np.array(ids), "x": noise(rows, 4)})
-    assert words in str(refusal.value)
+    model = checked([{"ids": np.arange(n) - 1, "x": noise(n, 4)} for n in (2, 5)])
+    with pytest.raises(trtbuild.InputError, match="out of range"):
+        Executor(model).run({"ids": np.array([0, 7]), "x": noise(2, 4)})
+    with pytest.raises(trtbuild.InputError, match="fit together"):
+        Executor(model).run({"ids": np.array([0, 1]), "x": noise(3, 4)})

@@ -16,8 +16,15 @@ from trtbuild.shapes.symbolic import Size, product
 
 
 def _reshape(site: Site) -> int:
-    site.same(product(site.dims), product(site.x.dims[0]))
-    return site.at(0, site.steps.unravel(flat(site.point, site.dims), site.x.dims[0]))
+    """Regroup each run of axes by itself, so that a division in one spoils no other's index."""
+    new, old = site.dims, site.x.dims[0]
+    site.same(product(new), product(old))
+    ends = {product(old[:end]): end for end in range(len(old))}
+    cuts = [(end, ends[size]) for end in range(len(new)) if (size := product(new[:end])) in ends]
+    point = list[Index]()
+    for (a, c), (b, d) in itertools.pairwise([(0, 0), *cuts, (len(new), len(old))]):
+        point += site.steps.unravel(flat(site.point[a:b], new[a:b]), old[c:d])
+    return site.at(0, tuple(point))
 
 
 def _transpose(site: Site) -> int:
