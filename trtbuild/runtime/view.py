@@ -16,7 +16,7 @@ class ViewStep:
     waits = False
 
     def __init__(self, segment: KernelSegment) -> None:
-        (self.source,), (self.result,) = segment.operands, segment.outputs or ()
+        (self.source,), (self.result,) = segment.operands, segment.outputs or []
         self.dims = HostSizes(segment.shape_values or [[]])
         self.inputs = [*(segment.inputs or ()), *self.dims.shapes_read]
         self.host_inputs = self.dims.contents_read

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from collections.abc import Sequence
 from typing import TypeVar
 
@@ -52,14 +53,14 @@ class Encoder:
     def _polynomial(self, size: Size) -> Polynomial:
         if isinstance(size, int):
             return ((size,),)
-        terms: dict[tuple[int, ...], int] = {}
+        terms = Counter[tuple[int, ...]]()
         for factor, *atoms in size.args if size.op == "sum" else [(1, size)]:
             partial: list[tuple[int, tuple[int, ...]]] = [(factor, ())]
             for atom in atoms:
                 value, least = _number(self._atoms, atom), self._least(atom)
                 partial = [t for f, vs in partial for t in ((f, (*vs, value)), (f * least, vs))]
             for each, values in partial:
-                terms[key] = terms.get(key := tuple(sorted(values)), 0) + each
+                terms[tuple(sorted(values))] += each
         return tuple((factor, *values) for values, factor in sorted(terms.items()) if factor)
 
     def _declared(self, value: ir.Value) -> Declared:

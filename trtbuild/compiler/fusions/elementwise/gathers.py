@@ -50,7 +50,7 @@ def _gather_nd(site: Site) -> int:
     expect(isinstance(depth, int) and depth <= len(data) - batch, "its depth is not fixed")
     for axis in range(batch):
         site.same(data[axis], outer[axis])
-    row, sizes = site.point[: len(outer)], data[batch:][:depth]  # type: ignore[misc]
+    row, sizes = site.point[: len(outer)], data[batch:][:depth]  # type: ignore[index]
     picked = [_picked(site, (*row, Index((), n)), size) for n, size in enumerate(sizes)]
     return site.at(0, (*site.point[:batch], *picked, *site.point[len(outer) :]))
 

@@ -96,7 +96,7 @@ class Lowering:
         steps, index, numbers = self.steps, flat(point, array.shape), array.ravel()
         is_one = not index.terms and isinstance(index.offset, int)
         if is_one and 0 <= index.offset < array.size:  # type: ignore[operator]
-            numbers = numbers[index.offset :][:1]  # type: ignore[misc]
+            numbers = numbers[index.offset :][:1]
         if array.dtype != object:
             is_even = numbers.tobytes() == numbers[:1].tobytes() * numbers.size
             number = float(numbers[0]) if dtype in FLOATS else int(numbers[0])
