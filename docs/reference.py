@@ -11,7 +11,9 @@ from trtbuild import flags
 
 PACKAGE = griffe.load("trtbuild", search_paths=[Path(trtbuild.__file__).parents[1]])
 RESULTS = (
-    "api.bench.Benchmark", "runtime.bench.Timing", "shapes.merging.Cover", "shapes.ranges.Range",
+    "api.bench.Benchmark", "runtime.bench.Timing", "runtime.bench.Throughput",
+    "runtime.profiling.Profile", "runtime.profiling.Row",
+    "shapes.merging.Cover", "shapes.ranges.Range",
     "shapes.signature.TensorSpec", "verification.cases.Case", "verification.compare.Difference",
     "verification.compare.Mismatch", "verification.agreement.Agreement",
 )  # fmt: skip

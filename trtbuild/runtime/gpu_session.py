@@ -121,10 +121,10 @@ class GpuSession(Session):
         self._results = {spec.name: spec for spec in (*self.outputs, *counts)}
         self.context_memory: int = 0
         """Bytes of working memory that TensorRT needs for the engine's profiles."""
-        self.plans = weakref.WeakValueDictionary[str, Plan]()  # By their segments' digests.
+        self._plans = weakref.WeakValueDictionary[str, Plan]()  # By their segments' digests.
 
         def load_plan(segment: PlanSegment, data: bytes) -> Plan:
-            plan = self.plans[segment.digest] = Plan(
+            plan = self._plans[segment.digest] = Plan(
                 data,
                 segment,
                 segment.outputs or list(self._results.values()),
@@ -148,7 +148,8 @@ class GpuSession(Session):
                 from trtbuild.runtime.warming import prepare_kernels
 
                 prepare_kernels(manifest, progress, compiled)
-            self.stream, self._read = Stream(stream), Event()
+            self.stream = Stream(stream)
+            self._read = Event()
             self._memory = Memory(self.stream, manifest.buffers or {})
             tensors = self._tensors = Tensors(manifest, self._memory)
             try:

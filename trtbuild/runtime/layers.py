@@ -79,7 +79,7 @@ def layers_of(session: GpuSession, segment: Segment) -> list[LayerInfo]:
     if not isinstance(segment, PlanSegment):
         node = segment.node if isinstance(segment, KernelSegment) else None
         return [layer(_described(segment), [node] if node else [])]
-    plan = session.plans[segment.digest]
+    plan = session._plans[segment.digest]
     with session.context:
         inspector = plan.engine.create_engine_inspector()
         text = inspector.get_engine_information(plan.trt.LayerInformationFormat.JSON)
