@@ -3,6 +3,7 @@
 python -m benchmarks.dynamic prepare NAME FOLDER [MEGABYTES]      needs no GPU
 python -m benchmarks.dynamic check NAME FOLDER [PRECISION]
 python -m benchmarks.dynamic parts kokoro FOLDER [PRECISION]
+python -m benchmarks.dynamic spread kokoro FOLDER                 needs no GPU
 
 With MEGABYTES, only that much of the weights is kept, and `check` seeds the rest.
 """
@@ -214,10 +215,26 @@ def parts(name: str, folder: Path, precision: str = "fp32") -> Iterator[dict]:
             yield {part: compare(results[key], want, np.inf).error for (part, key), want in pairs}
 
 
+def spread(name: str, folder: Path) -> Iterator[dict]:
+    """How far ONNX Runtime's own answers move, at eight random changes of the style's last bits."""
+    model, random = seeded.filled(folder / f"{name}.onnx"), np.random.default_rng(0)
+    reference = trtbuild.load(model)
+    for feed in MODELS[name].unseen(model):
+        ways = random.choice(np.float32([-np.inf, np.inf]), (8, *feed["style"].shape))
+        want = reference.run(feed)
+        moved = [reference.run(feed | {"style": np.nextafter(feed["style"], way)}) for way in ways]
+        yield {
+            "errors": sorted(worst_error(each, want) for each in moved),
+            "spectra's": sorted(worst_error(_spectra(each), _spectra(want)) for each in moved),
+        }
+
+
 if __name__ == "__main__":
     command, name, folder, *rest = sys.argv[1:]
     if command == "prepare":
         prepare(name, Path(folder), *map(int, rest))
     else:
-        for row in {"check": check, "parts": parts}[command](name, Path(folder), *rest):
+        for row in {"check": check, "parts": parts, "spread": spread}[command](
+            name, Path(folder), *rest
+        ):
             print(name, *rest, json.dumps(row), flush=True)

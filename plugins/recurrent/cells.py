@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from typing_extensions import Self
 
-from trtbuild.plugins.recurrent.layer import Layer
+from trtbuild.plugins.recurrent.layer import GRU_LINEAR_FIRST, GRU_RESET_FIRST, LSTM, Layer
 from trtbuild.shapes.feeds import Array
 
 
@@ -25,7 +25,7 @@ class Lstm(Layer):
 
     @property
     def cell(self) -> int:
-        return 0
+        return LSTM
 
     def step(self, x: Array, weights: Array, *states: Array) -> tuple[Array, ...]:
         given, shown, kept, fresh = x + states[0] @ weights
@@ -52,7 +52,7 @@ class Gru(Layer):
 
     @property
     def cell(self) -> int:
-        return 1 + self.linear_before_reset
+        return GRU_LINEAR_FIRST if self.linear_before_reset else GRU_RESET_FIRST
 
     def step(self, x: Array, weights: Array, *states: Array) -> tuple[Array, ...]:
         (h,) = states

@@ -85,16 +85,7 @@ class Exchange {
   // Until every warp's last `publish` can be read.
   __device__ void wait() const {
     if constexpr (CLUSTER == 1) __syncthreads();
-#ifdef BOUNDED
-    else
-      for (int tries = 0, done = 0; !done; ++tries) {
-        asm volatile("{ .reg .pred p; mbarrier.try_wait.parity.shared::cta.b64 p, [%1], %2; selp.b32 %0, 1, 0, p; }"
-                     : "=r"(done) : "r"(barrier + turn), "r"(round / 2 & 1) : "memory");
-        if (tries > 300) __trap();
-      }
-#else
     else mbarrier_wait(barrier + turn, round / 2);
-#endif
   }
 
   __device__ uint4 line(int number) const {

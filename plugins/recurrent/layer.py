@@ -13,13 +13,14 @@ from trtbuild.plugins.alarms import bad_data
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.recurrent.tiling import tilings
+from trtbuild.plugins.recurrent.tiling import Work, tilings
 from trtbuild.plugins.spec import ALL_FLOATS, INT32, Dims, DType, Operator, Tensors, may_match
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
 DIRECTIONS = ("forward", "reverse", "bidirectional")
 LARGEST = 4096
+LSTM, GRU_RESET_FIRST, GRU_LINEAR_FIRST = range(3)
 _OPTIONAL = "lhc"
 _BAD_LENGTH = "a recurrent layer's sequence length is below 0, or above its input's steps"
 _Item = TypeVar("_Item")
@@ -60,7 +61,7 @@ class Layer(Operator):
     @property
     @abc.abstractmethod
     def cell(self) -> int:
-        """Its number in layer.cuh."""
+        """Its kind, numbered as in layer.cuh."""
 
     @abc.abstractmethod
     def step(self, x: Array, weights: Array, *states: Array) -> tuple[Array, ...]:
@@ -69,6 +70,9 @@ class Layer(Operator):
     @property
     def directions(self) -> int:
         return 1 + (self.direction == "bidirectional")
+
+    def work(self, hidden: int, batch: int) -> Work:
+        return Work(hidden, max(batch, 1), self.directions, 1 + (self.cell == GRU_RESET_FIRST))
 
     def _optional(self, inputs: Sequence[_Item]) -> list[_Item | None]:
         return [*map(dict(zip(self.given, inputs, strict=True)).get, _OPTIONAL)]
@@ -134,7 +138,7 @@ class Layer(Operator):
         plain = Program.of("recurrent/plain.cu", **constants)
         if inputs[0].dtype == np.float32:
             return [plain]
-        found = tilings(int(hidden), max(usual(batch), 1), self.directions, device)
+        found = tilings(self.work(int(hidden), usual(batch)), device)
         return [*(tiling.program(**constants) for tiling in found), plain]
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:

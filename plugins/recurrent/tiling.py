@@ -3,14 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
+from trtbuild.plugins.traced import usual
 
 _STAGES = 4
 _LEAST_SHARED_BYTES = 99 << 10
 """What a block may have on any GPU from sm_80 on."""
 _MOST_WARPS = 16
+_WHOLE_H100 = 132
+"""With so many multiprocessors, some GPC has the 16 that the largest cluster needs."""
+
+
+class Work(NamedTuple):
+    hidden: int
+    batch: int
+    directions: int
+    exchanges: int
+    """How often in a step the warps wait for each other."""
 
 
 @dataclass(frozen=True)
@@ -53,19 +64,16 @@ class Tiling:
     def _shared(self) -> int:
         return min(self._may_share, self._chunks - self._held)
 
-    def step_cycles(self) -> int:
-        """Return an estimate of one step's time on an H100."""
-        products = 26 * self._chunks * max(-(-self.warps // 4), 2)
+    def nanoseconds(self, work: Work, processors: int) -> int:
+        """Return an estimate of one step of all the sequences, which is fitted to an H100."""
+        products = 19 * self._chunks * -(-self.warps // 4)
         streamed = self._chunks - self._held - self._shared
-        loads = self.warps * (16 * self._shared + 40 * streamed)
-        cells = 40 * self.cells * -(-self.warps // 4)
-        return max(products, loads) + cells + (200 if self.cluster == 1 else 500)
-
-    def cycles(self, batch: int, directions: int, device: Device) -> int:
-        """Return that estimate for all the sequences, which may take several waves."""
-        clusters = directions * -(-batch // (4 * self.cells))
-        at_once = max(device.processors * 7 // 8 // self.cluster, 1)
-        return -(-clusters // at_once) * self.step_cycles()
+        loads = self.warps * (5 * self._shared + 26 * streamed)
+        waits = 85 + 50 * work.exchanges if self.cluster == 1 else 220 * work.exchanges
+        clusters = work.directions * -(-work.batch // (4 * self.cells))
+        usable = processors if self.cluster <= 2 else processors * 7 // 8  # A cluster has one GPC.
+        waves = -(-clusters // max(usable // self.cluster, 1))
+        return waves * (products + loads + waits + (self.cells - 1) * self.hidden)
 
     def program(self, **constants: Any) -> Program:
         return Program.of(
@@ -81,10 +89,14 @@ class Tiling:
         ).launched(shared=self._bytes(self._shared))
 
 
-def tilings(hidden: int, batch: int, directions: int, device: Device) -> list[Tiling]:
+def tilings(work: Work, device: Device) -> list[Tiling]:
     """Return those that `device` can run, the likeliest to be fastest first."""
-    clusters = (1, 2, 4, 8) if device.architecture >= 90 else (1,) * (device.architecture >= 80)
-    room = HOPPER_SHARED_BYTES if device.architecture == 90 else _LEAST_SHARED_BYTES
-    found = [Tiling(hidden, size, cells, room) for size in clusters for cells in (1, 2)]
+    clusters = [1, 2, 4, 8] if device.architecture >= 90 else [1] * (device.architecture >= 80)
+    room = _LEAST_SHARED_BYTES
+    if device.architecture == 90:
+        room = HOPPER_SHARED_BYTES
+        clusters += [16] * (work.hidden > 384 and device.processors >= _WHOLE_H100)
+    found = [Tiling(work.hidden, size, cells, room) for size in clusters for cells in (1, 2)]
     fitting = [t for t in found if t.warps <= _MOST_WARPS and (t.cluster == 1 or t.warps >= 4)]
-    return sorted(fitting, key=lambda tiling: tiling.cycles(batch, directions, device))
+    processors = usual(device.processors)
+    return sorted(fitting, key=lambda tiling: tiling.nanoseconds(work, processors))

@@ -11,17 +11,17 @@ import onnx_ir as ir
 from trtbuild.compiler import estimate
 from trtbuild.compiler.analysis.matching import inputs_of
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
-from trtbuild.compiler.fusions.recurrent.operands import is_zero, layer_of, weights_of
+from trtbuild.compiler.fusions.recurrent.operands import expect_plain, is_zero, layer_of, weights_of
 from trtbuild.compiler.fusions.recurrent.views import View, unswapped, views_of
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
-from trtbuild.model.structure import input_at, op, stand_for
+from trtbuild.model.structure import input_at, stand_for
 from trtbuild.plugins.compiler import Device
 from trtbuild.plugins.recurrent.tiling import tilings
 
-_H100, _CYCLES_PER_MICROSECOND = Device(90, 132), 1750
+_H100 = Device(90, 132)
 _TENSORRT_STEP = 12.0
 """µs for one step in one direction."""
 _SWAP = [1, 0, 2]
@@ -40,16 +40,16 @@ def _is_faster(unit: Unit, node: ir.Node, sizes: ShapeAnalysis) -> bool:
     if not unit.policy.estimates or len(x) != 3 or len(r) != 3:
         return False
     order = -1 if node.attributes.get_int("layout") else 1
-    steps, batch, count, _, hidden = sizes.at((*x[:2][::order], *r), unit.profile, lambda _: 1)
-    if not (found := tilings(hidden, batch, count, _H100)):
+    steps, batch, hidden = sizes.at((*x[:2][::order], r[2]), unit.profile, lambda _: 1)
+    work = layer_of(node).work(hidden, batch)
+    if not (found := tilings(work, _H100)):
         return False
-    exchanges = 1 + (op(node) == "GRU" and not node.attributes.get_int("linear_before_reset"))
-    ours = exchanges * found[0].cycles(batch, count, _H100) / _CYCLES_PER_MICROSECOND
-    return estimate.repays(unit, [node], steps * (count * _TENSORRT_STEP - ours))
+    saved = work.directions * _TENSORRT_STEP - found[0].nanoseconds(work, _H100.processors) / 1000
+    return estimate.repays(unit, [node], steps * saved)
 
 
 def _replace(unit: Unit, node: ir.Node, editor: Editor, sizes: ShapeAnalysis) -> None:
-    layer = layer_of(node)
+    expect_plain(node, layer := layer_of(node))
     matrix, bias, weights = weights_of(unit.model, node, layer)
     is_batch_first = bool(node.attributes.get_int("layout"))
     x, is_swapped = unswapped(inputs_of(node)[0], unit.spared)

@@ -32,21 +32,22 @@ def is_zero(value: ir.Value | None) -> bool:
 
 
 def layer_of(node: ir.Node) -> Layer:
-    """Return our operator for a node's cell and direction, if we have its arithmetic."""
+    """Return our operator for a node's cell and direction."""
+    direction = node.attributes.get_string("direction", "forward")
+    if op(node) == "LSTM":
+        return Lstm(direction)
+    return Gru(direction, linear_before_reset=bool(node.attributes.get_int("linear_before_reset")))
+
+
+def expect_plain(node: ir.Node, layer: Layer) -> None:
+    """Require the arithmetic that our kernels have."""
     given = node.attributes
-    direction = given.get_string("direction", "forward")
-    layer = (
-        Lstm(direction)
-        if op(node) == "LSTM"
-        else Gru(direction, linear_before_reset=bool(given.get_int("linear_before_reset")))
-    )
     usual = _ACTIVATIONS[op(node)] * layer.directions
     names = [name.lower() for name in given.get_strings("activations", usual)]
     expect(names == usual, "its activations are not sigmoid and tanh")
     expect("clip" not in given, "it clips its gates")
     expect(not given.get_int("input_forget"), "its input and forget gates are coupled")
     expect(is_zero(input_at(node, 7)), "it has peepholes")
-    return layer
 
 
 def _settled(model: ir.Model, value: ir.Value) -> Array:
