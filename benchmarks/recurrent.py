@@ -16,7 +16,7 @@ import torch
 from benchmarks import timing
 from tests.plugins.kernels import Staged
 from trtbuild.gpu.driver import Context
-from trtbuild.plugins.recurrent import Gru, Lstm
+from trtbuild.plugins.recurrent.cells import Gru, Lstm
 
 LAYERS = (
     ("LSTM", 128, 8, 80, 2),

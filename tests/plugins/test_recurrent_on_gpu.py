@@ -4,7 +4,7 @@ import pytest
 from tests.models import relative_error
 from tests.operators import assert_same
 from tests.plugins.kernels import directly, variants
-from trtbuild.plugins.recurrent import Gru, Lstm
+from trtbuild.plugins.recurrent.cells import Gru, Lstm
 
 pytestmark = pytest.mark.gpu
 LAYERS = {

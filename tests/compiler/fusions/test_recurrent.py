@@ -9,7 +9,7 @@ from trtbuild.compiler.normalise import normalise
 from trtbuild.compiler.pipeline import run_passes
 from trtbuild.cpu.executor import Executor
 from trtbuild.model.load import load_model
-from trtbuild.plugins.recurrent import Gru, Lstm
+from trtbuild.plugins.recurrent.cells import Gru, Lstm
 
 
 def fused(plugins="recurrent"):

@@ -9,7 +9,7 @@ from trtbuild.compiler.analysis.matching import between, expect, inputs_of, regi
 from trtbuild.compiler.analysis.shape_rules import RESHAPES
 from trtbuild.model.dependence import RANDOM
 from trtbuild.model.structure import constant, input_at, op, reads
-from trtbuild.plugins.recurrent import Gru, Lstm
+from trtbuild.plugins.recurrent.cells import Gru, Lstm
 from trtbuild.plugins.recurrent.layer import LARGEST, Layer, pitch
 from trtbuild.plugins.spec import ALL_FLOATS
 from trtbuild.shapes.feeds import Array
