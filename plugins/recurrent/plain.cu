@@ -12,7 +12,7 @@ __device__ void multiply(float (&sum)[4], const Layer& layer, int direction, int
   for (int k = threadIdx.x % 8 * WIDTH; k < PITCH; k += 8 * WIDTH) {
 #pragma unroll
     for (int gate = FIRST; gate < END; ++gate) {
-      const auto weights = load_constant<Pack<T, WIDTH>>(layer.row(direction, gate, unit) + k);
+      const auto weights = *reinterpret_cast<const Pack<T, WIDTH>*>(layer.row(direction, gate, unit) + k);
 #pragma unroll
       for (int i = 0; i < WIDTH; ++i) part[gate] = fmaf(upcast(weights.at[i]), h[k + i], part[gate]);
     }
