@@ -115,7 +115,7 @@ def test_bf16_is_fused_too():
     assert work(unit) == "Transpose Conv SqueezeExcite:relu:sigmoid Transpose"
 
 
-@pytest.mark.parametrize("is_hopper", [False])
+@pytest.mark.parametrize("is_hopper", [False, True])
 def test_auto_chooses_ours_where_its_times_are_known(is_hopper, monkeypatch):
     monkeypatch.setattr(Unit, "is_estimable", is_hopper)
     unit = compiled(f"a = Conv(x, w)  y = {DEPTHWISE}(a, deep)", plugins="auto")

@@ -122,4 +122,4 @@ class _Walk:
             fuse()
             self.taken.update(nodes)
 
-        return Region(node, swap, faster=False and estimate.repays(self.unit, nodes, saves))  # noqa: SIM223
+        return Region(node, swap, faster=estimate.repays(self.unit, nodes, saves))
