@@ -16,15 +16,15 @@ from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, may_match
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
-MOST_UNITS = 7168
+MOST_UNITS = 5120
 """Of the channels and twice the hidden units together, so that their sums fit in shared memory."""
 
 
 @dataclass(frozen=True)
 class SqueezeExcite(Operator):
-    """x [N,H,W,C] times `gate(activation(mean(x) @ first + bias) @ second + bias)`.
+    """x [N,H,W,C] times `gate(second @ activation(first @ mean(x) + bias) + bias)`.
 
-    The inputs are x, first [C,R], its bias, second [R,C] and its bias.
+    The inputs are x, first [R,C], its bias, second [C,R] and its bias.
     """
 
     activation: str = "relu"
@@ -47,8 +47,8 @@ class SqueezeExcite(Operator):
     def output_shapes(self, shapes: Sequence[Dims], values: Sequence[Dims]) -> list[Dims]:
         x, *weights = shapes
         self.require((len(x), len(weights[0])) == (4, 2), "an image and a matrix, of ranks 4 and 2")
-        c, r = (size // 8 * 8 for size in weights[0])
-        wanted = (c,), (c, r), (r,), (r, c), (c,)
+        r, c = (size // 8 * 8 for size in weights[0])
+        wanted = (c,), (r, c), (r,), (c, r), (c,)
         self.require(
             all(map(may_match, (x[3:], *weights), wanted)),
             "weights that suit its input, with both sizes in multiples of 8",
@@ -63,28 +63,35 @@ class SqueezeExcite(Operator):
     def reference(self, *inputs: Array) -> list[Array]:
         x, first, first_bias, second, second_bias = (array.astype(np.float32) for array in inputs)
         means = x.mean((1, 2), np.float64, keepdims=True)
-        hidden = ACTIVATIONS[self.activation](means @ first + first_bias, self.alpha)
-        gates = ACTIVATIONS[self.gate](self.gate_factor * (hidden @ second + second_bias), 0)
+        hidden = ACTIVATIONS[self.activation](means @ first.T + first_bias, self.alpha)
+        gates = ACTIVATIONS[self.gate](self.gate_factor * (hidden @ second.T + second_bias), 0)
         return [(x * gates.astype(np.float32)).astype(inputs[0].dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 40))[0]
 
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
-        batch, height, width, _ = map(usual, inputs[0].shape)
-        channels, hidden = map(int, inputs[1].shape)
-        program, found = Program.of("conv/excite.cu", T=inputs[0].dtype), []
-        sizes = (8, 4, 2, 1) if device.architecture == 90 else (1,)
-        for members in (n for n in sizes if 16 * n <= channels or n == 1):
-            own = 8 * up(channels, 8 * members)
-            sums, weights = 6 * own + (6 + 4 * members) * hidden, 4 * own * hidden
-            is_staged = sums + weights <= (144 if device.architecture == 90 else 44) << 10
-            parts = parts_of(device, batch * members, 4 * height * width * own)
-            launched = program.launched(
-                members=members, is_staged=is_staged, shared=sums + weights * is_staged
-            )
-            found += [launched.launched(parts=n) for n in (parts, 1 if parts > 1 else 3)]
-        return found
+        """Return each size of cluster, with as many pixels to a block as fit, and with few."""
+        x, (hidden, channels) = inputs[0], map(int, inputs[1].shape)
+        pixels, units, is_hopper = (
+            usual(x.shape[1] * x.shape[2]),
+            hidden // 8,
+            device.architecture == 90,
+        )
+        program = Program.of("conv/excite.cu", T=x.dtype, oldest=75 if x.dtype == HALF else 80)
+        room, found = (220 if is_hopper else 63) << 10, []
+        for members in (n for n in (8, 4, 2, 1) if n == 1 or (is_hopper and 8 * n <= channels)):
+            own = up(channels, 8 * members)
+            sums = 16 * (1 + 2 * (units + own + max(own, 16))) + 4 * members * hidden
+            weights, row = 16 * (hidden * (own | 1) + 8 * own * (units | 1)), 16 * (own | 1)
+            is_staged = sums + weights <= 0.7 * room
+            fixed = sums + weights * is_staged
+            for most in {min(room - fixed, limit) // row for limit in (112 << 10, 24 << 10)}:
+                # One launch is best, and then whole cache lines unless the weights are large.
+                cost = (0, -members) if pixels <= most else (1, weights + 5e4 * members + most)
+                settings = {"members": members, "is_staged": is_staged, "most": most, "row": row}
+                found.append((cost, program.launched(fixed=fixed, **settings)))
+        return [program for _, program in sorted(found, key=lambda pair: pair[0])]
 
     def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
         batch, height, width, _ = inputs[0].shape
@@ -95,24 +102,28 @@ class SqueezeExcite(Operator):
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (batch, height, width, channels), given = inputs[0].shape, gpu.program.constants
-        parts, members, sizes = given["parts"], given["members"], (height * width, channels // 8)
         if not outputs[0].size:
             return
-        if parts > 1:
-            blocks = batch * parts * up(channels, 64)
-            gpu("squeeze", blocks, THREADS, inputs[0], *scratch, *sizes, parts, pdl=True)
+        pixels, members, slices = height * width, given["members"], batch * up(channels, 64)
+        pieces, parts, sizes = up(pixels, given["most"]), 1, (pixels, channels // 8)
+        if pieces > 1:
+            parts = parts_of(
+                usual(gpu.processors),
+                usual(slices),
+                usual(2 * pixels * channels // up(channels, 64)),
+            )
+            gpu("squeeze", slices * parts, THREADS, inputs[0], *scratch, *sizes, parts, pdl=True)
         problem = struct(
-            *(*inputs, *outputs, *scratch, *sizes, inputs[1].shape[1], parts, members),
+            *(*inputs, *outputs, *scratch, *sizes, inputs[1].shape[0], parts, pieces, members),
             *(given["is_staged"], self.constant_weights),
-            *(
-                number_of(self.activation),
-                number_of(self.gate),
-                float(self.alpha),
-                float(self.gate_factor),
-            ),
+            *(number_of(self.activation), number_of(self.gate)),
+            *(float(self.alpha), float(self.gate_factor)),
         )
-        blocks = batch * parts * members
-        gpu("excite", blocks, THREADS, problem, shared=given["shared"], pdl=True, cluster=members)
+        blocks, shared = (
+            batch * pieces * members,
+            given["fixed"] + up(pixels, pieces) * given["row"],
+        )
+        gpu("excite", blocks, THREADS, problem, shared=shared, pdl=True, cluster=members)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
@@ -125,8 +136,8 @@ class SqueezeExcite(Operator):
             (cls("silu"), (2, 1, 2, 280), 264),
         ):
             c = image[3]
-            shapes = image, (c, hidden), (hidden,), (hidden, c), (c,)
+            shapes = image, (hidden, c), (hidden,), (c, hidden), (c,)
             arrays = [
-                random.standard_normal(s) / (s[0] ** 0.5 if len(s) == 2 else 1) for s in shapes
+                random.standard_normal(s) / (s[1] ** 0.5 if len(s) == 2 else 1) for s in shapes
             ]
             yield operator, [array.astype(HALF) for array in arrays]

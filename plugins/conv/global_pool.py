@@ -13,15 +13,14 @@ from trtbuild.plugins.spec import Dims, DType, Operator, Tensors
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
-THREADS, MOST_PARTS = 512, 64
+THREADS, MOST_PARTS = 512, 32
 _ONE_BLOCK = 96 << 10
 """The bytes that a block reads in about the time of another launch."""
 
 
-def parts_of(device: Device, blocks: int, bytes_each: int) -> int:
+def parts_of(processors: int, blocks: int, bytes_each: int) -> int:
     """Return into how many parts to cut each image, where whole ones would make those blocks."""
-    wanted = min(2 * usual(device.processors) // max(blocks, 1), bytes_each >> 14, MOST_PARTS)
-    return int(wanted) if wanted > 2 and bytes_each > _ONE_BLOCK else 1
+    return max(min(2 * processors // max(blocks, 1), bytes_each >> 14, MOST_PARTS), 1)
 
 
 @dataclass(frozen=True)
@@ -52,8 +51,8 @@ class GlobalPool(Operator):
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         (x,) = inputs
         width, (batch, *image, channels) = 1 if x.shape[3] % 8 else 8, map(usual, x.shape)
-        blocks = batch * up(channels, 8 * width)
-        parts = parts_of(device, blocks, 2 * image[0] * image[1] * min(channels, 64))
+        blocks, each = batch * up(channels, 8 * width), 2 * image[0] * image[1] * min(channels, 64)
+        parts = parts_of(usual(device.processors), blocks, each) if each > _ONE_BLOCK else 1
         program = Program.of(
             "conv/global_pool.cu", T=x.dtype, WIDTH=width, IS_MAX=self.mode == "max"
         )

@@ -102,7 +102,7 @@ def test_groups_of_any_width_with_any_activation(number):
 )
 def test_squeezing_images_of_any_size(image, hidden, dtype):
     x, channels = noise(*image) + noise(image[0], 1, 1, image[3], seed=5), image[3]
-    first, second = noise(channels, hidden, seed=1), noise(hidden, channels, seed=2)
+    first, second = noise(hidden, channels, seed=1), noise(channels, hidden, seed=2)
     weights = first / channels**0.5, noise(hidden), second / hidden**0.5, noise(channels, seed=3)
     assert_every_variant_agrees(SqueezeExcite("silu"), [x, *weights], dtype)
     assert_every_variant_agrees(GlobalPool(), [x], dtype)

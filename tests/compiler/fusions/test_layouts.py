@@ -20,13 +20,14 @@ WEIGHTS = {
     "down": noise(6, 16, 1, 1), "up": noise(16, 6, 1, 1), "six": noise(6), "deep6": noise(6, 1, 3, 3),
     "same6": noise(6, 6, 1, 1), "first": noise(6, 16), "second": noise(6, 16, seed=1),
     "line": noise(16, 16, 3, scale=0.2), "long": noise(16, 1, 5), "column": noise(16, 1),
+    "two": noise(16, 16, 2, 2), "odd": noise(16, 3, 4, 5), "uneven": np.float32([1, 1, 1.7, 0.6]),
     "zero": 0.0, "half": 0.5, "three": 3.0, "top": 6.0, "tall": [-1, 16, 1, 1],
     "flat": [0, 16, -1], "around": [0, 0, 0, 1, 0, 0, 2, 1], "all": [-1], "last": [1, 2, 3],
     "start": np.int64(0), "step": np.int64(1), "sixteen": np.int64(16),
     "order": np.arange(16).reshape(1, 16, 1, 1), "backwards": np.arange(16)[::-1].reshape(1, 16, 1, 1).copy(),
 }  # fmt: skip
 SMALL, LARGE = (1, 16, 8, 7), (3, 16, 9, 12)
-SHAPE_WORK = {"Shape", "Gather", "Reshape", "Squeeze", "Unsqueeze", "Cast"}
+VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Cast", "Slice"}
 
 
 def compiled(body, rank=4, precision="fp16", plugins="conv"):
@@ -53,7 +54,8 @@ def work(unit):
         taken = (part for part in parts if part not in ("none", "identity"))
         return ":".join([node.op_type.removeprefix("Trtbuild"), *taken])
 
-    return " ".join(told(node) for node in unit.model.graph if node.op_type not in SHAPE_WORK)
+    nodes = (node for node in unit.model.graph if node.outputs[0] not in unit.shapes.contents)
+    return " ".join(told(node) for node in nodes if node.op_type not in VIEWS)
 
 
 DEPTHWISE = "Conv<group=16, pads=[1,1,1,1]>"
@@ -69,6 +71,11 @@ CASES = {
     "p = Pad(a, around)  y = Conv<group=4, strides=[2,1], pads=[1,0,0,0]>(p, fours)": "Conv",
     "p = Pad(a, around, half)  y = Conv(p, w)": "Pad Conv",
     "r = Relu(a)  s = Add(r, a)  n = BatchNormalization(s, g, b, b, g)  y = Conv(n, w)": "Relu Add Mul Add Conv",
+    "t = ConvTranspose<strides=[2,2]>(a, two, b)  n = BatchNormalization(t, g, b, b, g)  y = Relu(n)": "Conv:relu Transpose",
+    "y = ConvTranspose<strides=[2,3], pads=[1,0,1,1], output_padding=[1,0]>(a, w)": "Conv Transpose",
+    "y = ConvTranspose<strides=[3,1], pads=[0,2,1,0]>(a, odd)": "Conv Transpose",
+    "p = Conv<strides=[2,2]>(a, w)  s = Shape(a)  r = Resize(p, , , s)  y = Add(a, r)": "Conv Interpolate",
+    'y = Resize<mode="linear">(a, , uneven)': "Interpolate",
     f"{SQUEEZE}  s = HardSigmoid(e)  y = Mul(s, a)": "SqueezeExcite:relu:hard_sigmoid",
     "m = ReduceMean<axes=[2,3], keepdims=0>(a)  c = Gemm<transB=1>(m, first, six)  t = Sigmoid(c)  r = Mul(c, t)"
     "  p = MatMul(r, second)  e = Add(p, b)  s = Sigmoid(e)  v = Reshape(s, tall)  y = Mul(a, v)": "SqueezeExcite:silu:sigmoid",
@@ -92,10 +99,11 @@ def test_a_region_keeps_one_layout(body):
 def test_sequences_are_convolved_as_images():
     unit = compiled(
         "c = Conv<pads=[2,0]>(x, line)  m = Mul(c, column)  a = HardSwish(m)  d = Conv<group=16, pads=[3,1]>(a, long, b)"
-        "  s = Add(d, a)  p = MaxPool<kernel_shape=[2], strides=[2]>(s)  y = Transpose<perm=[0,2,1]>(p)",
+        "  s = Add(d, a)  p = MaxPool<kernel_shape=[2], strides=[2]>(s)  u = ConvTranspose<strides=[2], pads=[1,0]>(p, line)"
+        "  y = Transpose<perm=[0,2,1]>(u)",
         rank=3,
     )
-    assert work(unit) == "Transpose Conv:hard_swish Conv:before Pool"
+    assert work(unit) == "Transpose Conv:hard_swish Conv:before Pool Conv"
 
 
 def test_a_pooled_vector_needs_no_change_of_layout():

@@ -22,11 +22,16 @@ def _is_wanted(unit: Unit) -> bool:
 def fold_affine(unit: Unit) -> None:
     """Fold them, and name each result after the last tensor that it now stands for."""
     editor, spared = Editor(unit.model.graph), unit.spared
-    ranks = (3, 4) if unit.policy.prefers("conv") else (4,)
-    for node in unit.nodes("Conv"):
+    is_ours = unit.policy.prefers("conv")
+    ranks, kinds = ((3, 4), ("Conv", "ConvTranspose")) if is_ours else ((4,), ("Conv",))
+    for node in unit.nodes(*kinds):
         weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
         if weights is None or weights.ndim not in ranks or (bias is None and input_at(node, 2)):
             continue
+        axis = int(op(node) == "ConvTranspose")
+        if axis and node.attributes.get_int("group", 1) > 1:
+            continue
+        weights = weights.swapaxes(0, axis)
         end, scale = node.outputs[0], np.ones(len(weights))
         shift = np.zeros(len(weights)) if bias is None else bias.astype(np.float64)
         while (user := only_user(end)) and (found := affine(user, end, len(weights), weights.ndim)):
@@ -39,9 +44,9 @@ def fold_affine(unit: Unit) -> None:
             end, (scale, shift) = user.outputs[0], more
         if end is not node.outputs[0]:
             node.resize_inputs(3)
-            for index, array in ((1, (weights.T * scale).T), (2, shift)):
+            for index, array in ((1, (weights.T * scale).T.swapaxes(0, axis)), (2, shift)):
                 node.replace_input_with(
-                    index, editor.constant(array.astype(weights.dtype), "folded")
+                    index, editor.constant(np.ascontiguousarray(array, weights.dtype), "folded")
                 )
             name = end.name
             editor.replace(end, node.outputs[0])

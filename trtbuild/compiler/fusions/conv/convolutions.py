@@ -12,6 +12,7 @@ from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of,
 from trtbuild.compiler.analysis.projections import is_plain_gemm
 from trtbuild.compiler.analysis.shape_rules import Operands
 from trtbuild.compiler.fusions.conv.layouts import RANKS, Layouts, Lift
+from trtbuild.compiler.fusions.conv.transposed import Blocks, as_convolution
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, input_at, op
 from trtbuild.plugins.conv.conv import Conv
@@ -32,6 +33,7 @@ class Layer:
     residual: ir.Value | None
     nodes: list[ir.Node]
     lift: Lift
+    blocks: Blocks | None
 
     @property
     def result(self) -> ir.Value:
@@ -43,7 +45,8 @@ def weights_of(node: ir.Node) -> tuple[Array, Array]:
     weights, bias = constant(node.inputs[1]), constant(input_at(node, 2))
     if weights is None or (bias is None and input_at(node, 2)):
         raise NoMatchError("its weights are not constant")
-    return weights, np.zeros(len(weights), weights.dtype) if bias is None else bias
+    count = weights.shape[op(node) == "ConvTranspose"]
+    return weights, np.zeros(count, weights.dtype) if bias is None else bias
 
 
 def match_convolution(x: Operands, layouts: Layouts, dtype: ir.DataType) -> Layer:
@@ -52,12 +55,17 @@ def match_convolution(x: Operands, layouts: Layouts, dtype: ir.DataType) -> Laye
     expect(inputs_of(node)[0].dtype == dtype, f"it is not in {dtype.numpy().name}")
     weights, bias = weights_of(node)
     lift = Lift(rank, 1 if groups == 1 else 2)  # The depthwise kernel reuses rows.
-    strides, pads, dilations = lift.window(x, weights.shape[2:])
-    image, more = _unpadded(inputs_of(node)[0], layouts)
-    pads = tuple(a + b for a, b in zip(pads, lift.sizes(more, 0), strict=True))
-    operator = Conv(strides, pads, dilations, groups=groups, constant_weights=True)
-    filters = weights.reshape(*weights.shape[:2], *lift.sizes(weights.shape[2:]))
-    filters = filters.transpose(0, 2, 3, 1)
+    image, blocks = inputs_of(node)[0], None
+    if op(node) == "ConvTranspose":
+        filters, pads, blocks = as_convolution(x, weights, lift)
+        operator, bias = Conv(pads=pads, constant_weights=True), np.resize(bias, blocks.count)
+    else:
+        strides, pads, dilations = lift.window(x, weights.shape[2:])
+        image, more = _unpadded(image, layouts)
+        pads = tuple(a + b for a, b in zip(pads, lift.sizes(more, 0), strict=True))
+        operator = Conv(strides, pads, dilations, groups=groups, constant_weights=True)
+        filters = weights.reshape(*weights.shape[:2], *lift.sizes(weights.shape[2:]))
+        filters = filters.transpose(0, 2, 3, 1)
 
     # Kernels are fastest with multiples of 8, so channels are added where the groups allow it.
     is_depthwise = groups == len(filters) > 1 and filters.shape[3] == 1
@@ -74,11 +82,11 @@ def match_convolution(x: Operands, layouts: Layouts, dtype: ir.DataType) -> Laye
             if found := activation_of(end, rank):
                 operator = replace(operator, activation=found.name, alpha=found.alpha)
                 nodes += found.nodes
-        elif not residual and (residual := _residual(end, layouts, bool(extra))):
+        elif not (residual or blocks) and (residual := residual_of(end, layouts, bool(extra))):
             operator = replace(operator, residual=place)
             nodes += users(end)
     filters, bias = np.ascontiguousarray(filters), np.pad(bias, (0, extra))
-    return Layer(operator, image, filters, bias, residual, nodes, lift)
+    return Layer(operator, image, filters, bias, residual, nodes, lift, blocks)
 
 
 def _unpadded(image: ir.Value, layouts: Layouts) -> tuple[ir.Value, list[int]]:
@@ -94,7 +102,7 @@ def _unpadded(image: ir.Value, layouts: Layouts) -> tuple[ir.Value, list[int]]:
     return image, [0, 0] * (rank - 2)
 
 
-def _residual(value: ir.Value, layouts: Layouts, is_padded: bool) -> ir.Value | None:
+def residual_of(value: ir.Value, layouts: Layouts, is_padded: bool = False) -> ir.Value | None:
     """Return the residual that is added to it, if that is ready and of the same shape."""
     user = users(value)[0] if is_private(value) else None
     if user is None or op(user) != "Add" or user.graph is not value.graph:
@@ -122,9 +130,13 @@ def fuse_convolution(layer: Layer, emit: Emitter, layouts: Layouts) -> None:
     else:
         given = nhwc(image, filters.shape[3] * operator.groups)
     added = [nhwc(layer.residual, len(filters))] if layer.residual else []
-    result = lift.back(emit, *emit.operator(operator, given, filters, layer.bias, *added))
+    (result,) = emit.operator(operator, given, filters, layer.bias, *added)
     layouts.changes += [result] if operator.channels_first else []
-    if len(filters) > count:
+    if blocks := layer.blocks:
+        whole = emit.slice(result, 3, 0, blocks.count) if len(filters) > blocks.count else result
+        result = blocks.spread(emit, whole)
+    result = lift.back(emit, result)
+    if len(filters) > count and not blocks:
         layouts.padded[layer.result], result = result, emit.slice(result, lift.rank - 1, 0, count)
     for value in (node.outputs[0] for node in layer.nodes):
         layouts.dims.setdefault(value, layouts.dims[layer.nodes[0].outputs[0]])

@@ -16,6 +16,7 @@ from trtbuild.compiler.analysis.shape_rules import Operands
 from trtbuild.compiler.fusions.conv import convolutions, costs, squeezing
 from trtbuild.compiler.fusions.conv.layouts import Layouts
 from trtbuild.compiler.fusions.conv.propagation import carry
+from trtbuild.compiler.fusions.conv.resizing import carry_resize
 from trtbuild.compiler.fusions.conv.strided import drop_strided_copies
 from trtbuild.compiler.normalise import prune
 from trtbuild.compiler.passes.simplify import simplify
@@ -25,13 +26,14 @@ from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, op
 
+_KINDS = ("Conv", "ConvTranspose")
 _QUANTISED = "trtbuild.TrtbuildQuantisedConv"
 
 
 def _is_fused(unit: Unit) -> bool:
     """Return whether some convolution may become ours."""
     is_suited = unit.precision.is_reduced or unit.options.is_exact
-    return is_suited and unit.policy.prefers("conv") and unit.has("Conv")
+    return is_suited and unit.policy.prefers("conv") and unit.has(*_KINDS)
 
 
 def _simplify(unit: Unit) -> None:
@@ -46,13 +48,13 @@ def _refused(node: ir.Node, why: str) -> Region:
     return Region(node, functools.partial(expect, False, why), faster=False)
 
 
-@fusion("conv", when=lambda unit: unit.has("Conv", _QUANTISED))
+@fusion("conv", when=lambda unit: unit.has(*_KINDS, _QUANTISED))
 def fuse_convolutions(unit: Unit) -> Iterator[Region]:
     """Yield each convolution of a downcast graph, and carry NHWC through what lies between."""
     nodes = list(all_nodes(unit.model.graph))
     if not _is_fused(unit) and not unit.has(_QUANTISED):
         why = "ours runs in FP16 or BF16, or in FP32 with --no-tf32"
-        yield from (_refused(node, why) for node in nodes if op(node) == "Conv")
+        yield from (_refused(node, why) for node in nodes if op(node) in _KINDS)
         return
     walk = _Walk(unit)
     for node in nodes:
@@ -71,7 +73,7 @@ class _Walk:
         self.layouts = Layouts(dict(self.sizes.dims), self.sizes.bounds(unit.profile))
         self.dtype = ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
         self.taken = set[ir.Node]()
-        ends = (value for n in unit.nodes("Conv") for value in (inputs_of(n)[0], *n.outputs))
+        ends = (value for n in unit.nodes(*_KINDS) for value in (inputs_of(n)[0], *n.outputs))
         self.elements = {value: estimate.elements(unit, value) for value in ends}
 
     def visit(self, node: ir.Node) -> Iterator[Region]:
@@ -80,7 +82,7 @@ class _Walk:
         x = self.sizes.operands(node) if is_outer and node.outputs[0] in layouts.dims else None
         if node in self.taken:
             return
-        if op(node) == "Conv":
+        if op(node) in _KINDS:
             why = "its shapes are not known" if is_outer else "it is inside a subgraph"
             yield self._convolution(x, emit) if x else _refused(node, why)
         elif x and op(node) == "Gemm" and self.dtype == ir.DataType.FLOAT:
@@ -92,6 +94,9 @@ class _Walk:
                 yield region
             if node not in self.taken:
                 squeezing.pool_globally(x, mode, emit, layouts)
+        elif node.inputs[0] in layouts.made and op(node) == "Resize":
+            with contextlib.suppress(NoMatchError):
+                self.taken.update(carry_resize(x, emit, layouts))
         else:
             with contextlib.suppress(NoMatchError):
                 layouts.made.update(zip(node.outputs, carry(x, emit, layouts), strict=True))

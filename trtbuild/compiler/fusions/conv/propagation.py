@@ -27,16 +27,6 @@ from trtbuild.model.structure import constant, input_at, op
 from trtbuild.plugins.conv.join import MOST_PARTS, JoinChannels
 from trtbuild.plugins.conv.pool import Pool
 
-_REPEATING = {
-    ("asymmetric", "floor"),
-    *(
-        (place, f"round_prefer_{way}")
-        for place in ("half_pixel", "pytorch_half_pixel")
-        for way in ("floor", "ceil")
-    ),
-}
-"""The nearest-neighbour modes that, at a whole scale, repeat each pixel."""
-
 
 def carry(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
     """Emit the node on NHWC and return its results, or raise NoMatchError to end the region."""
@@ -44,7 +34,7 @@ def carry(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
     ranks = {len(layouts.dims.get(value, ())) for value in x.node.outputs}
     expect(len(ranks) == 1 and (rank := min(ranks)) in RANKS, "its result is not an image")
     if kind in ELEMENTWISE:
-        return _again(x, emit, [v and _broadcast(v, rank, emit, layouts) for v in x.node.inputs])
+        return again(x, emit, [v and _broadcast(v, rank, emit, layouts) for v in x.node.inputs])
     if kind == "Concat":
         return _concat(x, emit, layouts)
     expect(given[0] in layouts.made, "its input has its channels first")
@@ -57,18 +47,17 @@ def carry(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
     if kind == "BatchNormalization":
         return [_batch_norm(x, emit, nhwc)]
     if kind == "Split":
-        return _again(x, emit, [nhwc, *rest], axis=to_first(rank)[x.axis()])
+        return again(x, emit, [nhwc, *rest], axis=to_first(rank)[x.axis()])
     if kind == "Slice" and len(rest) > 2 and (axes := x.axes(3)) is not None:
         moved = np.array(to_first(rank), given[1].dtype.numpy() if given[1].dtype else None)[axes]
-        return _again(x, emit, [nhwc, *rest[:2], emit.value(moved), *rest[3:]])
+        return again(x, emit, [nhwc, *rest[:2], emit.value(moved), *rest[3:]])
     if kind == "Pad" and rest and rest[0] and not input_at(x.node, 3):
         order = [*to_last(rank), *(rank + axis for axis in to_last(rank))]
-        return _again(x, emit, [nhwc, _permuted(emit, rest[0], order), *rest[1:]])
-    expect(kind == "Resize" and rank == 4, "it needs its channels first")
-    return _resize(x, emit, nhwc)
+        return again(x, emit, [nhwc, permuted(emit, rest[0], order), *rest[1:]])
+    raise NoMatchError("it needs its channels first")
 
 
-def _again(
+def again(
     x: Operands, emit: Emitter, inputs: Sequence[ir.Value | None], **changes: Any
 ) -> Sequence[ir.Value]:
     attributes = {name: attribute.value for name, attribute in x.node.attributes.items()} | changes
@@ -92,7 +81,7 @@ def _broadcast(value: ir.Value, rank: int, emit: Emitter, layouts: Layouts) -> i
     return emit("Reshape", value, [-1, *dims[2:], dims[1]])
 
 
-def _permuted(emit: Emitter, vector: ir.Value, order: list[int]) -> ir.Value:
+def permuted(emit: Emitter, vector: ir.Value, order: list[int]) -> ir.Value:
     known = constant(vector)
     return emit("Gather", vector, order) if known is None else emit.value(known[order])
 
@@ -114,7 +103,7 @@ def _reshape(x: Operands, emit: Emitter, layouts: Layouts) -> ir.Value:
         return emit.reshape(nhwc, 0, -1, channels)
     target = x.numbers(1) if op(x.node) == "Reshape" else None
     expect(target and 0 not in target[1:], "its shape is not known")
-    return emit("Reshape", nhwc, _permuted(emit, inputs_of(x.node)[1], TO_LAST))
+    return emit("Reshape", nhwc, permuted(emit, inputs_of(x.node)[1], TO_LAST))
 
 
 def _pool(x: Operands, emit: Emitter, nhwc: ir.Value) -> ir.Value:
@@ -137,7 +126,7 @@ def _batch_norm(x: Operands, emit: Emitter, nhwc: ir.Value) -> ir.Value:
     return emit.cast(emit("Add", scaled, shift), nhwc.dtype)
 
 
-def _packs(x: Operands, index: int) -> bool:
+def is_packed(x: Operands, index: int) -> bool:
     channels, value = x.dims[index][1], x.node.inputs[index]
     return (
         isinstance(channels, int)
@@ -151,8 +140,12 @@ def _concat(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
     given = inputs_of(x.node)
     expect(2 * sum(map(layouts.has, given)) >= len(given), "most inputs have their channels first")
     parts = [layouts.of(emit, value) for value in given]
-    if x.axis() != 1 or len(parts) > MOST_PARTS or not all(_packs(x, n) for n in range(len(parts))):
-        return _again(x, emit, parts, axis=to_first(len(x.dims[0]))[x.axis()])
+    if (
+        x.axis() != 1
+        or len(parts) > MOST_PARTS
+        or not all(is_packed(x, n) for n in range(len(parts)))
+    ):
+        return again(x, emit, parts, axis=to_first(len(x.dims[0]))[x.axis()])
     factors = [1] * len(parts)
     for index, maker in enumerate(part.producer() for part in parts):
         if (
@@ -162,27 +155,3 @@ def _concat(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
         ):
             parts[index], factors[index] = inputs_of(maker)[0], inner.factors[0]
     return emit.operator(JoinChannels(tuple(factors)), *parts)
-
-
-def _resize(x: Operands, emit: Emitter, nhwc: ir.Value) -> Sequence[ir.Value]:
-    mode, place = (
-        x.attribute("mode", "nearest"),
-        x.attribute("coordinate_transformation_mode", "half_pixel"),
-    )
-    is_plain = len(x.dims) > 2 and x.attribute("axes") is None and not x.attribute("antialias")
-    expect(
-        is_plain and mode != "cubic" and place != "tf_crop_and_resize",
-        "it needs its channels first",
-    )
-    scales, sizes = x.numbers(2), input_at(x.node, 3)
-    repeats = (
-        mode == "nearest"
-        and (place, x.attribute("nearest_mode", "round_prefer_floor")) in _REPEATING
-    )
-    factor = scales[-1] if scales and isinstance(scales[-1], float) else 0.5
-    if repeats and _packs(x, 0) and factor.is_integer() and scales == [1, 1, factor, factor]:
-        return emit.operator(JoinChannels((int(factor),)), nhwc)
-    inputs = [nhwc, *x.node.inputs[1:]]
-    which = 3 if sizes else 2
-    inputs[which] = _permuted(emit, emit.value(inputs[which]), TO_LAST)
-    return _again(x, emit, inputs)

@@ -154,9 +154,9 @@ def match_excitation(pool: ir.Node, layouts: Layouts) -> Excitation:
     weights = [
         np.ascontiguousarray(np.pad(array, [(0, size) for size in more]))
         for array, more in (
-            (first, (c, r)),
+            (first.T, (r, c)),
             (first_bias, (r,)),
-            (second, (r, c)),
+            (second.T, (c, r)),
             (second_bias, (c,)),
         )
     ]
