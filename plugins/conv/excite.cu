@@ -58,7 +58,7 @@ __device__ __forceinline__ void multiply(const Matrix& matrix, const uint4* vect
     const uint4 *upper = matrix.data + row * matrix.pitch,
                 *lower = row + 8 < matrix.rows ? upper + 8 * matrix.pitch : upper;
     float sums[2][4] = {};
-#pragma unroll 4
+#pragma unroll 2
     for (int first = 0; first < matrix.packs; first += 4) {
       const int pack = min(first + lane() % 4, matrix.packs - 1);
       const uint4 u = upper[pack], l = lower[pack], v = first + lane() % 4 == pack ? vector[pack] : uint4{};

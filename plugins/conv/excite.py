@@ -79,6 +79,9 @@ class SqueezeExcite(Operator):
             device.architecture == 90,
         )
         program = Program.of("conv/excite.cu", T=x.dtype, oldest=75 if x.dtype == HALF else 80)
+        slices = up(channels, 64)
+        blocks, each = usual(x.shape[0]) * slices, 2 * pixels * channels // slices
+        program = program.launched(parts=parts_of(usual(device.processors), blocks, each))
         room, found = (220 if is_hopper else 63) << 10, []
         for members in (n for n in (8, 4, 2, 1) if n == 1 or (is_hopper and 8 * n <= channels)):
             own = up(channels, 8 * members)
@@ -105,13 +108,8 @@ class SqueezeExcite(Operator):
         if not outputs[0].size:
             return
         pixels, members, slices = height * width, given["members"], batch * up(channels, 64)
-        pieces, parts, sizes = up(pixels, given["most"]), 1, (pixels, channels // 8)
+        pieces, parts, sizes = up(pixels, given["most"]), given["parts"], (pixels, channels // 8)
         if pieces > 1:
-            parts = parts_of(
-                usual(gpu.processors),
-                usual(slices),
-                usual(2 * pixels * channels // up(channels, 64)),
-            )
             gpu("squeeze", slices * parts, THREADS, inputs[0], *scratch, *sizes, parts, pdl=True)
         problem = struct(
             *(*inputs, *outputs, *scratch, *sizes, inputs[1].shape[0], parts, pieces, members),

@@ -58,6 +58,10 @@ class GlobalPool(Operator):
         )
         return [program.launched(parts=n) for n in (parts, 1 if parts > 1 else 3)]
 
+    def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
+        batch, height, width, channels = inputs[0].shape
+        return batch.bit_length(), (height * width).bit_length(), channels
+
     def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
         return [4 * MOST_PARTS * outputs[0].size]
 

@@ -30,14 +30,14 @@ def suits(filters: Sequence[int], groups: int) -> bool:
     return width in WIDTHS and count == groups * width and count % 8 == 0 and r <= _MOST_ROWS
 
 
-def rows_of(filters: Sequence[int]) -> int:
-    """Return the height of a strip. A high window repays more use of each row that is loaded."""
-    return 7 if filters[1] > 5 else 4
+def rows_of(conv: Windowed, out: Sequence[int]) -> int:
+    """Return the height of a strip. A higher one loads fewer rows, and gives fewer warps work."""
+    return 7 if conv.strides[0] == 1 and out[1] > 8 else 4
 
 
 @functools.lru_cache(1024)
 def patches(conv: Windowed, filters: Shape, out: Shape, rows: int, device: Device) -> list[Patch]:
-    """Return those that fit in shared memory, in the order of a rough estimate of their cycles."""
+    """Return those that fit in shared memory, in the order of their cycles, as fitted on an H100."""
     (count, r, s, width), (batch, high, wide) = filters, (max(size, 1) for size in out[:3])
     chunks, found = up(width, 8), dict[Patch, float]()
     for packs, across, down in itertools.product(
@@ -53,13 +53,16 @@ def patches(conv: Windowed, filters: Shape, out: Shape, rows: int, device: Devic
             continue
         items = packs * up(across * down, 16)
         blocks = batch * up(count, 8 * packs) * up(wide, across) * up(high, down * rows)
-        threads, each = 128 if items <= 4 else 256, up(blocks, device.processors)
-        moving = pixels * (packs + 1) / 2.5
-        item = rows * (2.2 * r * s * chunks + 30) + 100
-        waves = up(each, min((200 << 10) // shared, 1024 // threads))
-        latency = 1200 + 2 * item * up(32 * items, threads)
-        cycles = each * (moving + items * item / 4 + 100) + waves * latency
-        found[Patch(packs, across, down, threads, shared)] = cycles
+        each, products = up(blocks, device.processors), rows * r * s * chunks
+        work = pixels * (0.7 * packs + 1.1) + 0.55 * items * products
+        for threads in (128, 256):
+            waves = up(each, min((200 << 10) // shared, 768 // threads))
+            wait = up(32 * items, threads) * (300 + 4.3 * products) + 46 * up(
+                pixels * packs, threads
+            )
+            found[Patch(packs, across, down, threads, shared)] = (
+                each * (work + 1.4 * threads) + waves * wait
+            )
     return sorted(found, key=found.__getitem__)
 
 

@@ -79,7 +79,7 @@ def portable(make: Make, device: Device, pixels: int, filters: Sequence[int]) ->
 def narrow_groups(
     make: Make, conv: Windowed, device: Device, out: Shape, filters: Shape, has_residual: bool
 ) -> list[Program]:
-    rows, (_, r, s, width) = narrow.rows_of(filters), filters
+    rows, (_, r, s, width) = narrow.rows_of(conv, out), filters
     program = make(
         "conv/narrow.cu",
         R=r,

@@ -10,6 +10,7 @@ from trtbuild.plugins.activations import ACTIVATIONS
 from trtbuild.plugins.conv.conv import RESIDUALS, Conv
 from trtbuild.plugins.conv.excite import SqueezeExcite
 from trtbuild.plugins.conv.global_pool import GlobalPool
+from trtbuild.plugins.conv.interpolate import COORDINATES, ROUNDINGS, Interpolate
 
 pytestmark = pytest.mark.gpu
 
@@ -107,6 +108,15 @@ def test_squeezing_images_of_any_size(image, hidden, dtype):
     assert_every_variant_agrees(SqueezeExcite("silu"), [x, *weights], dtype)
     assert_every_variant_agrees(GlobalPool(), [x], dtype)
     assert_every_variant_agrees(GlobalPool("max"), [x[..., 1:]], dtype)
+
+
+@pytest.mark.parametrize("number", range(8))
+def test_interpolation_finds_the_reference_pixels(number):
+    mode = "linear" if number > 3 else "nearest"
+    operator = Interpolate(mode, COORDINATES[number % 4], ROUNDINGS[(number + 1) % 4])
+    x = np.float16(noise(2, 6, 21, 8))
+    for sizes in map(np.array, ([1, 1], [6, 21], [12, 14], [4, 63], [25, 42])):
+        assert relative_error(*directly(operator, [x, sizes]), *operator.reference(x, sizes)) < 1e-3
 
 
 def test_a_network_at_sizes_that_were_not_collected():

@@ -64,6 +64,8 @@ def is_fixed(operator, index, rank, axis):
             return index in (1, 2, 3) or axis == rank - 1
         case "Lstm" | "Gru":
             return index == 1
+        case "SqueezeExcite":
+            return index > 0
         case "Norm" | "Embedding" | "GroupNorm":
             return axis == rank - 1
     return operator.name() == "TrtbuildScatterND" and index == 1
