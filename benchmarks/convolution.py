@@ -1,6 +1,7 @@
 """Our convolution in FP16, beside cuDNN's fused one and beside TensorRT's kernels.
 
 python -m benchmarks.convolution layers
+python -m benchmarks.convolution grouped
 python -m benchmarks.convolution network resnet50|yolov5s BATCH
 """
 
@@ -8,6 +9,8 @@ import statistics
 import sys
 import tempfile
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -84,6 +87,35 @@ def layers(folder: Path) -> None:
         )
 
 
+GROUPED = [
+    (112, 64, 1, 3, 2), (56, 144, 1, 3, 1), (28, 120, 1, 5, 1), (14, 672, 1, 3, 1),
+    (7, 960, 1, 5, 1), (56, 96, 1, 7, 1), (14, 384, 1, 7, 1), (56, 128, 4, 3, 1),
+    (14, 512, 16, 3, 1), (14, 448, 56, 3, 1),
+]  # fmt: skip
+"""Side, channels, those of a group, window and stride, from MobileNet, ConvNeXt and RegNet."""
+
+
+def grouped(folder: Path) -> None:
+    """At batch 8. PyTorch's is the bare convolution, and ours also has a bias and a ReLU."""
+    stream, torch.backends.cudnn.benchmark, ratios = torch_stream(), True, []
+    print(f"{torch.cuda.get_device_name()}: µs for one of 20 calls in a graph")
+    print("side, C, C in a group, window, stride: PyTorch with cuDNN, ours")
+    for case in GROUPED:
+        side, channels, width, window, stride = case
+        operator, (_, *weights) = problem(1, 1, width, channels, window, stride, False)
+        operator = replace(operator, groups=channels // width, constant_weights=True)
+        arrays = [np.float16(noise(8, side, side, channels)), *weights]
+        x, filters = (torch.from_numpy(a).cuda().permute(0, 3, 1, 2) for a in arrays[:2])
+        peer = partial(torch.conv2d, x, filters, None, stride, window // 2, 1, operator.groups)
+        ours = Staged(operator, arrays, tuning.fastest((operator, *tensors(operator, arrays))))
+        times = torch_in_one_graph(peer, stream), in_one_graph(ours.enqueue, stream)
+        expected = np.maximum(peer().permute(0, 2, 3, 1).float().cpu().numpy() + weights[1], 0)
+        assert relative_error(*ours.results(stream), expected) < 4e-3
+        ratios.append(times[1] / times[0])
+        print(*case, ":", *(f"{time:.1f}" for time in times), flush=True)
+    print(f"ours over PyTorch, geometric mean: {statistics.geometric_mean(ratios):.2f}")
+
+
 def network(kind: str, batch: str, folder: Path) -> None:
     side, stream = 640 if kind == "yolov5s" else 224, torch_stream()
     model, x = networks.exported(kind), noise(int(batch), 3, side, side)
@@ -113,4 +145,6 @@ def network(kind: str, batch: str, folder: Path) -> None:
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        {"layers": layers, "network": network}[sys.argv[1]](*sys.argv[2:], Path(scratch))
+        {"layers": layers, "grouped": grouped, "network": network}[sys.argv[1]](
+            *sys.argv[2:], Path(scratch)
+        )

@@ -37,7 +37,7 @@ def rows_of(conv: Windowed, out: Sequence[int]) -> int:
 
 @functools.lru_cache(1024)
 def patches(conv: Windowed, filters: Shape, out: Shape, rows: int, device: Device) -> list[Patch]:
-    """Return those that fit in shared memory, in the order of their cycles, as fitted on an H100."""
+    """Return those that fit in shared memory, by their cycles in a model fitted on an H100."""
     (count, r, s, width), (batch, high, wide) = filters, (max(size, 1) for size in out[:3])
     chunks, found = up(width, 8), dict[Patch, float]()
     for packs, across, down in itertools.product(

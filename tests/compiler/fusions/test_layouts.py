@@ -30,10 +30,10 @@ SMALL, LARGE = (1, 16, 8, 7), (3, 16, 9, 12)
 VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Cast", "Slice"}
 
 
-def compiled(body, rank=4, precision="fp16", plugins="conv"):
+def compiled(body, rank=4, precision="fp16", plugins="conv", **weights):
     """Fail if the answers change, and return the unit."""
     dims = "N,16,H,W"[: 2 * rank + 1].rstrip(",")
-    path = models.save(f"(float[{dims}] x) => (float[] y) {{ {body} }}", **WEIGHTS)
+    path = models.save(f"(float[{dims}] x) => (float[] y) {{ {body} }}", **WEIGHTS, **weights)
     normalise(model := load_model(path).ir)
     feeds = [{"x": noise(*shape[:rank])} for shape in (SMALL, LARGE)]
     expected = [*map(Executor(model, literal=True).run, feeds)]
@@ -104,6 +104,23 @@ def test_sequences_are_convolved_as_images():
         rank=3,
     )
     assert work(unit) == "Transpose Conv:hard_swish Conv:before Pool Conv"
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_any_transposed_convolution_keeps_its_answers(seed):
+    random = np.random.default_rng(seed)
+    strides, window = random.integers(1, 4, 2), random.integers(2, 6, 2)
+    more, pads = random.integers(strides), random.integers(np.tile(window, 2))
+    attributes = f"strides={strides.tolist()}, pads={pads.tolist()}, output_padding={more.tolist()}"
+    unit = compiled(f"y = ConvTranspose<{attributes}>(x, own)", own=noise(16, 3, *window))
+    assert not unit.has("ConvTranspose")
+
+
+def test_pooling_between_our_kernels_enters_nhwc():
+    unit = compiled(
+        "a = Conv(x, w)  s = Softmax<axis=2>(a)  p = MaxPool<kernel_shape=[2,2]>(s)  y = Conv(p, w)"
+    )
+    assert work(unit) == "Transpose Conv Transpose Softmax Transpose Pool Conv Transpose"
 
 
 def test_a_pooled_vector_needs_no_change_of_layout():

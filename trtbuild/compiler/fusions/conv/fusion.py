@@ -15,7 +15,7 @@ from trtbuild.compiler.analysis.matching import NoMatchError, expect, inputs_of
 from trtbuild.compiler.analysis.shape_rules import Operands
 from trtbuild.compiler.fusions.conv import convolutions, costs, squeezing
 from trtbuild.compiler.fusions.conv.layouts import Layouts
-from trtbuild.compiler.fusions.conv.propagation import carry
+from trtbuild.compiler.fusions.conv.propagation import carry, is_packed
 from trtbuild.compiler.fusions.conv.resizing import carry_resize
 from trtbuild.compiler.fusions.conv.strided import drop_strided_copies
 from trtbuild.compiler.normalise import prune
@@ -27,6 +27,7 @@ from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import all_nodes, op
 
 _KINDS = ("Conv", "ConvTranspose")
+_WINDOWED = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
 _QUANTISED = "trtbuild.TrtbuildQuantisedConv"
 
 
@@ -72,7 +73,7 @@ class _Walk:
         self.unit, self.sizes, self.editor = unit, unit.shapes, Editor(unit.model.graph)
         self.layouts = Layouts(dict(self.sizes.dims), self.sizes.bounds(unit.profile))
         self.dtype = ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
-        self.taken = set[ir.Node]()
+        self.taken, self.seen = set[ir.Node](), list[ir.Node]()
         ends = (value for n in unit.nodes(*_KINDS) for value in (inputs_of(n)[0], *n.outputs))
         self.elements = {value: estimate.elements(unit, value) for value in ends}
 
@@ -83,23 +84,33 @@ class _Walk:
         if node in self.taken:
             return
         if op(node) in _KINDS:
+            self.seen.append(node)
             why = "its shapes are not known" if is_outer else "it is inside a subgraph"
             yield self._convolution(x, emit) if x else _refused(node, why)
         elif x and op(node) == "Gemm" and self.dtype == ir.DataType.FLOAT:
             convolutions.fuse_long_product(x, emit)
-        elif not x or layouts.adopt(node) or layouts.made.keys().isdisjoint(node.inputs):
-            return
-        elif node.inputs[0] in layouts.made and (mode := squeezing.global_mode(x)):
+        elif x and not layouts.adopt(node) and self._belongs(x):
+            with contextlib.suppress(NoMatchError):
+                yield from self._carry(x, emit)
+
+    def _belongs(self, x: Operands) -> bool:
+        """Return whether it reads NHWC, or else would be a plan of its own among our kernels."""
+        if not self.layouts.made.keys().isdisjoint(x.node.inputs):
+            return True
+        is_suited = op(x.node) in _WINDOWED and is_packed(x, 0)
+        return is_suited and bool(self.seen) and self.taken.issuperset(self.seen)
+
+    def _carry(self, x: Operands, emit: Emitter) -> Iterator[Region]:
+        node, layouts = x.node, self.layouts
+        if mode := squeezing.global_mode(x):
             if mode == "mean" and (region := self._excitation(node, emit)):
                 yield region
             if node not in self.taken:
                 squeezing.pool_globally(x, mode, emit, layouts)
-        elif node.inputs[0] in layouts.made and op(node) == "Resize":
-            with contextlib.suppress(NoMatchError):
-                self.taken.update(carry_resize(x, emit, layouts))
+        elif op(node) == "Resize":
+            self.taken.update(carry_resize(x, emit, layouts))
         else:
-            with contextlib.suppress(NoMatchError):
-                layouts.made.update(zip(node.outputs, carry(x, emit, layouts), strict=True))
+            layouts.made.update(zip(node.outputs, carry(x, emit, layouts), strict=True))
 
     def _convolution(self, x: Operands, emit: Emitter) -> Region:
         try:

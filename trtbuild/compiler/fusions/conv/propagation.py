@@ -37,8 +37,9 @@ def carry(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
         return again(x, emit, [v and _broadcast(v, rank, emit, layouts) for v in x.node.inputs])
     if kind == "Concat":
         return _concat(x, emit, layouts)
-    expect(given[0] in layouts.made, "its input has its channels first")
-    nhwc, rest = layouts.made[given[0]], list(x.node.inputs[1:])
+    expect(len(x.dims[0]) in RANKS, "its input is not an image")
+    expect(layouts.has(given[0]) or kind.endswith("Pool"), "its input has its channels first")
+    nhwc, rest = layouts.of(emit, given[0]), list(x.node.inputs[1:])
     if kind in RESHAPES:
         return [_reshape(x, emit, layouts)]
     expect(len(x.dims[0]) == rank, "it needs its channels first")
@@ -89,7 +90,7 @@ def permuted(emit: Emitter, vector: ir.Value, order: list[int]) -> ir.Value:
 def _reshape(x: Operands, emit: Emitter, layouts: Layouts) -> ir.Value:
     """Emit a view that keeps the batch and the channels, and only regroups the pixels."""
     old, new = x.dims[0], layouts.dims[x.node.outputs[0]]
-    nhwc, channels = layouts.made[inputs_of(x.node)[0]], old[1]
+    nhwc, channels = layouts.of(emit, inputs_of(x.node)[0]), old[1]
     if old[:2] != new[:2] or not isinstance(channels, int):
         raise NoMatchError("it mixes the channels with other axes")
     if len(old) != len(new):

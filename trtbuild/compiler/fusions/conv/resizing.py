@@ -30,7 +30,6 @@ _REPEATING = {
 
 def carry_resize(x: Operands, emit: Emitter, layouts: Layouts) -> list[ir.Node]:
     """Emit it on NHWC, and return the nodes after it that it takes in."""
-    nhwc, result = layouts.made[inputs_of(x.node)[0]], x.node.outputs[0]
     named = "mode", "coordinate_transformation_mode", "nearest_mode"
     modes = Interpolate(*(x.attribute(name, getattr(Interpolate, name)) for name in named))
     is_plain = len(x.dims[0]) == 4 and len(x.dims) > 2 and x.attribute("axes") is None
@@ -38,6 +37,7 @@ def carry_resize(x: Operands, emit: Emitter, layouts: Layouts) -> list[ir.Node]:
     is_cropping = modes.coordinate_transformation_mode == "tf_crop_and_resize"
     expect(is_plain and not is_cropping, "it needs its channels first")
 
+    nhwc, result = layouts.of(emit, inputs_of(x.node)[0]), x.node.outputs[0]
     which = 3 if input_at(x.node, 3) and x.dims[3] != (0,) else 2
     given, residual = emit.value(x.node.inputs[which]), residual_of(result, layouts)
     scales = constant(given) if which == 2 else None

@@ -19,7 +19,7 @@ from trtbuild.compiler.analysis.matching import (
 from trtbuild.compiler.analysis.projections import projection
 from trtbuild.compiler.analysis.shape_rules import Dims, Operands
 from trtbuild.compiler.fusions.conv.convolutions import weights_of
-from trtbuild.compiler.fusions.conv.layouts import Layouts, Lift, is_half, with_axes
+from trtbuild.compiler.fusions.conv.layouts import RANKS, Layouts, Lift, is_half, with_axes
 from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import op
 from trtbuild.plugins.conv.excite import MOST_UNITS, SqueezeExcite
@@ -35,6 +35,8 @@ _MODES = {
 def global_mode(x: Operands) -> str | None:
     """Return `mean` or `max`, if the node takes that over all of each channel's pixels."""
     kind, dims = op(x.node), x.dims[0]
+    if len(dims) not in RANKS:
+        return None
     if kind in ("AveragePool", "MaxPool"):
         is_plain = not any(x.attribute("pads", ())) and "SAME" not in x.attribute("auto_pad", "")
         is_whole = is_plain and tuple(x.attribute("kernel_shape")) == dims[2:]
@@ -46,7 +48,7 @@ def global_mode(x: Operands) -> str | None:
 
 
 def pool_globally(x: Operands, mode: str, emit: Emitter, layouts: Layouts) -> None:
-    nhwc, rank = layouts.made[inputs_of(x.node)[0]], len(x.dims[0])
+    nhwc, rank = layouts.of(emit, inputs_of(x.node)[0]), len(x.dims[0])
     axes, lift = range(1, rank - 1), Lift(rank)
     if is_half(nhwc):
         pooled = lift.back(emit, *emit.operator(GlobalPool(mode), lift.image(emit, nhwc)))
