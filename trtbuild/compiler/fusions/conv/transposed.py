@@ -48,7 +48,7 @@ def as_convolution(x: Operands, weights: Array, lift: Lift) -> tuple[Array, Shap
     strides, pads, _ = lift.window(x, weights.shape[2:])
     more = lift.sizes(x.attribute("output_padding", [0] * (lift.rank - 2)), 0)
     filters = weights.reshape(*weights.shape[:2], *lift.sizes(weights.shape[2:]))
-    before, after, spare = [], [], []
+    before, after, spare = list[int](), list[int](), list[int]()
     for n in (1, 0):
         # Pixel a of a block takes the input d places back with tap a + pad + stride * d.
         stride, pad, size = strides[n], pads[n], filters.shape[n + 2]
