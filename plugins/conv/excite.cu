@@ -41,7 +41,7 @@ struct Matrix {
 };
 
 KERNEL(THREADS) squeeze(const Eight* x, float* partial, int pixels, int packs, int parts) {
-  squeeze_parts<false>(x, partial, pixels, packs, parts, 1.f / pixels);
+  squeeze_parts<false>(x, partial, pixels, packs, parts, 1);
 }
 
 __device__ float activated(float x, int kind, float alpha) {
