@@ -95,8 +95,8 @@ __device__ V load_constant(const T* address) {
       uint4 bits;
       V value;
     } both;
-    asm("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(both.bits.x), "=r"(both.bits.y), "=r"(both.bits.z),
-                                                        "=r"(both.bits.w) : "l"(address));
+    asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(both.bits.x), "=r"(both.bits.y),
+                                                                 "=r"(both.bits.z), "=r"(both.bits.w) : "l"(address));
     return both.value;
   } else {
     return *reinterpret_cast<const V*>(address);

@@ -27,6 +27,8 @@ _OTHERS = {
     "Softmax", "ReduceMean", "LayerNormalization", "RMSNormalization", "GroupNormalization",
     "InstanceNormalization", "BatchNormalization", "RotaryEmbedding", "MaxPool", "AveragePool",
     "GlobalAveragePool", "Resize", "Swish", "QuantizeLinear", "DequantizeLinear",
+    "Tile", "CumSum", "ReduceSum", "ReduceMax", "ReduceL2", "LogSoftmax", "DepthToSpace",
+    "SpaceToDepth", "GatherND", "GatherElements", "GlobalMaxPool",
 }  # fmt: skip
 
 
