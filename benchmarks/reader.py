@@ -16,6 +16,7 @@ if __name__ == "__main__":
     parser.add_argument("--swap", action="store_true")
     parser.add_argument("--repeat", type=int, default=1)
     parser.add_argument("--side", type=int, default=736, help="The least that the detector gets.")
+    parser.add_argument("--threads", type=int, default=-1, help="For ONNX Runtime.")
     parser.add_argument("pictures", nargs="+")
     given = parser.parse_args()
     if given.swap:
@@ -26,7 +27,10 @@ if __name__ == "__main__":
         logging.getLogger("trtbuild").addHandler(logging.StreamHandler())
         logging.getLogger("trtbuild").setLevel(logging.INFO)
         sessions.InferenceSession = trtbuild.InferenceSession
-    read = RapidOCR(params={"Global.log_level": "error", "Det.limit_side_len": given.side})
+    params = {"Global.log_level": "error", "Det.limit_side_len": given.side}
+    read = RapidOCR(
+        params=params | {"EngineConfig.onnxruntime.intra_op_num_threads": given.threads}
+    )
     for _ in range(given.repeat):
         start = time.perf_counter()
         for picture in given.pictures:

@@ -3,7 +3,8 @@
 python -m benchmarks.record time [PAIRS]   rapidocr, with and without it, by turns
 python -m benchmarks.record growth         memory and disk at ten times the calls
 python -m benchmarks.record call           what it adds to one call of a tiny model
-python -m benchmarks.record swap           with a GPU: record, sync, and the swapped program
+python -m benchmarks.record swap [N] [FLAG...]   with a GPU: record, sync, and the swapped program,
+                                           on N pictures and with flags for reader.py
 """
 
 import os
@@ -111,12 +112,12 @@ def call(folder: Path) -> None:
     print(f"{plain:.1f} µs of CPU a call, and {recorded:.1f} recorded")
 
 
-def swap(folder: Path) -> None:
-    program = [*READER, "--repeat", "3", *pictures(folder)]
+def swap(folder: Path, count: str = "4", *flags: str) -> None:
+    program = [*READER, "--repeat", "3", *flags, *pictures(folder)[: int(count)]]
     print("on the CPU:", flush=True)
     expected = subprocess.check_output(program, text=True)
     subprocess.run([*TRTBUILD, "record", "-o", folder, "--", *program], check=True, stdout=-1)
-    subprocess.run([*TRTBUILD, "sync"], check=True, cwd=folder)
+    subprocess.run([*TRTBUILD, "sync", "-j3"], check=True, cwd=folder)
     print("swapped:", flush=True)
     with subprocess.Popen([*program, "--swap"], stdout=-1, stderr=-1, text=True) as swapped:
         said = ""

@@ -18,13 +18,13 @@ pytestmark = pytest.mark.skipif(not importlib.util.find_spec("rapidocr"), reason
 
 @pytest.fixture
 def recorded(cli, capfd, monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", str(ROOT))
+    monkeypatch.setenv("PYTHONPATH", str(ROOT), prepend=":")
 
-    def run(*arguments):
+    def run(*arguments, jobs=1):
         cli("record -o out --", *READER, *arguments)
         text = capfd.readouterr().out
         assert "Region-based segmentation" in json.loads(text.splitlines()[0])
-        cli("sync -c out/trtbuild.toml")
+        cli(f"sync -c out/trtbuild.toml -j {jobs}")
         return text
 
     return run
@@ -43,9 +43,9 @@ def test_record_and_sync(recorded, cli):
 
 @pytest.mark.gpu
 def test_the_swapped_class_reads_the_same_text(recorded):
-    files = pictures(Path())
-    expected = recorded(*files)
-    done = subprocess.run([*READER, "--swap", *files], capture_output=True, text=True, check=True)
+    given = ["--side", "320", "--threads", "2", *pictures(Path())[:2]]
+    expected = recorded(*given, jobs=3)
+    done = subprocess.run([*READER, "--swap", *given], capture_output=True, text=True, check=True)
     print(done.stderr, file=sys.stderr)
     assert done.stderr.count(" runs on ") == 3 and "ONNX Runtime answers" not in done.stderr
     assert done.stdout == expected

@@ -12,6 +12,7 @@ from trtbuild.api.bench import Benchmark
 from trtbuild.artifact.backends import Backend
 from trtbuild.cli.bench import summary
 from trtbuild.gpu.cupti import Activity
+from trtbuild.project.profiles import totals
 from trtbuild.runtime.bench import Latency, Throughput, Timing
 from trtbuild.runtime.layers import LayerInfo, precision
 from trtbuild.runtime.pairing import paired
@@ -73,6 +74,12 @@ def test_a_plans_kernels_find_their_layers():
     assert paired([kernel(0, 1, name) for name in names], layers) == [1, 1, 2, 3, 4, 5, 4]
 
 
+def test_a_loops_kernels_stay_with_its_layers():
+    kinds = [("counter", "memset"), ("step", "gemm"), ("next", "add"), ("end", "cjmp")]
+    layers = [LayerInfo(name, kind, "", "", [], {}) for name, kind in kinds]
+    assert paired([kernel(0, 1, "matMul")] * 3, layers) == [1, 1, 1]
+
+
 def test_a_layers_precision():
     def of(read, written):
         sides = {"Inputs": read, "Outputs": written}
@@ -96,6 +103,12 @@ def test_a_users_names_stay_text(cli):
     page = Page("page.html")
     assert all(words in page.text for words in (ODD, "<img>", "<b>", "10.2 µs", "50,000"))
     assert not {"script", "img", "b"} & {*page.tags} and "\x1b" not in text + page.text
+
+
+def test_rows_that_do_not_add_up_say_so():
+    time, rows = Latency(1, 1, 1), [Row("gaps", "gaps", 100, 100, 1, "", [])]
+    said = (totals(Timing({}, 1, time, time, None, Profile(rows, t, 1))) for t in (95, 70))
+    assert ["do not trust" in lines[-1] for lines in said] == [False, True]
 
 
 def test_streams_are_numbers_in_range(cli):

@@ -9,6 +9,8 @@ from trtbuild.runtime.bench import Timing
 from trtbuild.runtime.profiling import Profile, Row
 
 HEADINGS = "µs", "share", "precision", "kernel", "ONNX nodes"
+_ALLOWED, _RESOLUTION = 0.1, 3
+"""A share of the measured time, and the microseconds that two events add to it."""
 _NOISE = re.compile(r"_0x[0-9a-f]{8,}.*|^cudnn_generated_(fort_native_)?|^__myl_")
 
 
@@ -28,8 +30,14 @@ def totals(timing: Timing) -> list[str]:
     for row in profile.rows:
         kinds[names.get(row.kind, row.kind)] += row.microseconds  # type: ignore[assignment]
     parts = ", ".join(f"{spent:,.1f} {name}" for name, spent in kinds.most_common())
-    return [
+    lines = [
         f"The rows add up to {profile.total:,.1f} µs: {parts}",
         f"Measured with no tracing, the same work takes {profile.measured:,.1f} µs on the GPU; "
         f"from NumPy to NumPy a call takes {timing.host.p50:,.1f}",
     ]
+    if abs(profile.total - profile.measured) > _ALLOWED * profile.measured + _RESOLUTION:
+        lines.append(
+            "These differ, so do not trust the gaps: another process may be using the GPU, "
+            "or the engine makes the host wait, which tracing slows"
+        )
+    return lines

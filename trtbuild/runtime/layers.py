@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trtbuild.artifact.segments import HostSegment, KernelSegment, PlanSegment, Segment
@@ -84,4 +84,14 @@ def layers_of(session: GpuSession, segment: Segment) -> list[LayerInfo]:
         inspector = plan.engine.create_engine_inspector()
         text = inspector.get_engine_information(plan.trt.LayerInformationFormat.JSON)
     entries = ({"Name": e} if isinstance(e, str) else e for e in json.loads(text)["Layers"])
-    return [layer(entry, onnx_nodes(entry.get("Metadata", ""))) for entry in entries]
+    return _named([layer(entry, onnx_nodes(entry.get("Metadata", ""))) for entry in entries])
+
+
+def _named(layers: list[LayerInfo]) -> list[LayerInfo]:
+    """Let TensorRT's own transposes and unrolled steps go by the node that follows them."""
+    near = next((each.nodes for each in reversed(layers) if each.nodes), [])
+    for index in reversed(range(len(layers))):
+        if not (own := layers[index].nodes):
+            layers[index] = replace(layers[index], nodes=near[:1])
+        near = own or near
+    return layers

@@ -5,52 +5,54 @@ Both come in one order, so they are aligned on that, and on how alike their name
 
 from __future__ import annotations
 
+import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
 from trtbuild.gpu.cupti import Activity
 from trtbuild.runtime.layers import LayerInfo
+from trtbuild.shapes.feeds import Array
 
 _SUFFIX = re.compile(r"_0x[0-9a-f]{8,}.*|_myl\d+_\d+$")
-_IDLE = re.compile(r"(?i)shape|noop|constant|wait|signal|branch|jump|cjmp|^entry|^exit")
-"""The kinds of layer that launch nothing."""
+_IDLE = re.compile(r"(?i)shape|noop|constant|wait|signal|branch|jump|jmp|^(memset|memcpy|add)$")
+"""The kinds of layer that launch no kernel. Some only count a loop's steps on the host."""
 _FAMILIES = re.compile(
     r"(?i:(conv(?!ert)|fprop|dgrad|correlation)|(matmul|gemm)|(pool|resample))|(Fc)"
 )
 _SAME_NAME, _SAME_FAMILY, _IN_ORDER = 16, 4, 1
 
 
+@functools.lru_cache(1024)
 def _families(text: str) -> set[int]:
     return {
         2 if found.lastindex == 4 else found.lastindex or 0 for found in _FAMILIES.finditer(text)
     }
 
 
-def _scores(activities: Sequence[Activity], layers: Sequence[LayerInfo]) -> np.ndarray:
-    stems = [{*filter(None, (_SUFFIX.sub("", t) for t in (x.tactic, x.name)))} for x in layers]
-    families = [_families(f"{x.kind} {x.name} {x.tactic}") for x in layers]
-    is_generated = [x.kind == "kgen" and bool(x.tactic) for x in layers]  # Named as its kernel is.
+def _likeness(layer: LayerInfo) -> Callable[[Activity], int]:
+    stems = {_SUFFIX.sub("", text) for text in (layer.tactic, layer.name)}
+    families = _families(f"{layer.kind} {layer.name} {layer.tactic}")
+    is_named_so = layer.kind == "kgen" and layer.tactic  # Its kernel has its tactic's name.
 
-    def row(activity: Activity) -> list[int]:
+    def score(activity: Activity) -> int:
+        name = activity.name
         if activity.kind != "kernel":
-            return [_SAME_FAMILY * bool(re.search("(?i)mem(cpy|set)|copy", x.kind)) for x in layers]
-        stem, own = _SUFFIX.sub("", activity.name), _families(activity.name)
-        return [
-            _SAME_NAME
-            if stem in names or (len(x.tactic) > 16 and x.tactic in activity.name)
-            else 0
-            if is_named or _IDLE.search(x.kind)
-            else _SAME_FAMILY
-            if own & kinds
-            else _IN_ORDER
-            for x, names, kinds, is_named in zip(layers, stems, families, is_generated, strict=True)
-        ]
+            return _IN_ORDER * (layer.kind == activity.kind.replace("copy", "memcpy"))
+        if _SUFFIX.sub("", name) in stems or (len(layer.tactic) > 16 and layer.tactic in name):
+            return _SAME_NAME
+        if is_named_so or _IDLE.search(layer.kind):
+            return 0
+        return _SAME_FAMILY if _families(name) & families else _IN_ORDER
 
-    rows = {each[2:4]: each for each in activities}
-    scored = {key: row(each) for key, each in rows.items()}
-    return np.array([scored[each[2:4]] for each in activities])
+    return score
+
+
+def _scores(activities: Sequence[Activity], layers: Sequence[LayerInfo]) -> Array:
+    scorers, distinct = [*map(_likeness, layers)], {each.name: each for each in activities}
+    rows = {name: [score(each) for score in scorers] for name, each in distinct.items()}
+    return np.array([rows[each.name] for each in activities])
 
 
 def paired(activities: Sequence[Activity], layers: Sequence[LayerInfo]) -> list[int]:
@@ -66,10 +68,10 @@ def paired(activities: Sequence[Activity], layers: Sequence[LayerInfo]) -> list[
         if (score := scores[n - 1, m - 1]) and best[n, m] == best[n - 1, m - 1] + score:
             found[len(activities) - n] = len(layers) - m
             n, m = n - 1, m - 1
-        elif best[n, m] == best[n - 1, m]:
-            n -= 1
-        else:
+        elif best[n, m] == best[n, m - 1]:
             m -= 1
+        else:
+            n -= 1
     repeated: dict[object, int] = {}  # As in a loop inside the plan.
     result, last = [], min(found.values(), default=0)
     for n, each in enumerate(activities):
