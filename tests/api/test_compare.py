@@ -131,4 +131,5 @@ def test_two_engines_on_a_gpu(cli, data):
     assert "same top class" in cli("verify b.trtb data --against a.engine").stdout
     results = json.loads(cli("bench a.engine b.trtb data --json --iterations 5").stdout)
     assert {n: len(r["timings"]) for n, r in results.items()} == {"a.engine": 3, "b.trtb": 3}
-    assert "ratio" in cli("bench a.engine b.trtb --iterations 5").stdout
+    text = cli("bench a.engine b.trtb --iterations 5 --profile").stdout
+    assert "ratio" in text and "b.trtb: Profile at" in text

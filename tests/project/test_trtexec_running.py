@@ -12,7 +12,7 @@ from trtbuild.artifact.storage import read_manifest
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.project import trtexec_reports as reports
 from trtbuild.project.trtexec import parse
-from trtbuild.project.trtexec_running import feed_for
+from trtbuild.project.trtexec_running import feed_for, point_for
 from trtbuild.runtime.profiling import Profile, Row
 from trtbuild.runtime.streams import Load, Query, Run, Span
 
@@ -38,7 +38,8 @@ def test_the_flags_have_trtexecs_units_and_defaults(caplog):
 def test_inputs_are_raw_files(engine):
     (x := models.noise(3, 4)).tofile("c:x.bin")
     request = parse([f"--loadEngine={engine}", "--shapes=x*:3x4,i:3", "--loadInputs='x':c:x.bin"])
-    feed = feed_for(read_manifest(engine), request.timed_at, request.inference.inputs)
+    manifest = read_manifest(engine)
+    feed = feed_for(manifest, point_for(manifest, request.timed_at), request.inference.inputs)
     np.testing.assert_equal(feed, {"x": x, "i": np.zeros(3)})
 
 

@@ -1,6 +1,8 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -126,7 +128,14 @@ def _side_by_side(
     samples = common.samples(data, options) or None
     edges = {str(e): read_manifest(e).edges for e in engines}  # A missing one is refused at once.
     with reporting(verbose) as progress:
-        results = {str(e): bench(e, samples, progress=progress, **options) for e in engines}
+        run = functools.partial(bench, data=samples, progress=progress, **options)
+        results = {str(engine): run(engine, profile=False) for engine in engines}
+        for name in results if options["profile"] else ():  # Last, as CUPTI slows launches.
+            pairs = zip(
+                results[name].timings, run(name, iterations=1, streams=()).timings, strict=True
+            )
+            timings = [replace(timing, profile=own.profile) for timing, own in pairs]
+            results[name] = replace(results[name], timings=timings)
     click.echo(serial.dumps(results).rstrip() if as_json else comparison(results, edges))
     for name, result in () if as_json else results.items():
         for text in _details(result):

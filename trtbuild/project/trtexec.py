@@ -162,13 +162,12 @@ def execute(request: Request, progress: Progress) -> tuple[Manifest, list[str]]:
     written = [(path, REPORT) for path in inference.exports.values()] + [(output, ENGINE)]
     read = request.model, request.engine, options.calib, *inference.inputs.values(), *libraries
     check_outputs([*written, (options.timing_cache, TIMING_CACHE)], files_read(*read))
-    if asked := inference.results_asked:
-        if request.timed_at is None and (idle := [f for f in asked if "LayerInfo" not in f]):
-            raise InputError(f"{idle[0]} needs a run", hint="leave it or --skipInference out")
-        if not find_gpu(options.device):
-            raise MachineError(
-                f"{asked[0]} needs a GPU", survey().problem or "", hint="leave it out"
-            )
+    asked, is_run = inference.results_asked, request.timed_at is not None
+    if not is_run and (idle := [flag for flag in asked if "LayerInfo" not in flag]):
+        raise InputError(f"{idle[0]} needs a run", hint="leave it or --skipInference out")
+    problem = None if find_gpu(options.device) else survey().problem or "there is no such GPU"
+    if request.model and asked and problem:
+        raise MachineError(f"{asked[0]} needs a GPU", problem, hint="leave it out")
     with tempfile.TemporaryDirectory(prefix="trtbuild-") as folder:
         if request.model:  # It may have any name, so it is built under another.
             check_files(request.model, output, options)
@@ -176,21 +175,17 @@ def execute(request: Request, progress: Progress) -> tuple[Manifest, list[str]]:
             manifest = build(request.model, engine, options, progress=progress)
         else:
             engine, manifest = _loaded(request, Path(folder))
-        feed = running.feed_for(manifest, request.timed_at or {}, inference.inputs)
+        point = running.point_for(manifest, request.timed_at or {})
         if output and request.model:
             manifest = replace(manifest, sources=sources(request.model, output, options))
             copy_engine(engine, output, manifest)
-        if request.model and not asked:
-            if request.timed_at is None:
-                return manifest, []
-            if not find_gpu(options.device):
-                why = survey().problem
-                log.warning("the engine is not run, as %s; --skipInference says so", why)
-                return manifest, []
-        given = None if request.timed_at is None else feed
-        return manifest, [
-            *running.run(engine, given, inference, options.device, libraries, progress)
-        ]
+        feed = running.feed_for(manifest, point, inference.inputs) if is_run else None
+        if request.model and is_run and problem:
+            log.warning("the engine is not run, as %s; --skipInference says so", problem)
+        if request.model and (problem or not (is_run or asked)):
+            return manifest, []
+        lines = running.run(engine, feed, inference, options.device, libraries, progress)
+        return manifest, [*lines]
 
 
 def _loaded(request: Request, folder: Path) -> tuple[Path, Manifest]:

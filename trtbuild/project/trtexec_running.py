@@ -126,15 +126,17 @@ def _by_input(given: Mapping[str, Any], inputs: Sequence[TensorSpec], flag: str)
     return found
 
 
-def feed_for(manifest: Manifest, timed_at: Mapping[str, Shape], files: Mapping[str, Path]) -> Feed:
-    """Return the inputs to time: at the first profile's opt and made up, but for what is given."""
-    opt, timed = (
-        Point.at(manifest.profiles[0], "opt"),
-        _by_input(timed_at, manifest.inputs, "--shapes"),
-    )
+def point_for(manifest: Manifest, timed_at: Mapping[str, Shape]) -> Point:
+    """Return the shapes to time: the first profile's opt, but for those that are given."""
+    opt = Point.at(manifest.profiles[0], "opt")
+    timed = _by_input(timed_at, manifest.inputs, "--shapes")
     shapes = {name: shape for name, shape in timed.items() if name not in opt.values}
     point = Point(opt.shapes | shapes, {n: timed.get(n, v) for n, v in opt.values.items()})
     admit(manifest, point, "--shapes")
+    return point
+
+
+def feed_for(manifest: Manifest, point: Point, files: Mapping[str, Path]) -> Feed:
     feed = synthesise(manifest.inputs, point)
     for name, path in _by_input(files, manifest.inputs, "--loadInputs").items():
         feed[name] = _raw(path, name, feed[name])
