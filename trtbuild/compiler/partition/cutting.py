@@ -52,6 +52,8 @@ def cut(model: ir.Model, sizes: ShapeAnalysis, partition: Partition) -> list[Pie
         inputs = [v for v in values if v.producer() not in own and not v.is_initializer()]
         outputs = [v for v in made if v.is_graph_output() or last_read.get(v, 0) > index]
         is_graph = stage.kind in ("tensorrt", "host")
+        if is_graph and not outputs:  # Only its shapes are read, and the host works those out.
+            continue
         piece = Piece(stage.kind, stage.nodes, inputs, outputs if is_graph else made)
         if is_graph:
             nodes = sorted(partition.with_floating(stage.nodes), key=places.__getitem__)
