@@ -2,11 +2,10 @@
 
 python -m benchmarks.recurrent
 
-A layer's time includes the product of its inputs, which are as wide as its state. The errors are
-relative to PyTorch in FP64.
+A layer's time includes the product of its inputs, which are as wide as its state. "our step" is
+our kernel's time alone, over the steps. The errors are relative to PyTorch in FP64.
 """
 
-import contextlib
 import copy
 import statistics
 
@@ -52,7 +51,7 @@ def operands(layer: torch.nn.RNNBase):
 
 
 @torch.no_grad()
-def measure(stream, cell, hidden, batch, steps, directions, quiet=contextlib.nullcontext) -> dict:
+def measure(stream, cell, hidden, batch, steps, directions) -> dict:
     torch.manual_seed(0)
     layer = getattr(torch.nn, cell)(hidden, hidden, bidirectional=directions == 2).cuda().half()
     x = torch.randn(steps, batch, hidden).cuda().half()
@@ -70,21 +69,20 @@ def measure(stream, cell, hidden, batch, steps, directions, quiet=contextlib.nul
     results = staged.results(stream)[0], layer(x)[0].cpu().numpy()
     errors = [np.linalg.norm(y - exact) / np.linalg.norm(exact) for y in results]
     assert errors[0] < 2e-3, errors
-    with quiet():
-        return {
-            "ours": timing.torch_in_one_graph(ours, stream, 2),
-            "cuDNN": timing.torch_in_one_graph(lambda: layer(x), stream, 2),
-            "our step": timing.in_one_graph(staged.enqueue, stream, 2) / steps,
-            "our error": errors[0],
-            "cuDNN's": errors[1],
-        }
+    return {
+        "ours": timing.torch_in_one_graph(ours, stream, 2),
+        "cuDNN": timing.torch_in_one_graph(lambda: layer(x), stream, 2),
+        "our step": timing.in_one_graph(staged.enqueue, stream, 2) / steps,
+        "our error": errors[0],
+        "cuDNN's": errors[1],
+    }
 
 
-def main(quiet=contextlib.nullcontext) -> None:
+def main() -> None:
     stream, ratios = timing.torch_stream(), []
     with Context(0):
         for layer in LAYERS:
-            row = measure(stream, *layer, quiet)
+            row = measure(stream, *layer)
             ratios.append(row["ours"] / row["cuDNN"])
             print(*layer, *(f" {name} {value:.3g}" for name, value in row.items()), flush=True)
     print(f"ours / cuDNN: {statistics.geometric_mean(ratios):.2f} in the geometric mean")

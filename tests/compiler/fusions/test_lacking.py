@@ -100,3 +100,9 @@ def test_an_unpooling_may_move_at_near_ties():
     feeds = [models.noise(1, 4, 64, 64, seed=1)]
     manifest = trtbuild.build("model.onnx", "m.trtb", data=feeds, precision="bf16", tolerance=0.02)
     assert manifest.kept_in_fp32 == {}
+
+
+def test_a_tensor_that_is_only_measured_makes_no_plan():
+    """The sizes come from the shape of the uint8 input's copy in int32."""
+    manifest = build(case("antialias", 4))
+    assert [segment.operator for segment in manifest.segments] == ["TrtbuildResize"]
