@@ -43,8 +43,7 @@ from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.save import save_model
 from trtbuild.model.structure import all_nodes, signature
 from trtbuild.plugins import FUSIONS
-from trtbuild.plugins.conv.join import JoinChannels
-from trtbuild.plugins.conv.pool import Pool
+from trtbuild.plugins.conv import GlobalPool, Interpolate, JoinChannels, Pool
 from trtbuild.plugins.fpn.bilinear import Bilinear
 from trtbuild.plugins.nms.trim import Trim
 from trtbuild.runtime.session import APPENDED_NMS
@@ -253,7 +252,9 @@ def _coverage(report: Report, by_tensorrt: Mapping[str, bool]) -> dict[str, Cove
 def count_fusions(graph: ir.Graph) -> dict[str, int]:
     counts: dict[str, int] = {}
     for operator in (operator_of(node) for node in all_nodes(graph) if is_ours(node)):
-        if operator and not isinstance(operator, Trim | Bilinear | Pool | JoinChannels):
+        if operator and not isinstance(
+            operator, Trim | Bilinear | Pool | JoinChannels | GlobalPool | Interpolate
+        ):
             counts[operator.family] = counts.get(operator.family, 0) + 1
     return counts
 
