@@ -4,7 +4,7 @@ import numpy as np
 import onnx_ir as ir
 import pytest
 
-from tests import models
+from tests import models, mutants
 from tests.compiler.units import named, unit_of
 from tests.models import noise
 from trtbuild.compiler.normalise import normalise
@@ -127,3 +127,18 @@ def test_norms_that_differ_for_q_and_k_are_left():
     next(n for n in graph.graph if n.op_type == "RMSNormalization").attributes.pop("epsilon")
     ir.save(graph, "model.onnx")
     assert fused(feeds)[1] is None
+
+
+@pytest.mark.full
+@pytest.mark.parametrize(
+    ("turn", "entries", "cache"),
+    [(HALVES, 16, True), (PARTIAL, 3, False), (PAIRS, 8, False), (NODE, 4, True)],
+    ids=["halves", "partial", "pairs", "node"],
+)
+def test_mutants_keep_their_answers(turn, entries, cache, monkeypatch):
+    def graph():
+        return "model.onnx", model(turn, entries, NORM, cache=cache)
+
+    monkeypatch.setitem(mutants.GRAPHS, turn, graph)
+    ran = [mutants.check_mutant(turn, seed, [("fp32", "attention,norm")]) for seed in range(40)]
+    assert sum(ran) >= 10

@@ -35,8 +35,9 @@ def unsplit(source: Source, sizes: ShapeAnalysis) -> Source:
             each = 1
         else:
             return source
-        if kept[0] % each == sizes.dims[whole][axis] % each == 0:
-            dims = (*source.dims[:at], sizes.dims[whole][axis] // each, *source.dims[at + 1 :])
+        total = sizes.dims[whole][axis]
+        if isinstance(total, int) and kept[0] % each == total % each == 0:
+            dims = (*source.dims[:at], total // each, *source.dims[at + 1 :])
             run, skipped = (kept[0] // each, len(kept) // each), [source.value, *source.skipped]
             return replace(source, value=whole, dims=dims, run=run, skipped=skipped)
     return source

@@ -90,9 +90,9 @@ def preparation_of(
     norms = [_norm(x, sizes) for x in found.given]
     is_alike = len({norm and (norm[0].centred, norm[0].epsilon) for norm in norms}) == 1
     if norms[0] and norms[1] and is_alike and not is_named([x.value for x in found.given], spared):
-        kinds, inputs, weights = zip(norms[0], norms[1], strict=True)
-        given = [traced_back(found.given[n], inputs[n], sizes, n, False) for n in range(2)]
-        found = Preparation(given, found.rotation, kinds[0], np.stack(weights))
+        both = norms[0], norms[1]
+        given = [traced_back(found.given[n], both[n][1], sizes, n, False) for n in range(2)]
+        found = Preparation(given, found.rotation, both[0][0], np.stack([x[2] for x in both]))
     return found if found.rotation or found.norm else None
 
 

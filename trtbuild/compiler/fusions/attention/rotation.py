@@ -113,7 +113,7 @@ class _Reader:
         return self._sizes.dims.get(value, ())[:3] == self._dims[:3]
 
     def _tail(self, value: ir.Value) -> Any:
-        tail = self._sizes.dims.get(value, ())[3:]
+        tail: Any = self._sizes.dims.get(value, ())[3:]
         is_small = all(isinstance(dim, int) for dim in tail) and math.prod(tail) <= 1024
         expect(self._has_lead(value) and is_small, "its shapes cannot be followed")
         return tail
@@ -177,12 +177,14 @@ def picked_by(value: ir.Value, sizes: ShapeAnalysis) -> dict[int, list[int]]:
     if op(node) == "Slice":
         cuts = slices(x) or [(0, None, None, None)]
     elif op(node) == "Split":
-        lengths = [sizes.dims.get(v, [None] * len(x.dims[0]))[x.axis()] for v in node.outputs]
+        lengths: Any = [sizes.dims.get(v, [None] * len(x.dims[0]))[x.axis()] for v in node.outputs]
         expect(all(isinstance(length, int) for length in lengths), "it is not a fixed part")
-        start = sum(lengths[: value.index()])  # type: ignore[arg-type]
+        start = sum(lengths[: value.index()])
         cuts = [(x.axis(), start, start + lengths[value.index() or 0], 1)]
-    elif (indices := constant(node.inputs[1])) is not None and isinstance(x.dims[0][x.axis()], int):
-        expect(((-x.dims[0][x.axis()] <= indices) & (indices < x.dims[0][x.axis()])).all(), "")
+    elif (indices := constant(node.inputs[1])) is not None:
+        length = x.dims[0][x.axis()]
+        is_inside = isinstance(length, int) and ((-length <= indices) & (indices < length)).all()
+        expect(is_inside, "it is not a fixed part")
         return {x.axis(): indices.ravel().tolist()}
     found = {}
     for axis, *cut in cuts:
