@@ -250,9 +250,11 @@ class Attention(Operator):
             )
             for x, tile in ((q, 64), (k, given["KEYS"]), (v, given["KEYS"]), (o, 16))
         ]
-        threads = 128 * (given["GROUPS"] + given["persistent"])
-        blocks = min(blocks, gpu.processors) if given["persistent"] else blocks
-        return gpu("attend", blocks, threads, problem, *maps, shared=given["shared"], pdl=True)
+        threads, cluster = 128 * (given["GROUPS"] + given["persistent"]), 1 + given["PAIRED"]
+        if given["persistent"]:
+            blocks = cluster * min(blocks, max(gpu.processors // cluster, 1))
+        how = {"shared": given["shared"], "cluster": cluster}
+        return gpu("attend", blocks, threads, problem, *maps, pdl=True, **how)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

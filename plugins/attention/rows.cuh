@@ -8,6 +8,16 @@ __device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
 template <int N>
 struct Bias {
   Pack<BIAS, 2> pairs[N / 2];
+
+  // Whether the warp may hold a mask's constant, and not only terms to add.
+  __device__ bool may_be_large() const {
+    if constexpr (MASK == REPLACE || sizeof(BIAS) == 4) return true;
+    constexpr unsigned SHORT_OF = 0x8000 - (SAME<BIAS, Half> ? 0x6400 : 0x4480);  // From 1,024 to the sign bit.
+    unsigned signs = 0;
+#pragma unroll
+    for (const auto& two : pairs) signs |= (reinterpret_cast<const unsigned&>(two) & 0x7fff7fff) + SHORT_OF * 0x10001;
+    return __any_sync(WHOLE_WARP, signs & 0x80008000);
+  }
 };
 
 struct Rows : Softmax {
@@ -32,7 +42,7 @@ struct Rows : Softmax {
     const auto address = [&](int i) {
       return BIAS_HAS_COLUMNS ? bias[BIAS_HAS_ROWS * (i / 2 % 2)] + own + column_of(i) : bias[i / 2 % 2];
     };
-    if constexpr (MASK == NO_MASK) {
+    if constexpr (MASK == NO_MASK || NOLOAD) {
     } else if (BIAS_HAS_COLUMNS && p.keys % 2 == 0) {
 #pragma unroll
       for (int i = 0; i < N; i += 2)
@@ -50,8 +60,14 @@ struct Rows : Softmax {
   __device__ void weigh(float (&s)[N], const Problem& p, int first, const Bias<N>& given) {
     const bool is_literal = PADDED && at.is_literal;
     if constexpr (MASK != NO_MASK) {
+      const auto bias = [&](int i) { return upcast(given.pairs[i / 2].at[i % 2]); };
+      if (given.may_be_large()) {
 #pragma unroll
-      for (int i = 0; i < N; ++i) s[i] = biased(s[i] * p.scale, upcast(given.pairs[i / 2].at[i % 2]));
+        for (int i = 0; i < N; ++i) s[i] = biased(s[i] * p.scale, bias(i));
+      } else {
+#pragma unroll
+        for (int i = 0; i < N; ++i) s[i] = fmaf(s[i], p.scale, bias(i));
+      }
     }
     if (is_literal) add_padding(s, p, first);
     else hide(s, p, first);

@@ -8,6 +8,7 @@ from typing import Any
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
 from trtbuild.plugins.traced import usual
 
+Tiles = tuple[int, ...]
 MOST_PARTS = 288
 """How many blocks may leave partial sums in the workspace."""
 
@@ -17,7 +18,7 @@ def programs(
 ) -> list[Program]:
     """Return the kernels that can do it, the best first. `q` and `k` are [B, H, S, D]."""
     size = names["D"] = q[3]
-    names |= {"OVERLAP": 0, "TURNS": 1, "EARLY": 0}
+    names |= {"POLY": 0, "NOLOAD": 0}
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
@@ -47,7 +48,7 @@ def _decode(**names: Any) -> Program:
 
 def _tiles(
     device: Device, q: Sequence[int], k: Sequence[int], may_share: bool, names: dict[str, Any]
-) -> Sequence[tuple[int, ...]]:
+) -> Sequence[Tiles]:
     """Return each tiling: warpgroups in a block, keys in a tile, blocks on an SM, heads in a block.
 
     With 0 blocks, it is the persistent kernel. That is faster once it fills the GPU with long rows.
@@ -55,44 +56,47 @@ def _tiles(
     (batch, heads, rows, size), keys = map(usual, q), usual(k[2])
     processors = usual(device.processors)
 
-    def fills(groups: int) -> float:
-        blocks = batch * heads * -(-rows // (64 * groups))
-        slots = -(-blocks // processors) * processors
-        return float(batch * heads * rows / max(slots * 64 * groups, 1))
-
     if size > 128:
         return [(1, 64, 1)]
     if size > 64:
-        small, large, is_large = (1, 64, 2), (2, 128, 0), keys >= 512 and fills(2) > 0.6
+        small, large, shared = (1, 64, 2), (2, 128, 0), (2, 64, 0, 2)
+        slots = -(-batch * heads * -(-rows // 128) // processors) * processors
+        best: Tiles = large if keys >= 512 and batch * heads * rows > 0.6 * 128 * slots else small
         if not (names["BANDED"] and may_share and q[1] // k[1] % 2 == 0):
-            return _first(large if is_large else small, small, large)
-        shared = (2, 64, 0, 2)
-        return _first(
-            small if not is_large else shared if keys < 2048 else large, small, large, shared
-        )
+            return _first(best, small, large)
+        return _first(shared if best == large and keys < 2048 else best, small, large, shared)
     tiny, narrow, large = (1, 32, 4), (1, 64, 4), (3, 128, 0)
     wide = (1, 128, 2 if names["BIAS_HAS_ROWS"] else 3)  # A bias needs more registers.
+    is_bare = not (names["PADDED"] or names["MASK"] or names["BANDED"])
     if keys <= 64:
         best = tiny if keys <= 32 else narrow
     elif names["BIAS_HAS_ROWS"]:
         best = wide if keys <= 128 else narrow
-    elif names["PADDED"]:
-        best = narrow if names["BANDED"] else wide
+    elif names["PADDED"] and names["BANDED"]:
+        best = narrow
     else:
-        best = large if keys >= 2048 and fills(3) > 0.88 and not names["BANDED"] else wide
-    is_bare = not (names["PADDED"] or names["BIAS_HAS_ROWS"])
+        best = large if is_bare and _pairs_win(batch * heads, rows, keys, processors) else wide
     return _first(best, tiny, narrow, wide, *[large] * is_bare)
 
 
-def _first(best: tuple[int, ...], *tilings: tuple[int, ...]) -> list[tuple[int, ...]]:
+def _pairs_win(heads: int, rows: int, keys: int, processors: int) -> bool:
+    """Return whether pairs of persistent blocks beat small ones, by their µs on an H100."""
+    steps, pairs = -(-keys // 128), max(processors // 2, 1)
+    rounds = -(-heads * -(-rows // 192) // pairs) / 2
+    waves, rest = divmod(-(-heads * -(-rows // 64) // processors), 3)
+    return 3.5 + rounds * (1.45 * steps + 0.8) < 2 + steps * (1.7 * waves + (0, 0.95, 1.25)[rest])
+
+
+def _first(best: Tiles, *tilings: Tiles) -> list[Tiles]:
     return sorted(tilings, key=lambda tiles: tiles != best)
 
 
 def _hopper(groups: int, keys: int, blocks: int, heads: int = 1, **names: Any) -> Program:
-    size, is_persistent = names["D"], not blocks
+    size, is_persistent, is_paired = names["D"], not blocks, groups == 3
     columns = 64 if -(-size // 32) % 2 == 0 else 32
     row = 2 * -(-size // columns) * columns
     fixed = 1024 + groups * 64 * row * (1 + is_persistent)
+    fixed += groups * 128 * (row + 16) * is_paired
     room = HOPPER_SHARED_BYTES // max(blocks, 1) - fixed - 1300
     stages = min(max(room // (2 * keys * row), 2), 4)
     return Program.of(
@@ -100,6 +104,7 @@ def _hopper(groups: int, keys: int, blocks: int, heads: int = 1, **names: Any) -
         oldest=90,
         GROUPS=groups,
         HEADS=heads,
+        PAIRED=is_paired,
         KEYS=keys,
         BLOCKS=blocks,
         COLUMNS=columns,

@@ -1,6 +1,6 @@
 // What a warpgroup does with its 64 queries on Hopper: both products, and storing the result.
 #pragma once
-#include "../hopper.cuh"
+#include "../gemm.cuh"
 #include "rows.cuh"
 
 // A tile is stored as PANELS swizzled panels of COLUMNS each. TMA pads with zeros.
