@@ -1,10 +1,10 @@
 // Norms and rotary embeddings on the heads of queries and keys.
 // Tiling: LANES lanes share a head, 8 columns each, and take BATCH heads of one token, which have the same angles.
 // Requires: D a multiple of 8, and at most 256.
-#include "common.cuh"
+#include "words.cuh"
 
 enum { NO_NORM, RMS, LAYER };
-using Vector = Pack<T, 8>;
+using Vector = Words<T, 8>;
 
 // Queries or keys. Strides are in elements, and `out` is [B, S, heads, D].
 struct Heads {
@@ -26,18 +26,28 @@ __device__ inline float sum_of_head(float x) {
 
 __device__ inline int partner_of(int x) { return INTERLEAVED ? x ^ 1 : x < WIDTH / 2 ? x + WIDTH / 2 : x - WIDTH / 2; }
 
-template <int N, class E>
-__device__ void load_floats(float* target, const E* source) {
-  const auto pack = *reinterpret_cast<const Pack<E, N>*>(source);
+template <class E>
+__device__ void load_floats(float (&target)[8], const E* source) {
+  const auto words = *reinterpret_cast<const Words<E, 8>*>(source);
 #pragma unroll
-  for (int i = 0; i < N; ++i) target[i] = upcast(pack.at[i]);
+  for (int i = 0; i < 8; ++i) target[i] = words[i];
+}
+
+__device__ inline void store_floats(T* target, const float (&x)[8]) {
+  Pack<T, 8> pack;
+#pragma unroll
+  for (int i = 0; i < 8; i += 2) {
+    if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 800) reinterpret_cast<unsigned&>(pack.at[i]) = pair<T>(x[i], x[i + 1]);
+    else store(pack.at[i], x[i]), store(pack.at[i + 1], x[i + 1]);
+  }
+  *reinterpret_cast<Pack<T, 8>*>(target) = pack;
 }
 
 // The entries for the 8 columns from `x` on. With HALVED, a pair of columns has one.
 __device__ inline void load_angles(float (&angles)[8], const Table& table, int batch, int row, int x) {
   const ANGLE* own = table.data + (long long)batch * table.batch + (long long)row * table.row;
   if constexpr (WIDTH % 16 == 0 && !(HALVED && INTERLEAVED)) {
-    if (x < WIDTH) load_floats<8>(angles, own + (HALVED ? min(x, partner_of(x)) : x));
+    if (WIDTH == D || x < WIDTH) load_floats(angles, own + (HALVED ? min(x, partner_of(x)) : x));
   } else {
 #pragma unroll
     for (int i = 0, n = x; i < 8; ++i, ++n)
@@ -54,8 +64,9 @@ rotate(const __grid_constant__ Heads q, const __grid_constant__ Heads k, Table c
   const unsigned task = (blockIdx.x - (is_keys ? query_blocks : 0)) * (128 / LANES) + threadIdx.x / LANES;
   const unsigned parts = (of.heads + BATCH - 1) / BATCH, token = task / parts;
   const int first = task % parts * BATCH, batch = token / of.rows, row = token % of.rows, x = threadIdx.x % LANES * 8;
-  const bool is_real = batch < of.batches && x < D;
+  const bool is_real = batch < of.batches && (D == 8 * LANES || x < D);
   const T* in = of.in + (long long)batch * of.batch + (long long)row * of.row + (long long)first * of.head;
+  T* out = of.out + ((long long)token * of.heads + first) * D + x;
   weights += is_keys * 2 * D;
   pdl_wait();
 
@@ -66,7 +77,7 @@ rotate(const __grid_constant__ Heads q, const __grid_constant__ Heads k, Table c
     for (int h = 0; h < BATCH; ++h)
       if (first + h < of.heads) given[h] = *reinterpret_cast<const Vector*>(in + (long long)h * of.head + x);
     if (WIDTH) load_angles(cosine, cosines, batch, row, x), load_angles(sine, sines, batch, row, x);
-    if (NORM) load_floats<8>(scale, weights + x), load_floats<8>(bias, weights + D + x);
+    if (NORM) load_floats(scale, weights + x), load_floats(bias, weights + D + x);
   }
 #pragma unroll
   for (int i = 0; i < 8; ++i) sine[i] = partner_of(x + i) > x + i ? -sine[i] : sine[i];
@@ -76,17 +87,17 @@ rotate(const __grid_constant__ Heads q, const __grid_constant__ Heads k, Table c
     const bool is_head = is_real && first + h < of.heads;
     float own[8], mean = 0, factor = 1;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) own[i] = upcast(given[h].at[i]), mean += NORM == LAYER ? own[i] : 0;
+    for (int i = 0; i < 8; ++i) own[i] = given[h][i], mean += NORM == LAYER ? own[i] : 0;
     if constexpr (NORM != NO_NORM) {
       if (NORM == LAYER) mean = sum_of_head(mean) / D;
       float squares = 0;
 #pragma unroll
       for (int i = 0; i < 8; ++i) own[i] -= mean, squares += own[i] * own[i];
-      factor = rsqrtf(sum_of_head(x < D ? squares : 0) / D + epsilon);
+      factor = rsqrtf(sum_of_head(D == 8 * LANES || x < D ? squares : 0) / D + epsilon);
 #pragma unroll
       for (int i = 0; i < 8; ++i) own[i] = own[i] * factor * scale[i] + bias[i];
     }
-    Vector result;
+    float turned[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) {
       float other = own[i ^ 1];
@@ -97,8 +108,8 @@ rotate(const __grid_constant__ Heads q, const __grid_constant__ Heads k, Table c
         other = upcast(in[(long long)h * of.head + n]);
         if (NORM) other = (other - mean) * factor * weights[n] + weights[D + n];
       }
-      store(result.at[i], x + i < WIDTH ? own[i] * cosine[i] + other * sine[i] : own[i]);
+      turned[i] = WIDTH == D || x + i < WIDTH ? own[i] * cosine[i] + other * sine[i] : own[i];
     }
-    if (is_head) *reinterpret_cast<Vector*>(of.out + ((long long)token * of.heads + first + h) * D + x) = result;
+    if (is_head) store_floats(out + h * D, turned);
   }
 }
