@@ -39,7 +39,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   const Slots<STAGES, Tile::BYTES> keys{results + GROUPS * Tile::QUERY_BYTES, queries.barriers + 16};
   const Slots<STAGES, Tile::BYTES> values{keys.memory + STAGES * Tile::BYTES, keys.barriers + 16 * STAGES};
   const Handover handover{values.memory + STAGES * Tile::BYTES + 16 * (threadIdx.x - 128),
- values.barriers + 16 * STAGES};
+                          values.barriers + 16 * STAGES};
   if (threadIdx.x == 0) {
     prefetch(q), prefetch(k), prefetch(v), prefetch(out);
     queries.init(2), keys.init(1), values.init(1);
@@ -90,6 +90,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
     for (int round = 0; round < schedule.rounds; ++round) {
       queries.wait(round);
       const Place at = place_of_group(next, group);
+      __syncwarp();  // One lane releases `next` for all.
       const Walk walk(at);
       const int tiles = __shfl_sync(WHOLE_WARP, walk.tiles, 0);
       Scores scores;
@@ -111,7 +112,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
       for (int tile = 1; tile < tiles; ++tile, ++used) {
         const int first = walk.second + (tile - 1) * KEYS;
         keys.wait(used + 1);
-          take_turn();
+        take_turn();
         start_scores(scores, own, keys.slot(used + 1));
         start_sums(sums, weights, values.slot(used));
         end_turn();

@@ -37,7 +37,8 @@ __device__ inline void store_floats(T* target, const float (&x)[8]) {
   Pack<T, 8> pack;
 #pragma unroll
   for (int i = 0; i < 8; i += 2) {
-    if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 800) reinterpret_cast<unsigned&>(pack.at[i]) = pair<T>(x[i], x[i + 1]);
+    if constexpr (sizeof(T) == 2 && __CUDA_ARCH__ >= 800)
+      reinterpret_cast<unsigned&>(pack.at[i]) = pair<T>(x[i], x[i + 1]);
     else store(pack.at[i], x[i]), store(pack.at[i + 1], x[i + 1]);
   }
   *reinterpret_cast<Pack<T, 8>*>(target) = pack;

@@ -43,10 +43,11 @@ struct Rows : Softmax {
     const auto address = [&](int i, int last) {
       return bias[BIAS_HAS_ROWS * (i / 2 % 2)] + BIAS_HAS_COLUMNS * min(own + column_of(i), last);
     };
-    if constexpr (MASK == NO_MASK || NOLOAD) {
-    } else if (BIAS_HAS_COLUMNS && p.keys % 2 == 0) {
+    if constexpr (MASK == NO_MASK) return found;
+    if (BIAS_HAS_COLUMNS && p.keys % 2 == 0) {
 #pragma unroll
-      for (int i = 0; i < N; i += 2) found.pairs[i / 2] = *reinterpret_cast<const Words<BIAS, 2>*>(address(i, p.keys - 2));
+      for (int i = 0; i < N; i += 2)
+        found.pairs[i / 2] = *reinterpret_cast<const Words<BIAS, 2>*>(address(i, p.keys - 2));
     } else {
 #pragma unroll
       for (int i = 0; i < N; ++i) found.pairs[i / 2].fill(i % 2, address(i, p.keys - 1));

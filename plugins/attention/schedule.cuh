@@ -47,9 +47,9 @@ struct Handover {
 
   __device__ void receive(Softmax& softmax, Output& sums, const Problem& p) const {
     mbarrier_wait(barrier, 0);
-    const auto read = [&](float(&four)[4], int n) {
-      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];"
-                   : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]), "=f"(four[3]) : "r"(slot + n * PITCH) : "memory");
+    const auto read = [&](float (&four)[4], int n) {
+      asm volatile("ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(four[0]), "=f"(four[1]), "=f"(four[2]),
+                                                                "=f"(four[3]) : "r"(slot + n * PITCH) : "memory");
     };
     float theirs[4], weight[2];
     read(theirs, 0);

@@ -8,13 +8,6 @@ __device__ inline float power_of_two(float x) {
   return x;
 }
 
-__device__ inline float polynomial(float x) {
-  x = fmaxf(x, -126);
-  const float whole = x + 12582912.f, f = x - (whole - 12582912.f);
-  const float y = fmaf(fmaf(fmaf(0.0551717f, f, 0.2426111f), f, 0.6932610f), f, 0.9999281f);
-  return __int_as_float(__float_as_int(y) + (__float_as_int(whole) << 23));
-}
-
 struct Softmax {
   float peak[2] = {-infinity(), -infinity()}, sum[2] = {}, fade[2];
 
@@ -43,8 +36,7 @@ struct Softmax {
     }
 #pragma unroll
     for (int i = 0; i < N; ++i) {
-      s[i] = fmaf(s[i], factor, -base[i / 2 % 2] * factor);
-      s[i] = POLY && i % (POLY + !POLY) == 0 ? polynomial(s[i]) : power_of_two(s[i]);
+      s[i] = power_of_two(fmaf(s[i], factor, -base[i / 2 % 2] * factor));
       sum[i / 2 % 2] += s[i];
     }
   }

@@ -18,7 +18,6 @@ def programs(
 ) -> list[Program]:
     """Return the kernels that can do it, the best first. `q` and `k` are [B, H, S, D]."""
     size = names["D"] = q[3]
-    names |= {"POLY": 0, "NOLOAD": 0}
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
