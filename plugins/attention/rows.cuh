@@ -25,12 +25,16 @@ struct Rows : Softmax {
   const Place& at;
   int first_row;
   const BIAS* bias[2];
+  float2 factors[(D + 63) / 64];  // Each lane's two of every 64, fetched early for `store_levels`.
 
   __device__ Rows(const Problem& p, const Place& at) : at(at), first_row(at.row + threadIdx.x % 128 / 32 * 16) {
     for (int r = 0; r < 2; ++r) {
       const long long within = BIAS_HAS_ROWS ? min(row(r), p.queries - 1) : 0;
       bias[r] = p.bias.of(at.batch, at.head) + within * p.bias.row;
     }
+#pragma unroll
+    for (int x = 0; LEVELS && D % 16 == 0 && x < D; x += 64)
+      factors[x / 64] = __ldg(reinterpret_cast<const float2*>(p.factors + at.head * D + min(x + 2 * lane(), D - 2)));
   }
 
   __device__ int row(int r) const { return first_row + lane() / 4 + 8 * r; }

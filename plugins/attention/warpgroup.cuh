@@ -79,9 +79,39 @@ __device__ inline void start_sums(Output& sums, const Weights& weights, unsigned
   wgmma_commit();
 }
 
+// A warp gathers its levels in its part of `tile`, so as to store 16 bytes at a time.
+__device__ inline void store_levels(const Rows& rows, const Output& sums, const Problem& p, unsigned tile) {
+  const auto place = [&](int row, int x) {
+    row += threadIdx.x % 128 / 32 * 16;
+    return tile + x / COLUMNS * Tile::QUERIES * Tile::ROW + swizzled<Tile::ROW>(row * Tile::ROW + x % COLUMNS);
+  };
+#pragma unroll
+  for (int x = 0; x < D; x += 8) {
+    const float2 held = rows.factors[x / 64];
+    const int holder = x % 64 / 2 + lane() % 4;
+    const float a = __shfl_sync(WHOLE_WARP, held.x, holder), b = __shfl_sync(WHOLE_WARP, held.y, holder);
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      const unsigned short two = to_levels<LEVELS>(sums[x / 2 + 2 * r] * a, sums[x / 2 + 2 * r + 1] * b);
+      asm volatile("st.shared.u16 [%0], %1;" ::"r"(place(lane() / 4 + 8 * r, x) + lane() % 4 * 2), "h"(two) : "memory");
+    }
+  }
+  __syncwarp();
+#pragma unroll
+  for (int first = 0; first < D; first += 32) {
+    const int row = (first + lane()) / (D / 16), x = (first + lane()) % (D / 16) * 16;
+    if (row >= 16 || rows.first_row + row >= p.queries) continue;
+    uint4 v;
+    asm volatile("ld.shared.v4.u32 {%0, %1, %2, %3}, [%4];" : "=r"(v.x), "=r"(v.y), "=r"(v.z),
+                                                              "=r"(v.w) : "r"(place(row, x)) : "memory");
+    static_cast<uint4*>(p.out)[index_of(p, rows.at.batch, rows.first_row + row, rows.at.head, x) / 16] = v;
+  }
+}
+
 // Each warp stores its 16 rows through its part of `tile`. Its first lane must call `tma_store_wait` later.
 __device__ inline void store_rows(const Rows& rows, const Output& sums, const Problem& p, unsigned tile,
                                   const TensorMap& out) {
+  if constexpr (LEVELS && D % 16 == 0) return store_levels(rows, sums, p, tile);
   if constexpr (LEVELS) return rows.write(sums, p);
   const Place& at = rows.at;
   unsigned results[Tile::WIDTH / 4];

@@ -72,7 +72,7 @@ __device__ __forceinline__ void emit(const Sum* sums, const Problem& p, long lon
   if (HAS_FLOATS) *reinterpret_cast<Pack<Half, 2>*>(p.floats + at) = halves;
   if (LEVELS)
     *reinterpret_cast<unsigned short*>(p.levels + at) =
-        rounded(v[0][0], v[0][1], load_constant<float2>(p.factors + column), p);
+        rounded(v[0][0], v[0][1], load_factors(p, column), p);
 }
 
 KERNEL(128) multiply(const __grid_constant__ Problem p) {

@@ -52,7 +52,7 @@ struct alignas(16) Vectors {
     if (n >= COLUMNS) return;
     const auto two = [&](const float* vector) { return load_constant<float2>(vector + own + n / WIDTH * p.width); };
     const float2 scales = two(p.scales), bias = two(p.bias);
-    if (LEVELS && n < WIDTH) factors[n / 2] = two(p.factors);
+    if (LEVELS && n < WIDTH) factors[n / 2] = load_factors(p, own);
     affine[n / 2] = {scales.x, scales.y, bias.x, bias.y};
   }
 };

@@ -34,5 +34,5 @@ class QuantisedLinear(Product):
         gated = cls("relu", gated=True, residual="after", levels="int8")
         for x in ((3, 111, 272), (1, 272)):
             yield gated, gated.example(random, x, (288, 272))
-        fp8 = cls("gelu", levels="float8_e4m3fn", keeps_floats=False)
+        fp8 = cls("gelu_tanh", levels="float8_e4m3fn", keeps_floats=False)
         yield fp8, fp8.example(random, (70, 64), (48, 64), fp8.levels)

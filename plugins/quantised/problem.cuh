@@ -31,6 +31,14 @@ __device__ inline float2 from_halves(unsigned both) {
   return {upcast(Half{(unsigned short)both}), upcast(Half{(unsigned short)(both >> 16)})};
 }
 
+// GELU's half goes into the factors, and they go before its last step, which saves one instruction in ten.
+constexpr bool FOLDS_GELU = ACTIVATION == GELU_TANH && !HAS_FLOATS && !IS_GATED && !HAS_ZERO_POINT && RESIDUAL != AFTER;
+
+__device__ inline float gelu_times(float x, float half_factor) {
+  const float scaled = x * half_factor;
+  return fmaf(scaled, fast_tanh(x * fmaf(0.035677408f, x * x, 0.79788456f)), scaled);
+}
+
 // From scaled sums to results. `added` holds pairs of the residual's halves or levels.
 template <int N>
 __device__ __forceinline__ void finish(float (&v)[N], const float (&values)[N], const unsigned (&added)[N / 2],
@@ -43,12 +51,19 @@ __device__ __forceinline__ void finish(float (&v)[N], const float (&values)[N], 
     }
   };
   if (RESIDUAL == BEFORE) add();
-  activate(v, ACTIVATION, p.alpha);
+  if (!FOLDS_GELU) activate(v, ACTIVATION, p.alpha);
 #pragma unroll
   for (int i = 0; IS_GATED && i < N; ++i) v[i] *= values[i];
   if (RESIDUAL == AFTER) add();
 }
 
+__device__ inline float2 load_factors(const Problem& p, int column) {
+  const float2 two = load_constant<float2>(p.factors + column);
+  return FOLDS_GELU ? float2{0.5f * two.x, 0.5f * two.y} : two;
+}
+
 __device__ inline unsigned short rounded(float low, float high, float2 factors, const Problem& p) {
+  if (FOLDS_GELU) return to_levels<LEVELS>(gelu_times(low, factors.x), gelu_times(high, factors.y));
+  if (!HAS_ZERO_POINT) return to_levels<LEVELS>(low * factors.x, high * factors.y);
   return to_levels<LEVELS>(fmaf(low, factors.x, p.zero_point), fmaf(high, factors.y, p.zero_point));
 }

@@ -156,6 +156,7 @@ class Product(Operator):
             ACTIVATION=number_of(self.activation),
             IS_GATED=self.gated,
             RESIDUAL=RESIDUALS.index(self.residual),
+            HAS_ZERO_POINT=bool(self.zero_point),
             HAS_FLOATS=self.keeps_floats,
             **{key: number_of_levels(kind) for key, kind in kinds.items()},
             **tile,

@@ -27,6 +27,8 @@ def _with_levels(maker: ir.Node, x: ir.Value, rounding: Quantise, keeps: bool) -
     own = operator_of(maker) if x is maker.outputs[0] else None
     levels, zero_point = rounding.levels, rounding.zero_point
     if isinstance(own, Product) and not own.levels:
+        if own.activation == "gelu" and not keeps:  # They are within 5e-4, far less than a level.
+            own = replace(own, activation="gelu_tanh")
         return replace(own, levels=levels, zero_point=zero_point, keeps_floats=keeps)
     if isinstance(own, RowOperator) and own.levels_to == NONE != own.to and not zero_point:
         return replace(own, levels_to=levels, to=own.to if keeps else NONE)
