@@ -25,7 +25,7 @@ struct Rows : Softmax {
   const Place& at;
   int first_row;
   const BIAS* bias[2];
-  float2 factors[(D + 63) / 64];  // Each lane's two of every 64, fetched early for `store_levels`.
+  float2 factors[(D + 63) / 64];  // Each lane's two of every 64, for `store_levels`. They are constants.
 
   __device__ Rows(const Problem& p, const Place& at) : at(at), first_row(at.row + threadIdx.x % 128 / 32 * 16) {
     for (int r = 0; r < 2; ++r) {

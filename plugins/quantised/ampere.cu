@@ -70,9 +70,7 @@ __device__ __forceinline__ void emit(const Sum* sums, const Problem& p, long lon
   Pack<Half, 2> halves;
   store(halves.at[0], v[0][0]), store(halves.at[1], v[0][1]);
   if (HAS_FLOATS) *reinterpret_cast<Pack<Half, 2>*>(p.floats + at) = halves;
-  if (LEVELS)
-    *reinterpret_cast<unsigned short*>(p.levels + at) =
-        rounded(v[0][0], v[0][1], load_factors(p, column), p);
+  if (LEVELS) *reinterpret_cast<unsigned short*>(p.levels + at) = rounded(v[0][0], v[0][1], load_factors(p, column), p);
 }
 
 KERNEL(128) multiply(const __grid_constant__ Problem p) {

@@ -2,6 +2,7 @@
 // Tiling: a tile is ROWS x COLUMNS, with DEPTH channels of one tap a step, and a warpgroup has BLOCKS times 64 of its
 //   rows. With two TEAMS the warpgroups take tiles in turn, so that one's epilogue overlaps the other's main loop.
 // Pipeline: a producer warp fills the ring. It starts on the weights before the kernel ahead has finished.
+// Precision: wgmma keeps about 14 bits of an FP8 sum. One block of rows that PROMOTES adds up runs of it in FP32.
 // Requires: sm_90a, constant weights and vectors, and rows of whole multiples of 16 bytes. Maps are of pairs of bytes.
 #include "epilogue.cuh"
 
@@ -9,6 +10,7 @@ constexpr int ROWS = 64 * BLOCKS * GROUPS / TEAMS, WORKERS = 128 * GROUPS;
 constexpr bool NEEDS_REGISTERS = THREADS == WORKERS + 128;  // It then takes them from a whole producer warpgroup.
 constexpr int BAND = 16;                                    // Tiles are ordered in bands so high, which stay in L2.
 enum NamedBarrier { TURN = 1, VECTORS = 3 };                // Each plus the warpgroup's number.
+constexpr int RUN = 1024 / DEPTH;                           // The steps of a sum that wgmma is trusted with.
 using Stages = Ring<(ROWS + COLUMNS) * DEPTH>;
 
 // d[64 x 2N] = a[64x32] b[2N x 32]', added to d if `adds`.
@@ -134,21 +136,30 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
     int delay = plan.steps >= 4 && (TEAMS == 1 || tile == plan.first) ? 2 : 0;
     if (!delay) load_residual();
     if (TEAMS > 1 && tile != plan.first) barrier_sync(TURN + team, WORKERS);
-    int adds = 0;
-    ring.consume(
-        plan.steps, sums,
-        [&](unsigned stage) {
-          if (--delay == 0) load_residual();
-          const auto a = wgmma_descriptor<DEPTH>(stage + top * DEPTH),
-                     w = wgmma_descriptor<DEPTH>(stage + ROWS * DEPTH);
+    const auto multiply = [&](Sum(&into)[BLOCKS][COLUMNS / 2], int steps, bool are_last) {
+      int adds = 0;
+      ring.consume(
+          steps, into,
+          [&](unsigned stage) {
+            if (--delay == 0) load_residual();
+            const auto a = wgmma_descriptor<DEPTH>(stage + top * DEPTH);
+            const auto w = wgmma_descriptor<DEPTH>(stage + ROWS * DEPTH);
 #pragma unroll
-          for (int k = 0; k < DEPTH / 32; ++k, adds = 1)
+            for (int k = 0; k < DEPTH / 32; ++k, adds = 1)
 #pragma unroll
-            for (int b = 0; b < BLOCKS; ++b) wgmma8(sums[b], a + 4 * DEPTH * b + 2 * k, w + 2 * k, adds);
-        },
-        [&] {
-          if (TEAMS > 1 && tile + plan.stride < plan.count()) barrier_arrive(TURN + 1 - team, WORKERS);
-        });
+              for (int b = 0; b < BLOCKS; ++b) wgmma8(into[b], a + 4 * DEPTH * b + 2 * k, w + 2 * k, adds);
+          },
+          [&] {
+            if (TEAMS > 1 && are_last && tile + plan.stride < plan.count()) barrier_arrive(TURN + 1 - team, WORKERS);
+          });
+    };
+    multiply(sums, PROMOTES ? RUN : plan.steps, !PROMOTES);
+    for (int left = plan.steps - RUN; PROMOTES && left > 0; left -= RUN) {
+      Sum part[BLOCKS][COLUMNS / 2] = {};
+      multiply(part, min(left, RUN), left <= RUN);
+#pragma unroll
+      for (int i = 0; i < COLUMNS / 2; ++i) sums[0][i] += part[0][i];
+    }
     if (!RESIDUAL && elect_one()) tma_store_wait();
     barrier_sync(VECTORS + group, 128);
     if (RESIDUAL) mbarrier_wait(is_in, done);
@@ -158,7 +169,7 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
   if (elect_one()) tma_store_wait();
 }
 
-extern "C" __global__ void __launch_bounds__(THREADS, GROUPS * BLOCKS * COLUMNS > 256 ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(THREADS, GROUPS * BLOCKS * COLUMNS << PROMOTES > 256 ? 1 : 2)
     multiply(const __grid_constant__ Problem p, MAP x, MAP weights, MAP residual, MAP floats, MAP levels,
              int is_pointwise, int stages) {
   if (threadIdx.x == WORKERS) prefetch(weights), prefetch(x), prefetch(residual), prefetch(floats), prefetch(levels);

@@ -27,6 +27,8 @@ RESIDUALS = ("none", "before", "after")
 HALF = np.dtype(np.float16)
 DEEPEST = 1 << 16
 """So many products of 8-bit integers cannot overflow an int32."""
+_DEEPEST_FP8 = 1024
+"""wgmma's own accumulators lose 1.3% of so many terms of one sign, and more of more."""
 _EXACT_DEPTH = 512
 """So many products of 8-bit integers add up exactly in FP32."""
 
@@ -167,11 +169,14 @@ class Product(Operator):
         added, has_residual = bool(self._added(inputs)), self.residual != "none"
         staged = 2 * (self.keeps_floats or has_residual > added) + (bool(self.levels) or added)
         taps = math.prod(weights[1:-1])
-        return Sizes(max(usual(rows), 1), weights[0], weights[-1], taps, self.gated, staged)
+        promotes = inputs[1].dtype.kind != "i" and taps * weights[-1] > _DEEPEST_FP8
+        sizes = max(usual(rows), 1), weights[0], weights[-1], taps
+        return Sizes(*sizes, self.gated, staged, promotes)
 
     def tiled(self, inputs: Tensors, it: Tiling, sizes: Sizes, processors: int) -> Program:
         tile = {"GROUPS": it.groups, "BLOCKS": it.blocks, "TEAMS": it.teams, "COLUMNS": it.columns}
-        program = self._program("hopper", inputs, 90, DEPTH=sizes.depth, THREADS=it.threads, **tile)
+        tile |= {"DEPTH": sizes.depth, "THREADS": it.threads(sizes), "PROMOTES": sizes.promotes}
+        program = self._program("hopper", inputs, 90, **tile)
         stages = it.stages(sizes, processors)
         shared = it.shared_bytes(sizes, stages)
         return program.launched(rows=it.rows, stages=stages, shared=shared, crowd=it.crowd)

@@ -25,6 +25,8 @@ class Sizes(NamedTuple):
     gated: bool
     staged: int
     """Bytes of shared memory that the epilogue needs for each result."""
+    promotes: bool
+    """Whether each thread needs a second set of sums."""
 
     @property
     def depth(self) -> int:
@@ -50,9 +52,12 @@ class Tiling(NamedTuple):
     def rows(self) -> int:
         return 64 * self.blocks * self.groups // self.teams
 
-    @property
-    def threads(self) -> int:
-        return 128 * self.groups + (128 if self.groups * self.blocks * self.columns > 384 else 32)
+    def registers(self, sizes: Sizes) -> int:
+        """Return those that a block's sums take, for each thread of a warpgroup."""
+        return self.groups * self.blocks * self.columns // 2 << sizes.promotes
+
+    def threads(self, sizes: Sizes) -> int:
+        return 128 * self.groups + (128 if self.registers(sizes) > 192 else 32)
 
     def tiles(self, sizes: Sizes) -> int:
         return up(sizes.rows, self.rows) * up(sizes.columns, self.columns)
@@ -81,10 +86,12 @@ def tilings(sizes: Sizes, processors: int) -> Iterator[Tiling]:
     """Yield those that can work."""
     for shape, crowd in itertools.product(_SHAPES, (1, 2)):
         it = Tiling(*shape, crowd)
-        is_small = it.groups * it.blocks * it.columns <= 256
+        is_small = it.registers(sizes) <= 128
         if it.columns >= sizes.columns + 64 or (crowd > 1 and not is_small):
             continue
         if it.rows >= 2 * max(sizes.rows, 64):
+            continue
+        if sizes.promotes and (it.blocks > 1 or it.groups > 2 or it.columns > 192):
             continue
         if it.teams > 1 and it.tiles(sizes) <= processors * crowd:
             continue

@@ -62,10 +62,11 @@ def test_fp8_is_near_with_a_residual_in_levels():
             assert_near_levels(*directly(operator, arrays, program), *operator.reference(*arrays))
 
 
-@pytest.mark.parametrize("depth", [768, 16384])
-def test_long_fp8_sums_of_one_sign_lose_little(depth):
+def test_long_fp8_sums_of_one_sign_lose_little():
     operator = QuantisedLinear()
-    arrays = operator.example(np.random.default_rng(0), (128, depth), (128, depth), FP8)
+    arrays = operator.example(np.random.default_rng(0), (600, 4624), (400, 4624), FP8)
     arrays[:2] = (quantised(np.abs(as_floats(array)), FP8) for array in arrays[:2])
-    got, want = directly(operator, arrays)[0], operator.reference(*arrays)[0]
-    assert relative_error(got, want) < 0.01
+    (want,) = operator.reference(*arrays)
+    with Context(0):
+        for program in programs(operator, arrays):
+            assert relative_error(*directly(operator, arrays, program), want) < 0.015
