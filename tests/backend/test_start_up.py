@@ -16,11 +16,13 @@ from tests import models
 from tests.models import noise
 from trtbuild.artifact.storage import compiled_in, read_engine, write_engine
 from trtbuild.backend.segments import Weights
+from trtbuild.backend.uses import points_between
 from trtbuild.files import file_digest
 from trtbuild.plugins import compiler, cubins, tuning
 from trtbuild.plugins.compiler import Device
 from trtbuild.runtime.shared import arrays_in
 from trtbuild.runtime.warming import problem_of
+from trtbuild.shapes.ranges import Point, Range, excesses
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +66,15 @@ def test_a_damaged_cubin_is_left_out_with_a_warning(built, data, caplog):
     with caplog.at_level(logging.WARNING):
         assert not compiled_in(*read_engine(Path("m.trtb")))
     assert "compiled again" in caplog.text
+
+
+def test_the_shapes_between_reach_from_min_to_max_and_stay_in_the_profile():
+    profile = {"x": Range((0, 7, 16), (4, 7, 20), (8, 7, 1000), Range((-1, 2), (-1, 3), (-1, 9)))}
+    points = points_between([profile])
+    assert not any(excesses(profile, point) for point in points)
+    assert (points[0].shapes["x"], points[-1]) == ((1, 7, 16), Point.at(profile, "max"))
+    lengths = [point.shapes["x"][2] for point in points]
+    assert max(np.divide(lengths[1:], lengths[:-1])) < 1.25
 
 
 def test_a_header_of_another_folder_counts_as_a_source(tmp_path, monkeypatch):

@@ -83,8 +83,8 @@ def test_a_deployment_neither_compiles_nor_tunes(built):
     assert not log and not cached - {"runtime"}
 
 
-def test_other_shapes_compile_nothing_if_a_stored_variant_serves(built):
-    assert "kernels" not in deployed(built, (4, 36, 650))[1]
+def test_shapes_that_were_not_collected_compile_nothing(built):
+    assert "kernels" not in deployed(built, (4, 36, 150, 330, 650))[1]
 
 
 @pytest.mark.parametrize(

@@ -25,7 +25,7 @@ from trtbuild.artifact.metadata import Metadata
 from trtbuild.artifact.segments import PlanSegment
 from trtbuild.backend.builder import Builder
 from trtbuild.backend.lowering import lower
-from trtbuild.backend.uses import kernel_uses, usual_points
+from trtbuild.backend.uses import Uses, points_between, usual_points
 from trtbuild.compiler.analysis import support
 from trtbuild.compiler.analysis.batching import why_not_batched
 from trtbuild.compiler.analysis.outputs import extends_an_input, output_specs
@@ -36,6 +36,7 @@ from trtbuild.compiler.partition.learnt import Evidence, room_factor
 from trtbuild.compiler.partition.padded_outputs import leave_padded
 from trtbuild.compiler.pipeline import PASSES, run_passes
 from trtbuild.compiler.unit import Report, Unit
+from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.dependence import detection_outputs
 from trtbuild.model.edit import clone, expose
 from trtbuild.model.load import Model, load_model
@@ -121,8 +122,10 @@ def assemble(
         )
     spread = distributions(statistics.counts()) if statistics else {}
     native = options.native_library() if ours else None
-    points = usual_points(recipe.collection, recipe.profiles)
-    kernels, warm = ([], []) if native else kernel_uses(graph, recipe.profiles, collected, points)
+    uses = Uses(graph, recipe.profiles, collected)
+    kernels = [] if native else uses.at_opt()
+    warm = uses.at(usual_points(recipe.collection, recipe.profiles)) if kernels else []
+    is_stored = kernels and is_bundle(output) and (options.targets or find_gpu(options.device))
     manifest = Manifest(
         format=built.format,
         backend=builder.backend,
@@ -142,6 +145,7 @@ def assemble(
         buffers=built.buffers or None,
         kernels=kernels or None,
         warm=warm or None,
+        spare=uses.at(points_between(recipe.profiles)) if is_stored else None,
         tuned=dict(recipe.tuned) if recipe.tuned or options.tune else None,
         coverage=_coverage(report, builder.attention) or None,
         fp32_share=report.fp32_share,

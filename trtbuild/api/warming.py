@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import hashlib
+import itertools
 import logging
 from collections.abc import Iterable
 from dataclasses import replace
@@ -93,13 +95,13 @@ def with_compiled(
     except OSError as error:
         raise os_error(f"write in {staging.folder}", error) from error
     compiled = [Compiled(n, hashlib.sha256(x).hexdigest(), len(x)) for n, x in entries.items()]
-    manifest = replace(manifest, tiles=tiles or None, compiled=compiled or None)
+    manifest = replace(manifest, tiles=tiles or None, compiled=compiled or None, spare=None)
     staged.name.unlink(missing_ok=True)  # It was written without them.
     return replace(staged, files=[*staged.files, *files], manifest=manifest)
 
 
 def _cubins(staging: StagingFolder, manifest: Manifest, has_gpu: bool) -> dict[str, bytes]:
-    """Return those of every variant that is worth timing, as other shapes may want the losers."""
+    """Return those of every variant that is worth timing, and one for each of the other shapes."""
     if not (has_gpu or manifest.targets):
         return {}
     from trtbuild.gpu.driver import Context
@@ -108,28 +110,25 @@ def _cubins(staging: StagingFolder, manifest: Manifest, has_gpu: bool) -> dict[s
     from trtbuild.plugins.kernel import current_device
     from trtbuild.runtime.warming import problem_of, problems_of
 
-    def entries(programs: Iterable[Program], architecture: int) -> dict[str, bytes]:
-        cubins.compile_all(jobs := dict.fromkeys((p, architecture) for p in programs), progress)
+    def entries(device: Device, chosen: Iterable[Program] = ()) -> dict[str, bytes]:
+        timed = (tuning.rivals(problem_of(use), device) for use in _uses(manifest))
+        programs = dict.fromkeys(itertools.chain(chosen, *timed))
+        for use in manifest.spare or ():
+            with contextlib.suppress(InputError):  # The model may not run at those shapes.
+                if programs.keys().isdisjoint(own := tuning.rivals(problem_of(use), device)):
+                    programs[own[0]] = None
+        cubins.compile_all(jobs := [(p, device.architecture) for p in programs], staging.progress)
         return dict(cubins.entry(*job) for job in jobs)
 
-    uses, found, progress = _uses(manifest), dict[str, bytes](), staging.progress
-    targets = {int(target.removeprefix("sm")) for target in manifest.targets}
+    found, targets = dict[str, bytes](), {int(t.removeprefix("sm")) for t in manifest.targets}
     if has_gpu:
         with Context(staging.options.device):
-            device, problems = current_device(), problems_of(manifest, uses)
-            programs = [
-                p for x in problems for p in (*tuning.contenders(x), *tuning.rivals(x, device))
-            ]
-        found |= entries(programs, device.architecture)
+            device, problems = current_device(), problems_of(manifest, _uses(manifest))
+            found |= entries(device, [tuning.contenders(problem)[0] for problem in problems])
         targets.discard(device.architecture)
     for target in sorted(targets):
-        device = Device(target, _PROCESSORS.get(target, 84))
         try:
-            found |= entries(
-                (p for u in uses for p in tuning.rivals(problem_of(u), device)), target
-            )
+            found |= entries(Device(target, _PROCESSORS.get(target, 84)))
         except MachineError as error:
-            log.warning(
-                "no kernels are stored for sm%d, so loading compiles them: %s", target, error
-            )
+            log.warning("loading on sm%d will compile kernels, as %s", target, error.message)
     return found

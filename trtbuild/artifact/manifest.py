@@ -209,6 +209,8 @@ class Manifest:
     """For each node that the compiler made, or merged others into, the model's own nodes."""
     warm: list[KernelUse] | None = None
     """What the collected shapes need beyond `kernels`, which are at each profile's opt."""
+    spare: list[KernelUse] | None = field(default=None, compare=False, metadata=serial.UNSTORED)
+    """What other shapes in the profiles need, from which `build` stores further cubins."""
     tiles: dict[str, list[str]] | None = None
     """The variants that were fastest, by a digest of the problem, the GPU and the sources."""
     compiled: list[Compiled] | None = None

@@ -17,7 +17,7 @@ from trtbuild.artifact.backends import gpu_conflict, loader_for
 from trtbuild.artifact.bundle import damaged
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.segments import PlanSegment
-from trtbuild.artifact.storage import compiled_in, read_engine
+from trtbuild.artifact.storage import compiled_in
 from trtbuild.backend.libraries import load_libraries
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
@@ -31,6 +31,7 @@ from trtbuild.runtime.admission import OutOfRangeError, admit, shape_inputs
 from trtbuild.runtime.captured import GraphStage
 from trtbuild.runtime.memory import Memory
 from trtbuild.runtime.plan import Plan
+from trtbuild.runtime.reading import read_while_starting
 from trtbuild.runtime.replay import Replay
 from trtbuild.runtime.session import Session, Specialization
 from trtbuild.runtime.stages import load_stages
@@ -85,7 +86,7 @@ class GpuSession(Session):
                 hint="graphs is 0 or more, and specialization is 'eager' or 'none'",
             )
         path = Path(path)
-        manifest, files = read_engine(path)
+        manifest, files = read_while_starting(path, device)
         compiled = compiled_in(manifest, files)
         self.manifest, specialization = manifest, specialization or manifest.specialization
         self.inputs, self.outputs = manifest.inputs, manifest.outputs

@@ -29,7 +29,7 @@ def load_stages(
     graphs: int,
     shared: Shared | None = None,
 ) -> list[Stage]:
-    shared = shared or Shared(sum(segment.size for segment in segments))
+    shared = shared or Shared(segments)
     stages: list[Stage] = []
     steps: dict[Step, Segment] = {}
 
