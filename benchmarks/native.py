@@ -43,7 +43,7 @@ def launching(name: str) -> float:
     with Context(0):
         staged = Native(temporary_library(), serialised(operator, arrays), operator, arrays)
         staged.enqueue(stream := Stream(blocking=False))
-        assert_same(staged.results(stream), operator.reference(*arrays))
+        assert_same(staged.results(stream), operator.reference(*arrays), operator)
         return host_microseconds(staged, stream)
 
 
@@ -57,7 +57,7 @@ def in_a_session(name: str, natively: bool) -> tuple[float, float]:
     with Context(0):
         staged, stream = Staged(operator, arrays), Stream(blocking=False)
         staged.enqueue(stream)
-        assert_same(staged.results(stream), operator.reference(*arrays))
+        assert_same(staged.results(stream), operator.reference(*arrays), operator)
         given = operator, staged.inputs, staged.outputs, staged.kernel._program
 
         def anew() -> None:

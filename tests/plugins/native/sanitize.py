@@ -15,7 +15,7 @@ if __name__ == "__main__":
         try:
             for how in ("plain", "captured"):
                 results = natively(temporary_library(), operator, arrays, how)
-                assert_same(results, operator.reference(*arrays))
+                assert_same(results, operator.reference(*arrays), operator)
             print("ran", name)
         except pytest.skip.Exception as why:
             print(name, why)

@@ -19,7 +19,7 @@ pytestmark = pytest.mark.gpu
 @pytest.mark.parametrize("name", EXAMPLES)
 def test_an_example_matches_its_reference(library, name, how):
     operator, arrays = EXAMPLES[name]
-    assert_same(natively(library, operator, arrays, how), operator.reference(*arrays))
+    assert_same(natively(library, operator, arrays, how), operator.reference(*arrays), operator)
 
 
 @pytest.mark.parametrize("seed", range(14))
@@ -48,7 +48,7 @@ def test_clones_run_on_several_threads(library, name):
 
     with ThreadPoolExecutor(len(clones)) as pool:
         for results in pool.map(work, clones):
-            assert_same(results, operator.reference(*arrays))
+            assert_same(results, operator.reference(*arrays), operator)
 
 
 @pytest.mark.parametrize("name", FIRSTS)
