@@ -61,7 +61,7 @@ class Embedding(RowOperator):
     def tiled(self, inputs: Tensors, outputs: Tensors, tiling: Tiling) -> Program:
         ids = [ids.dtype for ids, _ in self.pairs(inputs)] + [INT32] * MOST_TABLES
         names = {f"Id{n}": ids[n] for n in range(MOST_TABLES)}
-        constants = self._constants(inputs, outputs, tiling) | names
+        constants: dict[str, Any] = self._constants(inputs, outputs, tiling) | names
         return Program.of(
             "norm/embedding.cu", X=inputs[1].dtype, TABLES=len(self.gains), **constants
         )

@@ -6,6 +6,10 @@ norm_rows(const X* x, Rows of_x, const Residual* residual, Rows of_residual, Row
   const Normaliser normaliser(epilogue);
   const int row = min(own_row(), rows.count - 1);
   const int first = HAS_RESIDUAL ? of_x.paired(row, rows) : row, second = of_residual.paired(row, rows);
+#if __CUDA_ARCH__ >= 900
+  // This kernel is too short to hide the next one's launch, so that starts before the wait.
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
   pdl_wait();
   Part<X> a;
   Part<Residual> b;

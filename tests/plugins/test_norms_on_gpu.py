@@ -92,6 +92,6 @@ def test_a_group_norm_between_convolutions_keeps_their_layout(precision):
     )  # fmt: skip
     feeds = [noise(1, 64, 7, 9), noise(2, 64, 33, 31)]
     manifest = trtbuild.build(model, "m.trtb", data=feeds, precision=precision, plugins="all")
-    names = " ".join(getattr(segment, "operator", "plan") for segment in manifest.segments)
+    names = " ".join(segment.operator or segment.kind for segment in manifest.segments)
     assert "TrtbuildConv TrtbuildGroupNorm TrtbuildConv" in names
     assert trtbuild.verify("m.trtb", feeds, model=model)

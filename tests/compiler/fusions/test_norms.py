@@ -211,6 +211,12 @@ def test_positions_need_no_ids(name):
     assert (kinds(unit), ours(unit)[0].by_position) == ("Embedding", True)
 
 
+def test_one_row_for_every_position_is_stored_once():
+    kinds_alone = "z = Slice(zeros, naught, end, first)  p = Gather(kinds, z)"
+    (node,) = fused(f"{LENGTH} {kinds_alone} {NORMED}", IDS).model.graph
+    assert node.inputs[2].shape == (40,)
+
+
 def test_positions_that_depend_on_the_length_are_looked_up():
     unit = fused(
         f"{LENGTH} down = Neg(n1)  u = Range(length, n0, down)  p = Gather(places, u) {NORMED}", IDS

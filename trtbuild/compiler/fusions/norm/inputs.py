@@ -115,9 +115,11 @@ def _embed(node: ir.Node, terms: Terms, sums: Sums, editor: Editor) -> None:
 def _summing(norm: Norm, terms: Terms, total: ir.Value) -> tuple[RowOperator, list[Any]]:
     """Return the operator that also adds up those terms, and its inputs before the scale."""
     tables = [] if terms.positions is None else [terms.positions.astype(_type_name(total))]
+    by_position = any((table != table[0]).any() for table in tables)
+    tables = tables if by_position else [table[0] for table in tables]
     own = [value for lookup in terms.lookups for value in (lookup.ids, lookup.table)]
     inputs = [*own, *terms.tensors, *tables]
-    norm = replace(norm, has_residual=len(inputs) > (len(own) or 1), by_position=bool(tables))
+    norm = replace(norm, has_residual=len(inputs) > (len(own) or 1), by_position=by_position)
     gains = tuple(lookup.gain for lookup in terms.lookups)
     return Embedding(**vars(norm), gains=gains) if gains else norm, inputs
 

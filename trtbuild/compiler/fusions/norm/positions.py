@@ -24,7 +24,8 @@ def by_position(term: ir.Value, longest: int, sizes: ShapeAnalysis) -> Array | N
 def _rows(term: ir.Value, longest: int, sizes: ShapeAnalysis) -> Array | None:
     node, dims = term.producer(), sizes.dims.get(term, ())
     if (array := constant(term)) is not None:
-        return array.reshape(dims[-2:]) if len(dims) > 1 and set(dims[:-2]) <= {1} else None
+        is_table = array.ndim > 1 and set(array.shape[:-2]) <= {1}
+        return array.reshape(array.shape[-2:]) if is_table else None
     if node is None or (x := sizes.operands(node)) is None or not node.inputs:
         return None
     first = inputs_of(node)[0]
