@@ -242,6 +242,7 @@ def test_an_id_or_a_length_out_of_range_is_an_error():
         run({"ids": np.zeros((1, 10), np.int64)})
 
 
+@pytest.mark.full
 def test_a_bundle_of_an_embedding_is_one_kernel():
     body = f"{LENGTH} {POSITIONS['BERT']} {NORMED}"
     model = models.save(f"({IDS}) => (float[N,S,40] y) {{ {body} }}", **WEIGHTS)
