@@ -101,15 +101,15 @@ class Conv(Windowed):
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 40))[0]
 
+    def maker(self, dtype: DType) -> tiling.Make:
+        rare = 0 if self.activation in _COMMON else number_of(self.activation)
+        oldest = 80 if dtype.name == "bfloat16" else 75
+        return functools.partial(Program.of, T=dtype, RARE=rare, oldest=oldest)
+
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         (x, weights, *_), has_residual = inputs, self.residual != "none"
         filters = tuple(map(int, weights.shape))
-        make = functools.partial(
-            Program.of,
-            T=weights.dtype,
-            RARE=0 if self.activation in _COMMON else number_of(self.activation),
-            oldest=80 if weights.dtype.name == "bfloat16" else 75,
-        )
+        make = self.maker(weights.dtype)
         direct = make("conv/direct.cu", R=filters[1], S=filters[2])
         if weights.dtype.name not in HALVES:
             plain = make("conv/plain.cu").launched(PIXELS=64, FILTERS=64)
@@ -119,12 +119,16 @@ class Conv(Windowed):
             is_stem or not self.channels_first, "few channels and a small window, to read NCHW"
         )
         if is_stem:
-            return [tiling.stem(make, self, filters, x.dtype, self.channels_first)]
+            stem = tiling.stem(make, self, filters, x.dtype, self.channels_first)
+            return [stem.launched(crowd=crowd) for crowd in (4, 2, 3, 6)]
         out = tuple(map(usual, outputs[0].shape))
         pixels, device = math.prod(out[:3]), Device(device.architecture, usual(device.processors))
         found = []
+        if self.groups == 1 and tiling.is_thin(self, filters, pixels):
+            found += tiling.thin(make, filters)
         if self.groups > 1 and narrow.suits(filters, self.groups):
-            found += tiling.narrow_groups(make, self, device, out, filters, has_residual)
+            own = functools.partial(make, "conv/narrow.cu", HAS_RESIDUAL=has_residual)
+            found += narrow.programs(own, self, device, out, filters)
         elif device.architecture == 90 and tiling.suits_hopper(self, filters, self.groups):
             found += tiling.hopper(make, device, pixels, filters, self.groups, has_residual)
         if self.groups > 1 and filters[3] < 8:
@@ -141,58 +145,52 @@ class Conv(Windowed):
             key if self.groups == 1 else (*key, self.groups, self.dilations, outputs[0].shape[1:3])
         )
 
-    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
-        (x, filters, bias, *rest), (out,), given = inputs, outputs, gpu.program.constants
-        (batch, *image, channels), (count, *window, _) = self._image(x.shape), filters.shape
-        if not out.size:
-            return None
-        residual, (_, high, wide, _) = rest[0] if rest else out, out.shape
-        problem = struct(
-            *(x, filters, bias, residual, out, batch, channels, count, self.groups),
-            *self.axes(image, window, (high, wide)),
+    def problem(self, inputs: Tensors, out: Tensor) -> object:
+        (x, filters, bias, *rest), (count, *window, _) = inputs, inputs[1].shape
+        batch, *image, channels = self._image(x.shape)
+        return struct(
+            *(x, filters, bias, rest[0] if rest else out, out, batch, channels, count, self.groups),
+            *self.axes(image, window, out.shape[1:3]),
             *(number_of(self.activation), RESIDUALS.index(self.residual), float(self.alpha)),
             self.constant_weights,
         )
-        kind, run = Path(gpu.program.source).stem, functools.partial(gpu, "convolve")
-        if kind == "direct":
-            return run(up(batch * high * up(wide, 4) * count, 256), 256, problem, pdl=True)
+
+    def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
+        (x, filters, _, *rest), (out,), given = inputs, outputs, gpu.program.constants
+        if not out.size:
+            return
+        (batch, high, wide, count), problem = out.shape, self.problem(inputs, out)
+        kind, run = Path(gpu.program.source).stem, functools.partial(gpu, "convolve", pdl=True)
+        pixels = batch * high * wide
+        across = up(count // self.groups, given.get("FILTERS", 1)) * self.groups
+        blocks = up(pixels, given.get("PIXELS", 1)) * across
         if kind == "narrow":
-            packs, across, down = given["packs"], given["across"], given["down"]
-            blocks = (
-                batch * up(count, 8 * packs) * up(wide, across) * up(high, down * given["ROWS"])
-            )
-            return run(
-                blocks,
-                given["threads"],
-                problem,
-                packs,
-                across,
-                down,
-                shared=given["shared"],
-                pdl=True,
-            )
-        across = up(count // self.groups, given["FILTERS"]) * self.groups
-        if kind == "stem":
+            narrow.launch(gpu, out.shape, problem)
+        elif kind == "direct":
+            run(up(batch * high * up(wide, 4) * count, 256), 256, problem)
+        elif kind == "thin":
+            run(up(pixels, given["threads"]), given["threads"], problem, shared=given["shared"])
+        elif kind == "stem":
             patches = batch * up(high, 8) * up(wide, 16)
-            return run((min(patches, 4 * gpu.processors), across), 128, problem, pdl=True)
-        blocks = up(batch * high * wide, given["PIXELS"]) * across
-        if kind != "hopper":
-            return run(blocks, 256 if kind == "plain" else 128, problem, pdl=kind == "portable")
-        return run(
-            blocks * given["split_k"],
-            128 * given["GROUPS"] + 32,
-            *(problem, *self._for_tma(gpu, x, filters, residual, out)),
-            *(given[name] for name in ("depth", "stages", "split_k", "out_offset")),
-            shared=given["shared"],
-            pdl=True,
-            cluster=given["split_k"],
-        )
+            each = up(patches * across, given["crowd"] * gpu.processors)
+            run((up(patches, each), across), 128, problem)
+        elif kind == "hopper":
+            run(
+                blocks * given["split_k"],
+                128 * given["GROUPS"] + 32,
+                *(problem, *self._for_tma(gpu, x, filters, rest[0] if rest else out, out)),
+                *(given[n] for n in ("depth", "stages", "split_k", "out_offset", "inbox_offset")),
+                shared=given["shared"],
+                cluster=given["split_k"],
+            )
+        else:
+            run(blocks, 256 if kind == "plain" else 128, problem, pdl=kind == "portable")
 
     def _for_tma(self, gpu: Launcher, x: Tensor, filters: Tensor, *results: Tensor) -> list[object]:
         """Return the tensor maps of hopper.cu, and whether the first is a plain matrix's."""
         (count, *window, depth), given = filters.shape, gpu.program.constants
         pixels, taps, own = math.prod(results[0].shape[:3]), math.prod(window), count // self.groups
-        is_pointwise = (*window, *self.strides, *self.pads) == (1, 1, 1, 1, 0, 0, 0, 0)
+        is_pointwise = self.is_pointwise(window)
         tile, channels = (given["depth"], given["PIXELS"]), x.shape[3]
         return [
             gpu.tensor_map(
@@ -211,7 +209,7 @@ class Conv(Windowed):
                     tensor.pointer,
                     (own, self.groups, pixels, 1),
                     (own, count, tensor.size),
-                    (min(given["FILTERS"], 64), 1, 64, 1),
+                    (min(given["FILTERS"], 64), 1, 16, 1),
                 )
                 for tensor in results
             ),
@@ -223,7 +221,7 @@ class Conv(Windowed):
         same = (1, 1), (1, 1, 1, 1)
         for operator, x, filters in (
             (cls(*same, activation="relu", residual="before"), (2, 13, 11, 136), (264, 3, 3, 136)),
-            (cls(activation="silu", residual="after"), (3, 19, 7, 24), (40, 1, 1, 24)),
+            (cls(activation="silu", residual="after"), (3, 79, 71, 24), (40, 1, 1, 24)),
             (cls(*same, groups=3, constant_weights=True), (2, 9, 7, 72), (120, 3, 3, 24)),
             (
                 cls((2, 1), (2, 1, 0, 2), (1, 2), "hard_swish", 0, "after", groups=40),

@@ -43,7 +43,7 @@ KERNEL(128) convolve(const __grid_constant__ Problem p) {
   for (int i = 0; i < Product::FragmentC::kElements; i += 2) {
     const int row = pixel + warp % 2 * Warp::kM + i / 4 % (Warp::kM / 16) * 16 + i / 2 % 2 * 8 + lane() / 4;
     float v[2] = {sums[i], sums[i + 1]};
-    if (row < p.pixels())
-      emit(v, p, row, filter + warp / 2 * Warp::kN + i / 4 / (Warp::kM / 16) * 8 + lane() % 4 * 2, p.filters);
+    const int own = filter + warp / 2 * Warp::kN + i / 4 / (Warp::kM / 16) * 8 + lane() % 4 * 2;
+    if (row < p.pixels()) emit(v, p, row, own, p.filters, p.bias + own);
   }
 }

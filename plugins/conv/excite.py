@@ -2,6 +2,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from typing_extensions import Self
@@ -10,14 +11,21 @@ from trtbuild.plugins.activations import ACTIVATIONS, number_of
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.conv.global_pool import MOST_PARTS, THREADS, parts_of
-from trtbuild.plugins.conv.window import HALF, HALVES, up
+from trtbuild.plugins.conv.window import HALF, HALVES, even, up
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensors, may_match
+from trtbuild.plugins.spec import Dims, DType, Operator, Tensor, Tensors, may_match
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
-MOST_UNITS = 5120
-"""Of the channels and twice the hidden units together, so that their sums fit in shared memory."""
+MOST_UNITS = 2048
+"""Hidden ones, so that those of eight channels fit in shared memory."""
+_MOST_LOADS = 24
+"""That a thread of `excite` makes in less time than another launch takes."""
+
+
+def _slice(channels: int, hidden: int) -> int:
+    """Return how many packs of eight channels a block takes."""
+    return even(channels // 8, min(MOST_UNITS // hidden, 8))
 
 
 @dataclass(frozen=True)
@@ -53,10 +61,9 @@ class SqueezeExcite(Operator):
             all(map(may_match, (x[3:], *weights), wanted)),
             "weights that suit its input, with both sizes in multiples of 8",
         )
-        units = c + 2 * r
         self.require(
-            not isinstance(units, int) or (c and r and units <= MOST_UNITS),
-            f"some channels C and hidden units R, with C + 2R at most {MOST_UNITS}",
+            not isinstance(c + r, int) or (c and 0 < r <= MOST_UNITS),
+            f"some channels, and up to {MOST_UNITS} hidden units",
         )
         return [x]
 
@@ -67,61 +74,72 @@ class SqueezeExcite(Operator):
         gates = ACTIVATIONS[self.gate](self.gate_factor * (hidden @ second.T + second_bias), 0)
         return [(x * gates.astype(np.float32)).astype(inputs[0].dtype)]
 
+    def constants(self) -> dict[str, Any]:
+        """Return what excitation.cuh is compiled for."""
+        return {"INNER": number_of(self.activation), "GATE": number_of(self.gate)}
+
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(75, 40))[0]
 
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
-        """Return each size of cluster, with as many pixels to a block as fit, and with few."""
-        x, (hidden, channels) = inputs[0], map(int, inputs[1].shape)
-        pixels, units, is_hopper = (
-            usual(x.shape[1] * x.shape[2]),
-            hidden // 8,
-            device.architecture == 90,
+        (batch, height, width, _), dtype = map(usual, inputs[0].shape), inputs[0].dtype
+        oldest, (hidden, channels) = 75 if dtype == HALF else 80, map(int, inputs[1].shape)
+        program = Program.of("conv/excite.cu", T=dtype, oldest=oldest, **self.constants())
+        own = _slice(channels, hidden)
+        parts = parts_of(
+            usual(device.processors), batch * up(channels, 8 * own), 16 * own * height * width
         )
-        program = Program.of("conv/excite.cu", T=x.dtype, oldest=75 if x.dtype == HALF else 80)
-        slices = up(channels, 64)
-        blocks, each = usual(x.shape[0]) * slices, 2 * pixels * channels // slices
-        program = program.launched(parts=parts_of(usual(device.processors), blocks, each))
-        room, found = (220 if is_hopper else 63) << 10, []
-        for members in (n for n in (8, 4, 2, 1) if n == 1 or (is_hopper and 8 * n <= channels)):
-            own = up(channels, 8 * members)
-            sums = 16 * (1 + 2 * (units + own + max(own, 16))) + 4 * members * hidden
-            weights, row = 16 * (hidden * (own | 1) + 8 * own * (units | 1)), 16 * (own | 1)
-            is_staged = sums + weights <= 0.7 * room
-            fixed = sums + weights * is_staged
-            for most in {min(room - fixed, limit) // row for limit in (112 << 10, 24 << 10)}:
-                # One launch is best, and then whole cache lines unless the weights are large.
-                cost = (0, -members) if pixels <= most else (1, weights + 5e4 * members + most)
-                settings = {"members": members, "is_staged": is_staged, "most": most, "row": row}
-                found.append((cost, program.launched(fixed=fixed, **settings)))
-        return [program for _, program in sorted(found, key=lambda pair: pair[0])]
+        return [program.launched(parts=n) for n in dict.fromkeys((parts, up(parts, 2), MOST_PARTS))]
 
     def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
         batch, height, width, _ = inputs[0].shape
         return batch.bit_length(), (height * width).bit_length(), inputs[1].shape
 
     def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
-        return [4 * MOST_PARTS * inputs[0].shape[0] * inputs[0].shape[3]]
+        hidden, channels = inputs[1].shape
+        slot = 4 * inputs[0].shape[0] * hidden
+        return [slot * MOST_PARTS * up(channels, 8 * _slice(channels, hidden)), slot]
 
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
-        (batch, height, width, channels), given = inputs[0].shape, gpu.program.constants
-        if not outputs[0].size:
+        (x, first, *_), (out,), parts = inputs, outputs, gpu.program.constants["parts"]
+        if not out.size:
             return
-        pixels, members, slices = height * width, given["members"], batch * up(channels, 64)
-        pieces, parts, sizes = up(pixels, given["most"]), given["parts"], (pixels, channels // 8)
-        if pieces > 1:
-            gpu("squeeze", slices * parts, THREADS, inputs[0], *scratch, *sizes, parts, pdl=True)
+        (batch, height, width, _), (hidden, channels) = x.shape, first.shape
+        own = _slice(channels, hidden)
+        slots, squeezing = parts * up(channels, 8 * own), struct(first, scratch[0], hidden)
+        sizes = height * width, channels // 8, own, parts, self.constant_weights
+        shared = 16 * hidden * (own | 1)
+        gpu("squeeze", batch * slots, THREADS, x, squeezing, *sizes, shared=shared, pdl=True)
+        self.excite(gpu, inputs, out, scratch, slots)
+
+    def excite(
+        self, gpu: Launcher, inputs: Tensors, out: Tensor, scratch: list[int], slots: int
+    ) -> None:
+        """Launch what follows once each image has that many slots in the first buffer."""
+        (x, first, *weights), (filled, gathered) = inputs, scratch
+        (batch, height, width, _), (hidden, channels) = x.shape, first.shape
+        own, lanes, units = _slice(channels, hidden), min(max(1024 // hidden, 1), 16), hidden // 8
+        if slots > _MOST_LOADS * lanes:
+            gpu(
+                "gather",
+                batch * up(hidden, 32),
+                THREADS,
+                filled,
+                gathered,
+                slots,
+                hidden // 4,
+                pdl=True,
+            )
+            filled, slots = gathered, 1
+        pixels, slices = height * width, batch * up(channels, 8 * own)
+        rounds = up(up(pixels, 256 // own * 4) * slices, 4 * gpu.processors)
+        pieces = up(pixels, 256 // own * 4 * rounds)
         problem = struct(
-            *(*inputs, *outputs, *scratch, *sizes, inputs[1].shape[0], parts, pieces, members),
-            *(given["is_staged"], self.constant_weights),
-            *(number_of(self.activation), number_of(self.gate)),
-            *(float(self.alpha), float(self.gate_factor)),
+            *(x, out, filled, *weights, pixels, channels // 8, hidden, slots, own, pieces, lanes),
+            *(self.constant_weights, float(self.alpha), float(self.gate_factor)),
         )
-        blocks, shared = (
-            batch * pieces * members,
-            given["fixed"] + up(pixels, pieces) * given["row"],
-        )
-        gpu("excite", blocks, THREADS, problem, shared=shared, pdl=True, cluster=members)
+        shared = 16 * (2 * units + 3 * own + 8 * own * (units | 1)) + 4 * lanes * hidden
+        gpu("excite", slices * pieces, 256, problem, shared=shared, pdl=True)
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
@@ -131,7 +149,7 @@ class SqueezeExcite(Operator):
                 (3, 19, 11, 72),
                 24,
             ),
-            (cls("silu"), (2, 1, 2, 280), 264),
+            (cls("silu"), (2, 1, 2, 88), 264),
         ):
             c = image[3]
             shapes = image, (hidden, c), (hidden,), (c, hidden), (c,)

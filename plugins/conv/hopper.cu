@@ -1,20 +1,20 @@
 // Convolution as an implicit GEMM, with wgmma and TMA.
 // Tiling: a block takes 64 * GROUPS pixels and FILTERS filters of one group, and `depth` channels of one tap a step.
 // With split-K,
-//   the blocks of a cluster share out those steps.
+//   the blocks of a cluster share out those steps, and then the warps' rows of results.
 // Pipeline: a producer warp has TMA fill a ring of `stages`, and GROUPS consumer warpgroups empty it. The first
 //   stages' filters are fetched while the kernel before still runs. The epilogue
 //   adds the bias and the residual, activates, and stores through TMA.
 // Requires: sm_90a, FP16 or BF16, NHWC, and each group's channels and filters in multiples of 8.
-#include "../hopper.cuh"
+#include "../gemm.cuh"
 #include "problem.cuh"
 
 struct Tile {
   static constexpr int PIXELS = 64 * GROUPS;
-  static constexpr int PANEL = FILTERS < 64 ? FILTERS : 64, OUT_ROW = 2 * PANEL, OUT_BYTES = 64 * FILTERS * 2;
+  static constexpr int PANEL = FILTERS < 64 ? FILTERS : 64, OUT_ROW = 2 * PANEL, OUT_BYTES = 16 * FILTERS * 2;
 };
-constexpr int WORKERS = 128 * GROUPS, MOST_STAGES = 12;
-enum NamedBarrier { MAINLOOP_DONE = 1, EPILOGUE = 2 };  // The second, plus the warpgroup's number.
+constexpr int WORKERS = 128 * GROUPS, WARPS = 4 * GROUPS, MOST_STAGES = 12;
+constexpr int MAINLOOP_DONE = 1;  // A named barrier.
 
 __device__ void tma_load_im2col(unsigned target, const TensorMap& map, unsigned barrier, int channel, int3 at, int x,
                                 int y) {
@@ -23,32 +23,6 @@ __device__ void tma_load_im2col(unsigned target, const TensorMap& map, unsigned 
       " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(target),
       "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "h"((unsigned short)x),
       "h"((unsigned short)y) : "memory");
-}
-
-__device__ void cluster_sync() { asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory"); }
-
-// The first block of the cluster gets the sums of them all, always added in one order.
-__device__ void reduce_split_k(float (&sums)[FILTERS / 2], unsigned tiles, int split, int split_k) {
-  const unsigned own = tiles + 16 * threadIdx.x;
-  if (split) {
-#pragma unroll
-    for (int i = 0; i < FILTERS / 2; i += 4)
-      asm volatile("st.shared.v4.f32 [%0], {%1, %2, %3, %4};" ::"r"(own + 4 * i * WORKERS), "f"(sums[i]),
-                   "f"(sums[i + 1]), "f"(sums[i + 2]), "f"(sums[i + 3]) : "memory");
-  }
-  cluster_sync();
-  for (int other = 1; !split && other < split_k; ++other) {
-    unsigned theirs;
-    asm("mapa.shared::cluster.u32 %0, %1, %2;" : "=r"(theirs) : "r"(own), "r"(other));
-#pragma unroll
-    for (int i = 0; i < FILTERS / 2; i += 4) {
-      float4 v;
-      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];" : "=f"(v.x), "=f"(v.y), "=f"(v.z),
-                                                                         "=f"(v.w) : "r"(theirs + 4 * i * WORKERS));
-      sums[i] += v.x, sums[i + 1] += v.y, sums[i + 2] += v.z, sums[i + 3] += v.w;
-    }
-  }
-  cluster_sync();
 }
 
 // The consumers' main loop. All three depths are in one program, so that a network needs few.
@@ -74,8 +48,8 @@ __device__ __forceinline__ void multiply(float (&sums)[FILTERS / 2], unsigned ti
 
 // Where a lane gives ldmatrix or stmatrix its row of the 16 results from filter `n` on.
 __device__ unsigned place_of(unsigned results, int n) {
-  const int row = threadIdx.x % 128 / 32 * 16 + lane() % 16;
-  return results + n / Tile::PANEL * Tile::PANEL * 128 +
+  const int row = lane() % 16;
+  return results + n / Tile::PANEL * Tile::PANEL * 32 +
          swizzled<Tile::OUT_ROW>(row * Tile::OUT_ROW + n % Tile::PANEL * 2 + lane() / 16 * 16);
 }
 
@@ -92,16 +66,17 @@ __device__ __forceinline__ void add_residual(float (&v)[Tile::PANEL / 2], unsign
   }
 }
 
-// The grid is (split_k, filter tiles, groups, pixel tiles), folded into x. Results wait at `out_offset`.
+// The grid is (split_k, filter tiles, groups, pixel tiles), folded into x. Results wait at `out_offset`,
+// and the sums of other blocks arrive at `inbox_offset`.
 // The maps of the residual and of the result are over [pixels, groups, a group's filters].
 extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256 ? 1 : 2)
     convolve(const __grid_constant__ Problem p, MAP x, MAP weights, MAP residual, MAP out, int is_pointwise, int depth,
-             int stages, int split_k, int out_offset) {
-  __shared__ unsigned long long barriers[2 * MOST_STAGES + 1];
+             int stages, int split_k, int out_offset, int inbox_offset) {
+  __shared__ unsigned long long barriers[2 * MOST_STAGES + 2 * WARPS];
   __shared__ alignas(8) float bias[FILTERS];
   const unsigned tiles = shared_tiles(), full = shared_address(barriers), empty = full + 8 * MOST_STAGES;
-  const unsigned residual_is_in = empty + 8 * MOST_STAGES;
-  const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0);
+  const int warp = __shfl_sync(WHOLE_WARP, threadIdx.x / 32, 0), group = warp / 4;
+  const unsigned residual_is_in = empty + 8 * (MOST_STAGES + warp), sums_are_in = residual_is_in + 8 * WARPS;
   const unsigned filters = unsigned(p.filters) / p.groups, channels = unsigned(p.channels) / p.groups;
   const unsigned split = blockIdx.x % split_k, tile = blockIdx.x / split_k, across = (filters + FILTERS - 1) / FILTERS;
   const int pixel = tile / across / p.groups * Tile::PIXELS, part = tile / across % p.groups,
@@ -112,9 +87,10 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256
   if (threadIdx.x == WORKERS) prefetch(x), prefetch(weights), prefetch(residual), prefetch(out);
   if (threadIdx.x < stages)
     mbarrier_init(full + 8 * threadIdx.x, 1), mbarrier_init(empty + 8 * threadIdx.x, 4 * GROUPS);
-  if (threadIdx.x == 0) mbarrier_init(residual_is_in, 1);
+  if (lane() == 0 && warp < WARPS) mbarrier_init(residual_is_in, 1), mbarrier_init(sums_are_in, 1);
   fence_async_proxy();
   __syncthreads();
+  if (split_k > 1) cluster_arrive(), cluster_wait();
   p.await_weights();
 
   if (group == GROUPS) {
@@ -145,16 +121,22 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256
     return;
   }
 
-  const unsigned results = tiles + out_offset + group * Tile::OUT_BYTES;
+  const unsigned results = tiles + out_offset + warp * Tile::OUT_BYTES, owner = warp & (split_k - 1);
+  const int row = pixel + 16 * warp;
+  // The blocks fetch the filters into L2 together, since the stages alone would wait for memory at each step.
+  const unsigned lines = p.filters * channels / 64 * p.y_axis.filter * p.x_axis.filter;
+  for (unsigned line = blockIdx.x * WORKERS + threadIdx.x; line < lines && end - first > stages;
+       line += gridDim.x * WORKERS)
+    asm volatile("prefetch.global.L2 [%0];" ::"l"(p.weights + 64ll * line));
   for (int n = threadIdx.x; n < FILTERS; n += WORKERS)
     bias[n] = filter + n < filters ? upcast(p.bias[part * filters + filter + n]) : 0;
+  if (lane() == 0 && owner == split && split_k > 1)
+    mbarrier_expect_tx(sums_are_in, (split_k - 1) * 2 * Tile::OUT_BYTES);
   pdl_wait();
-  if (threadIdx.x == 0 && p.residual_goes && !split) {
-    mbarrier_expect_tx(residual_is_in, GROUPS * Tile::OUT_BYTES);
-    for (int g = 0; g < GROUPS; ++g)
-      for (int n = 0; n < FILTERS; n += Tile::PANEL)
-        tma_load(results + g * Tile::OUT_BYTES + n * 128, residual, residual_is_in, filter + n, part, pixel + 64 * g,
-                 0);
+  if (lane() == 0 && owner == split && p.residual_goes) {
+    mbarrier_expect_tx(residual_is_in, Tile::OUT_BYTES);
+    for (int n = 0; n < FILTERS; n += Tile::PANEL)
+      tma_load(results + n * 32, residual, residual_is_in, filter + n, part, row, 0);
   }
 
   float sums[FILTERS / 2] = {};
@@ -162,8 +144,15 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256
   else if (depth == 32) multiply<32>(sums, tiles, full, group, end - first, stages);
   else multiply<16>(sums, tiles, full, group, end - first, stages);
   barrier_sync(MAINLOOP_DONE, WORKERS);
-  if (split_k > 1) reduce_split_k(sums, tiles, split, split_k);
-  if (split) return;
+  if (FILTERS <= 128 && split_k > 1) {  // A warp's owner adds the others' sums, always in one order.
+    const auto slot = [&](int sender) {
+      return tiles + inbox_offset + (warp / split_k * (split_k - 1) + sender) * 2 * Tile::OUT_BYTES + 16 * lane();
+    };
+    if (owner != split) return send_sums<FILTERS / 2>(sums, slot(split - (split > owner)), 512, sums_are_in, owner);
+    mbarrier_wait(sums_are_in, 0);
+#pragma unroll 1
+    for (int sender = 0; sender < split_k - 1; ++sender) add_sums<FILTERS / 2>(sums, slot(sender), 512);
+  }
 
   if (p.residual_goes) mbarrier_wait(residual_is_in, 0);
 #pragma unroll
@@ -180,8 +169,8 @@ extern "C" __global__ void __launch_bounds__(WORKERS + 32, FILTERS* GROUPS > 256
       stmatrix(place_of(results, panel + 2 * i), pair<T>(v[i], v[i + 1]), pair<T>(v[i + 2], v[i + 3]),
                pair<T>(v[i + 4], v[i + 5]), pair<T>(v[i + 6], v[i + 7]));
     fence_async_proxy();
-    barrier_sync(EPILOGUE + group, 128);
-    if (threadIdx.x % 128 == 0) tma_store(results + panel * 128, out, filter + panel, part, pixel + 64 * group, 0);
+    __syncwarp();
+    if (lane() == 0) tma_store(results + panel * 32, out, filter + panel, part, row, 0);
   }
-  if (threadIdx.x % 128 == 0) tma_store_wait();
+  if (lane() == 0) tma_store_wait();
 }

@@ -72,6 +72,7 @@ KERNEL(128) convolve(const __grid_constant__ Problem p) {
     const int pixel = first_pixel + m + 8 * i + lane() / 4;
     float v[8];
     for (int j = 0; j < 8; ++j) v[j] = sums[i / 2][j / 2 * 4 + i % 2 * 2 + j % 2];
-    if (pixel < p.pixels()) emit(v, p, pixel, first_filter + n + lane() % 4 * 8, end);
+    const int filter = first_filter + n + lane() % 4 * 8;
+    if (pixel < p.pixels()) emit(v, p, pixel, filter, end, p.bias + filter);
   }
 }

@@ -43,13 +43,14 @@ __device__ void finish(float (&v)[N], const float (&residual)[N], const Problem&
 }
 
 // Finishes and stores the sums of N neighbouring filters at one pixel, or of those that come before `end`.
+// `bias` is the first one's.
 template <int N>
-__device__ void emit(float (&v)[N], const Problem& p, long long pixel, int filter, int end) {
+__device__ void emit(float (&v)[N], const Problem& p, long long pixel, int filter, int end, const T* bias) {
   const long long at = pixel * p.filters + filter;
   float residual[N] = {};
   if (filter >= end) return;
   if ((p.filters | filter | end) % N == 0) {
-    Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(p.bias + filter);
+    Pack<T, N> pack = *reinterpret_cast<const Pack<T, N>*>(bias);
     for (int i = 0; i < N; ++i) v[i] += upcast(pack.at[i]);
     if (p.residual_goes) {
       pack = *reinterpret_cast<const Pack<T, N>*>(p.residual + at);
@@ -63,7 +64,7 @@ __device__ void emit(float (&v)[N], const Problem& p, long long pixel, int filte
 #pragma unroll
   for (int i = 0; i < N; ++i) {
     if (filter + i >= end) continue;
-    v[i] += upcast(p.bias[filter + i]);
+    v[i] += upcast(bias[i]);
     if (p.residual_goes) residual[i] = upcast(p.residual[at + i]);
   }
   finish(v, residual, p);

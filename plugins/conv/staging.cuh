@@ -1,4 +1,4 @@
-// Copies into shared memory, which are asynchronous from sm_80 on.
+// Copies into shared memory, which are asynchronous from sm_80 on, and other helpers of the mma.sync kernels.
 #pragma once
 #include "../ampere.cuh"
 
@@ -25,3 +25,14 @@ struct Divisor {
   __device__ explicit Divisor(int by) : inverse(1.f / by) {}
   __device__ friend int operator/(int x, Divisor by) { return int(fmaf(x, by.inverse, 0.5f * by.inverse)); }
 };
+
+// Two neighbouring floats, rounded to T.
+__device__ inline unsigned packed(const float* two) {
+#if __CUDA_ARCH__ >= 800
+  return pair<T>(two[0], two[1]);
+#else
+  T low, high;
+  store(low, two[0]), store(high, two[1]);
+  return low.bits | unsigned(high.bits) << 16;
+#endif
+}

@@ -1,6 +1,6 @@
 // Convolution of up to four channels, which would leave most of an implicit GEMM's tiles empty.
 // Tiling: a block keeps FILTERS filters in shared memory, and takes patches of 8x16 pixels, two rows for each warp.
-// Pipeline: none; a persistent block loads a patch, multiplies with mma.sync, and stores.
+// Pipeline: a persistent block multiplies one patch with mma.sync while the next is on its way into registers.
 // Requires: FP16 or BF16 filters, which fit in 48 KiB with a patch.
 #include "../ampere.cuh"
 #include "problem.cuh"
@@ -9,39 +9,76 @@ struct Tile {
   static constexpr int TAPS = R * S, DEPTH = (TAPS + 3) / 4 * 16;
   static constexpr int HEIGHT = 7 * STRIDE_Y + (R - 1) * DILATION_Y + 1;
   static constexpr int WIDTH = 15 * STRIDE_X + (S - 1) * DILATION_X + 1;
+  static constexpr int PIXELS = HEIGHT * WIDTH, HELD = PIXELS > 1024 ? 8 : (PIXELS + 127) / 128;
+  int left, top, image;
+
+  __device__ Tile(const Problem& p, unsigned number) {
+    const unsigned across = (p.x_axis.out + 15) / 16, down = (p.y_axis.out + 7) / 8;
+    left = number % across * 16, top = number / across % down * 8, image = number / across / down;
+  }
+
+  // Starts to load this thread's share of the patch, from pixel `first` on. No load waits for another.
+  __device__ void fetch(X (&held)[HELD][C], const Problem& p, int first) const {
+    const int height = p.y_axis.size, width = p.x_axis.size;
+    const X* pixels = static_cast<const X*>(p.x) + (long long)image * height * width * C;
+#pragma unroll
+    for (int j = 0; j < HELD; ++j) {
+      const unsigned i = first + 128 * j + threadIdx.x, y = top * STRIDE_Y - p.y_axis.pad + i / WIDTH,
+                     x = left * STRIDE_X - p.x_axis.pad + i % WIDTH;
+#pragma unroll
+      for (int c = 0; c < C; ++c)
+        held[j][c] = i < PIXELS && y < height && x < width
+                         ? pixels[CHANNELS_FIRST ? (c * height + y) * width + x : (y * width + x) * C + c]
+                         : X{};
+    }
+  }
 };
 
 KERNEL(128) convolve(const __grid_constant__ Problem p) {
   __shared__ alignas(16) T weights[FILTERS][Tile::DEPTH + 8];
-  __shared__ Pack<T, 4> patch[Tile::HEIGHT * Tile::WIDTH];
-  const int first = blockIdx.y * FILTERS, height = p.y_axis.size, width = p.x_axis.size;
-  p.await_weights();
-#pragma unroll 13
-  for (int i = threadIdx.x; i < FILTERS * Tile::DEPTH / 4; i += 128) {
-    const int filter = i / (Tile::DEPTH / 4), tap = i % (Tile::DEPTH / 4);
-    Pack<T, 4> pack = {};
-    if (first + filter < p.filters && tap < Tile::TAPS)
-      for (int c = 0; c < C; ++c) pack.at[c] = p.weights[((first + filter) * Tile::TAPS + tap) * C + c];
-    reinterpret_cast<Pack<T, 4>*>(weights[row_of(filter)])[tap] = pack;
-  }
-
+  __shared__ alignas(16) T bias[FILTERS];
+  __shared__ Pack<T, 4> patch[Tile::PIXELS];
+  const int first = blockIdx.y * FILTERS, warp = threadIdx.x / 32;
+  Tile next(p, blockIdx.x);
+  X held[Tile::HELD][C];
   pdl_wait();
-  const int across = (p.x_axis.out + 15) / 16, down = (p.y_axis.out + 7) / 8, warp = threadIdx.x / 32;
-  for (int tile = blockIdx.x; tile < p.batch * down * across; tile += gridDim.x) {
-    const int left = tile % across * 16, top = tile / across % down * 8, image = tile / across / down;
-    const X* pixels = static_cast<const X*>(p.x) + (long long)image * height * width * C;
+  next.fetch(held, p, 0);
+  constexpr int TAPS = FILTERS * Tile::DEPTH / 4, BATCH = TAPS > 13 * 128 ? 13 : TAPS / 128;
+  const T own_bias = p.bias[min(first + threadIdx.x % FILTERS, p.filters - 1)];
+#pragma unroll 1
+  for (int start = threadIdx.x; start < TAPS; start += 128 * BATCH) {
+    Pack<T, 4> packs[BATCH] = {};
+#pragma unroll
+    for (int j = 0; j < BATCH; ++j) {
+      const int filter = first + (start + 128 * j) / (Tile::DEPTH / 4), tap = (start + 128 * j) % (Tile::DEPTH / 4);
+      const T* own = p.weights + (min(filter, p.filters - 1) * Tile::TAPS + min(tap, Tile::TAPS - 1)) * C;
+      for (int c = 0; c < C; ++c) packs[j].at[c] = own[c];
+    }
+#pragma unroll
+    for (int j = 0; j < BATCH; ++j) {
+      const int filter = (start + 128 * j) / (Tile::DEPTH / 4), tap = (start + 128 * j) % (Tile::DEPTH / 4);
+      if (filter < FILTERS)
+        reinterpret_cast<Pack<T, 4>*>(weights[row_of(filter)])[tap] = tap < Tile::TAPS ? packs[j] : Pack<T, 4>{};
+    }
+  }
+  if (threadIdx.x < FILTERS) bias[threadIdx.x] = own_bias;
+
+  for (int number = blockIdx.x; next.image < p.batch;) {
+    const Tile tile = next;
     __syncthreads();
-#pragma unroll 8
-    for (int i = threadIdx.x; i < Tile::HEIGHT * Tile::WIDTH; i += 128) {
-      const int y = top * STRIDE_Y - p.y_axis.pad + i / Tile::WIDTH,
-                x = left * STRIDE_X - p.x_axis.pad + i % Tile::WIDTH;
-      Pack<T, 4> pack = {};
-      if (0 <= y && y < height && 0 <= x && x < width)
-        for (int c = 0; c < C; ++c)
-          store(pack.at[c], upcast(pixels[CHANNELS_FIRST ? (c * height + y) * width + x : (y * width + x) * C + c]));
-      patch[i] = pack;
+#pragma unroll 1
+    for (int start = 0; start < Tile::PIXELS; start += 128 * Tile::HELD) {
+      if (start) tile.fetch(held, p, start);
+#pragma unroll
+      for (int j = 0; j < Tile::HELD; ++j) {
+        Pack<T, 4> pack = {};
+        for (int c = 0; c < C; ++c) store(pack.at[c], upcast(held[j][c]));
+        if (const int i = start + 128 * j + threadIdx.x; i < Tile::PIXELS) patch[i] = pack;
+      }
     }
     __syncthreads();
+    next = Tile(p, number += gridDim.x);
+    if (next.image < p.batch) next.fetch(held, p, 0);
 
     float sums[2][FILTERS / 2] = {};
     const unsigned* corner =
@@ -65,13 +102,14 @@ KERNEL(128) convolve(const __grid_constant__ Problem p) {
     }
 #pragma unroll
     for (int m = 0; m < 4; ++m) {
-      const int y = top + 2 * warp + m / 2, x = left + lane() / 4 + m % 2 * 8;
+      const int y = tile.top + 2 * warp + m / 2, x = tile.left + lane() / 4 + m % 2 * 8;
       if (y >= p.y_axis.out || x >= p.x_axis.out) continue;
 #pragma unroll
       for (int n = 0; n < FILTERS; n += 32) {
         float v[8];
         for (int i = 0; i < 8; ++i) v[i] = sums[m / 2][n / 2 + i / 2 * 4 + m % 2 * 2 + i % 2];
-        emit(v, p, ((long long)image * p.y_axis.out + y) * p.x_axis.out + x, first + n + lane() % 4 * 8, p.filters);
+        const int own = n + lane() % 4 * 8;
+        emit(v, p, ((long long)tile.image * p.y_axis.out + y) * p.x_axis.out + x, first + own, p.filters, bias + own);
       }
     }
   }

@@ -7,15 +7,15 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
-from trtbuild.plugins.conv import narrow
 from trtbuild.plugins.conv.window import Windowed, up
 from trtbuild.plugins.spec import DType
-from trtbuild.shapes.ranges import Shape
 
 Make = Callable[..., Program]
 """`Program.of`, with the element type and the activation already given."""
 
-_TIMED, _TIMED_PATCHES = 16, 6
+_TIMED = 20
+_THIN, _MANY = 8, 1 << 14
+"""The most tiles of 32x32 weights, and the fewest pixels, with which thin.cu is the faster."""
 
 
 def _stem_filters(filters: Sequence[int]) -> int:
@@ -29,7 +29,7 @@ def is_stem(conv: Windowed, filters: Sequence[int]) -> bool:
         for n, tile in enumerate((8, 16))
     )
     weights = _stem_filters(filters) * (up(filters[1] * filters[2], 4) * 16 + 8)
-    return filters[3] <= 4 and 2 * weights + 8 * height * width <= 48 << 10
+    return filters[3] <= 4 and 2 * weights + 8 * height * width <= (48 << 10) - 128
 
 
 def stem(
@@ -76,22 +76,18 @@ def portable(make: Make, device: Device, pixels: int, filters: Sequence[int]) ->
     ).launched(FILTERS=64)
 
 
-def narrow_groups(
-    make: Make, conv: Windowed, device: Device, out: Shape, filters: Shape, has_residual: bool
-) -> list[Program]:
-    rows, (_, r, s, width) = narrow.rows_of(conv, out), filters
-    program = make(
-        "conv/narrow.cu",
-        R=r,
-        S=s,
-        WIDTH=width,
-        ROWS=rows,
-        STRIDE_Y=conv.strides[0],
-        DILATION_Y=conv.dilations[0],
-        HAS_RESIDUAL=has_residual,
-    )
-    patches = narrow.patches(conv, filters, out, rows, device)[:_TIMED_PATCHES]
-    return [program.launched(**patch._asdict()) for patch in patches]
+def is_thin(conv: Windowed, filters: Sequence[int], pixels: int) -> bool:
+    """Return whether it is a 1x1 convolution of many pixels and few channels."""
+    count, *window, channels = filters
+    is_small = channels <= 128 and up(channels, 32) * up(count, 32) <= _THIN
+    is_packed = count % 8 == channels % 8 == 0
+    return conv.is_pointwise(window) and is_packed and is_small and pixels >= _MANY
+
+
+def thin(make: Make, filters: Sequence[int]) -> list[Program]:
+    chunks, rows = up(filters[3], 32), 32 * up(filters[0], 32)
+    program = make("conv/thin.cu", CHUNKS=chunks).launched(shared=rows * (64 * chunks + 2))
+    return [program.launched(threads=threads) for threads in (128, 64, 256)]
 
 
 def corners(conv: Windowed, window: Sequence[int]) -> list[list[int]]:
@@ -134,17 +130,20 @@ def hopper(
             or (groups == 2 and pixels <= 64)
         ):
             continue
-        if split_k > 1 and (blocks > 1.5 * device.processors or own < 4 or width > 128):
+        if split_k > 1 and (
+            blocks > 1.5 * device.processors or own < 4 or width > 128 or split_k > 4 * groups
+        ):
             continue
         if crowd > min(
             {256: 1, 128: 4 - groups}.get(width, 6 - groups), max(up(blocks, device.processors), 2)
         ):
             continue
         stage, results = 2 * depth * (64 * groups + width), 128 * groups * width
-        spare = HOPPER_SHARED_BYTES // crowd - 3500 - results * has_residual
+        inbox = 2 * results * (split_k - 1) // split_k
+        spare = HOPPER_SHARED_BYTES // crowd - 3500 - results * has_residual - inbox
         stages = min(spare // stage, own, 12)
-        # Partial sums and results go where the stages were. A residual arrives too early for that.
-        ring = max(stages * stage, 2 * results * (split_k > 1), results * (not has_residual))
+        # Results go where the stages were. A residual arrives too early for that.
+        ring = max(stages * stage, results * (not has_residual))
         if stages < min(own, 2) or ring > spare:
             continue
         rounds, together = (
@@ -153,14 +152,15 @@ def hopper(
         )
         step = max(stage / 48, groups * width * depth / 32, 900 / (stages * together))
         # Clusters are slow to place on a GPU that is nearly full.
-        joining = 900 + 4 * width * split_k + 9000 * (blocks > 0.75 * device.processors)
+        joining = 900 + inbox / 32 + 4000 * (split_k > 2 and blocks > 0.9 * device.processors)
         ends = 1500 + 6 * width + joining * (split_k > 1)
         cycles = (
             rounds * (own * step + results / 24) + up(rounds, together) * ends + 300 * (crowd == 1)
         )
         program = make("conv/hopper.cu", oldest=90, GROUPS=groups, FILTERS=width)
         settings = {"stages": stages, "split_k": split_k, "out_offset": ring * has_residual}
-        shared = 1024 + ring + results * has_residual
+        settings["inbox_offset"] = ring + results * has_residual
+        shared = 1024 + settings["inbox_offset"] + inbox
         found[groups, width, split_k, stages] = (
             cycles,
             program.launched(PIXELS=64 * groups, depth=depth, shared=shared, **settings),

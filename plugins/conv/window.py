@@ -21,6 +21,11 @@ def up(size: int, step: int) -> int:
     return -(-size // step)
 
 
+def even(size: int, most: int) -> int:
+    """Return the least step that covers `size` in as few steps as `most` does."""
+    return up(size, up(size, most))
+
+
 @dataclass(frozen=True)
 class Windowed(Operator):
     strides: tuple[int, ...] = (1, 1)
@@ -36,6 +41,9 @@ class Windowed(Operator):
             self.pads
         )
         self.require(is_valid, "two strides and two dilations above 0, and four pads")
+
+    def is_pointwise(self, window: Sequence[int]) -> bool:
+        return (*window, *self.strides, *self.pads) == (1, 1, 1, 1, 0, 0, 0, 0)
 
     def slid(self, image: Dims, window: Dims) -> list[Size]:
         """Return the result's height and width."""

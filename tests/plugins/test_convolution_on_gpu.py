@@ -3,12 +3,15 @@ import numpy as np
 import pytest
 
 import trtbuild
+from tests import models
+from tests.compiler.fusions.test_layouts import CASES, LARGE, SMALL, WEIGHTS
 from tests.models import noise, relative_error
 from tests.plugins.kernels import directly, variants
 from trtbuild.files import cache_folder
 from trtbuild.plugins.activations import ACTIVATIONS
 from trtbuild.plugins.conv.conv import RESIDUALS, Conv
 from trtbuild.plugins.conv.excite import SqueezeExcite
+from trtbuild.plugins.conv.excited import ExcitedConv
 from trtbuild.plugins.conv.global_pool import GlobalPool
 from trtbuild.plugins.conv.interpolate import COORDINATES, ROUNDINGS, Interpolate
 
@@ -67,10 +70,14 @@ GROUPED = [
     ((2, 17, 9), 32, 4, 4, (3, 3), (2, 2), (1, 1)),
     ((2, 17, 9), 13, 8, 8, (3, 3), (1, 1), (1, 1)),
     ((2, 17, 9), 5, 16, 16, (3, 3), (1, 1), (1, 1)),
+    ((2, 17, 9), 5, 24, 24, (3, 3), (2, 2), (1, 1)),
     ((2, 17, 9), 3, 56, 56, (3, 3), (2, 2), (1, 1)),
     ((2, 17, 9), 3, 20, 70, (1, 1), (1, 1), (1, 1)),
     ((2, 17, 9), 2, 80, 136, (1, 1), (1, 1), (1, 1)),
     ((2, 17, 9), 1, 3, 40, (3, 3), (2, 2), (1, 1)),
+    ((2, 259, 250), 1, 3, 96, (4, 4), (4, 4), (1, 1)),
+    ((2, 97, 89), 1, 104, 40, (1, 1), (1, 1), (1, 1)),
+    ((3, 7, 7), 1, 512, 264, (3, 3), (1, 1), (1, 1)),
 ]
 """The image, the groups, each one's channels and filters, the window, strides and dilations."""
 
@@ -108,6 +115,32 @@ def test_squeezing_images_of_any_size(image, hidden, dtype):
     assert_every_variant_agrees(SqueezeExcite("silu"), [x, *weights], dtype)
     assert_every_variant_agrees(GlobalPool(), [x], dtype)
     assert_every_variant_agrees(GlobalPool("max"), [x[..., 1:]], dtype)
+
+
+@pytest.mark.parametrize(
+    ("image", "width", "hidden", "stride"),
+    [
+        ((3, 7, 7, 960), 1, 240, 1),
+        ((2, 210, 195, 40), 1, 72, 1),
+        ((2, 1, 1, 8), 1, 8, 1),
+        ((2, 29, 13, 120), 24, 16, 2),
+    ],
+)
+def test_a_convolution_pools_for_its_excitation(image, width, hidden, stride):
+    channels = image[3]
+    operator = ExcitedConv((stride,) * 2, (1,) * 4, groups=channels // width, activation="silu")
+    shapes = (channels, 3, 3, width), (channels,), (hidden, channels), (hidden,), (channels, hidden)
+    weights = [noise(*s, seed=n) / np.sqrt(np.prod(s[1:])) for n, s in enumerate(shapes)]
+    x = noise(*image) + noise(image[0], 1, 1, channels, seed=5)
+    assert_every_variant_agrees(operator, [x, *weights, noise(channels)], np.float16)
+
+
+@pytest.mark.parametrize("body", CASES, ids=range(len(CASES)))
+def test_a_region_gives_the_models_answers(body):
+    text = f"(float[N,16,H,W] x) => (float[] y) {{ a = Conv<pads=[1,1,1,1]>(x, w, b)  {body} }}"
+    model, feeds = models.save(text, **WEIGHTS), [noise(*SMALL), noise(*LARGE)]
+    trtbuild.build(model, "m.trtb", data=feeds, precision="fp16", plugins="all", no_check=True)
+    assert trtbuild.verify("m.trtb", [*feeds, noise(2, 16, 9, 8)], model=model, tolerance=5e-3)
 
 
 @pytest.mark.parametrize("number", range(8))

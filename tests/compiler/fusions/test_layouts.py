@@ -76,9 +76,11 @@ CASES = {
     "y = ConvTranspose<strides=[3,1], pads=[0,2,1,0]>(a, odd)": "Conv Transpose",
     "p = Conv<strides=[2,2]>(a, w)  s = Shape(a)  r = Resize(p, , , s)  y = Add(a, r)": "Conv Interpolate",
     'y = Resize<mode="linear">(a, , uneven)': "Interpolate",
-    f"{SQUEEZE}  s = HardSigmoid(e)  y = Mul(s, a)": "SqueezeExcite:relu:hard_sigmoid",
-    "m = ReduceMean<axes=[2,3], keepdims=0>(a)  c = Gemm<transB=1>(m, first, six)  t = Sigmoid(c)  r = Mul(c, t)"
-    "  p = MatMul(r, second)  e = Add(p, b)  s = Sigmoid(e)  v = Reshape(s, tall)  y = Mul(a, v)": "SqueezeExcite:silu:sigmoid",
+    "o = Conv(a, down)  d = Conv<group=6>(o, deep6)  h = HardSwish(d)  m = GlobalAveragePool(h)  c = Conv(m, same6)  e = Conv(c, same6)"
+    "  t = Sigmoid(e)  s = Shape(d)  v = Expand(t, s)  u = Mul(h, v)  y = Conv(u, up)": "Conv ExcitedConv:hard_swish:sigmoid Conv",
+    f"o = Add(a, a)  {SQUEEZE.replace('(a)', '(o)')}  s = HardSigmoid(e)  y = Mul(s, o)": "Add SqueezeExcite:relu:hard_sigmoid",
+    "o = Abs(a)  m = ReduceMean<axes=[2,3], keepdims=0>(o)  c = Gemm<transB=1>(m, first, six)  t = Sigmoid(c)  r = Mul(c, t)"
+    "  p = MatMul(r, second)  e = Add(p, b)  s = Sigmoid(e)  v = Reshape(s, tall)  y = Mul(o, v)": "Abs SqueezeExcite:silu:sigmoid",
     f"{SQUEEZE}  s = Sigmoid(e)  o = Mul(a, a)  y = Mul(o, s)": "GlobalPool Conv:relu Conv:sigmoid Mul Mul",
     f"{SQUEEZE}  s = Sigmoid(e)  o = Mul(a, s)  y = Add(o, m)": "GlobalPool Conv:relu Conv:sigmoid Mul Add",
     "o = Conv(a, down)  d = Conv<group=6, pads=[1,1,1,1]>(o, deep6)  s = Add(d, o)  m = GlobalAveragePool(s)  c = Conv(m, same6)"
@@ -137,7 +139,7 @@ def test_bf16_is_fused_too():
     unit = compiled(
         f"a = {DEPTHWISE}(x, deep)  {SQUEEZE}  s = Sigmoid(e)  y = Mul(a, s)", precision="bf16"
     )
-    assert work(unit) == "Transpose Conv SqueezeExcite:relu:sigmoid Transpose"
+    assert work(unit) == "Transpose ExcitedConv:sigmoid Transpose"
 
 
 @pytest.mark.parametrize("is_hopper", [False, True])

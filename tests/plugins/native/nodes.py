@@ -64,7 +64,7 @@ def is_fixed(operator, index, rank, axis):
             return index in (1, 2, 3) or axis == rank - 1
         case "Lstm" | "Gru":
             return index == 1
-        case "SqueezeExcite":
+        case "SqueezeExcite" | "ExcitedConv":
             return index > 0
         case "Norm" | "Embedding" | "GroupNorm":
             return axis == rank - 1

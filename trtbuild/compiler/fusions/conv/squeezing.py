@@ -21,9 +21,13 @@ from trtbuild.compiler.analysis.shape_rules import Dims, Operands
 from trtbuild.compiler.fusions.conv.convolutions import weights_of
 from trtbuild.compiler.fusions.conv.layouts import RANKS, Layouts, Lift, is_half, with_axes
 from trtbuild.model.emit import Emitter
-from trtbuild.model.structure import op
+from trtbuild.model.operators import operator_of
+from trtbuild.model.structure import constant, op
+from trtbuild.plugins.conv.conv import Conv
 from trtbuild.plugins.conv.excite import MOST_UNITS, SqueezeExcite
+from trtbuild.plugins.conv.excited import ExcitedConv
 from trtbuild.plugins.conv.global_pool import GlobalPool
+from trtbuild.plugins.spec import Operator
 from trtbuild.shapes.feeds import Array
 
 _MODES = {
@@ -152,7 +156,7 @@ def match_excitation(pool: ir.Node, layouts: Layouts) -> Excitation:
 
     c, r = -channels % 8, -len(first_bias) % 8
     expect(not c or image in layouts.padded, "its channels are not a multiple of 8")
-    expect(channels + c + 2 * (len(first_bias) + r) <= MOST_UNITS, "it is too wide")
+    expect(len(first_bias) <= MOST_UNITS, "it is too wide")
     weights = [
         np.ascontiguousarray(np.pad(array, [(0, size) for size in more]))
         for array, more in (
@@ -170,7 +174,25 @@ def fuse_excitation(found: Excitation, emit: Emitter, layouts: Layouts) -> None:
     dims, end = layouts.dims[found.image], found.nodes[-1].outputs[0]
     lift, padded, channels = Lift(len(dims)), layouts.padded.get(found.image), dims[1]
     given = lift.image(emit, padded or layouts.of(emit, found.image))
-    result = lift.back(emit, *emit.operator(found.operator, given, *found.weights))
+    operator, inputs = _with_convolution(found, given, layouts) or (found.operator, [given])
+    result = lift.back(emit, *emit.operator(operator, *inputs, *found.weights))
     if padded and isinstance(channels, int):
         layouts.padded[end], result = result, emit.slice(result, len(dims) - 1, 0, channels)
     layouts.made[end] = result
+    if operator is not found.operator:  # Reading its shape must not keep the convolution alive.
+        old = layouts.made.pop(found.image)
+        layouts.absorbed |= {v: result for v, nhwc in layouts.absorbed.items() if nhwc is old}
+
+
+def _with_convolution(
+    found: Excitation, nhwc: ir.Value, layouts: Layouts
+) -> tuple[Operator, list[ir.Value]] | None:
+    """Return one operator for it and a convolution that only it reads, and that one's inputs."""
+    maker, image = nhwc.producer(), found.image
+    is_only = set(found.nodes).issuperset(users(image)) and not image.is_graph_output()
+    conv = operator_of(maker) if is_only and image in layouts.absorbed else None
+    if maker is None or not isinstance(conv, Conv) or conv.residual != "none":
+        return None
+    both, filters = ExcitedConv.of(conv, found.operator), constant(maker.inputs[1])
+    is_suited = filters is not None and both.suits(filters.shape, len(found.weights[0]))
+    return (both, inputs_of(maker)) if is_suited else None
