@@ -79,8 +79,8 @@ CASES = {
     "o = Conv(a, down)  d = Conv<group=6>(o, deep6)  h = HardSwish(d)  m = GlobalAveragePool(h)  c = Conv(m, same6)  e = Conv(c, same6)"
     "  t = Sigmoid(e)  s = Shape(d)  v = Expand(t, s)  u = Mul(h, v)  y = Conv(u, up)": "Conv ExcitedConv:hard_swish:sigmoid Conv",
     f"o = Add(a, a)  {SQUEEZE.replace('(a)', '(o)')}  s = HardSigmoid(e)  y = Mul(s, o)": "Add SqueezeExcite:relu:hard_sigmoid",
-    "o = Abs(a)  m = ReduceMean<axes=[2,3], keepdims=0>(o)  c = Gemm<transB=1>(m, first, six)  t = Sigmoid(c)  r = Mul(c, t)"
-    "  p = MatMul(r, second)  e = Add(p, b)  s = Sigmoid(e)  v = Reshape(s, tall)  y = Mul(o, v)": "Abs SqueezeExcite:silu:sigmoid",
+    "o = Softsign(a)  m = ReduceMean<axes=[2,3], keepdims=0>(o)  c = Gemm<transB=1>(m, first, six)  t = Sigmoid(c)  r = Mul(c, t)"
+    "  p = MatMul(r, second)  e = Add(p, b)  s = Sigmoid(e)  v = Reshape(s, tall)  y = Mul(o, v)": "Softsign SqueezeExcite:silu:sigmoid",
     f"{SQUEEZE}  s = Sigmoid(e)  o = Mul(a, a)  y = Mul(o, s)": "GlobalPool Conv:relu Conv:sigmoid Mul Mul",
     f"{SQUEEZE}  s = Sigmoid(e)  o = Mul(a, s)  y = Add(o, m)": "GlobalPool Conv:relu Conv:sigmoid Mul Add",
     "o = Conv(a, down)  d = Conv<group=6, pads=[1,1,1,1]>(o, deep6)  s = Add(d, o)  m = GlobalAveragePool(s)  c = Conv(m, same6)"
@@ -123,6 +123,17 @@ def test_pooling_between_our_kernels_enters_nhwc():
         "a = Conv(x, w)  s = Softmax<axis=2>(a)  p = MaxPool<kernel_shape=[2,2]>(s)  y = Conv(p, w)"
     )
     assert work(unit) == "Transpose Conv Transpose Softmax Transpose Pool Conv Transpose"
+
+
+def test_a_detectors_head_needs_no_change_of_layout():
+    unit = compiled(
+        "a = Conv(x, w)  s = Shape(a)  n = Gather(s, batch)  p = Gather(s, pixels)  t = Concat<axis=0>(n, anchors, p)  r = Reshape(a, t)"
+        "  y = Transpose<perm=[0,3,4,1,2]>(r)",
+        batch=[0],
+        pixels=[2, 3],
+        anchors=[-1, 4],
+    )
+    assert work(unit) == "Transpose Conv"
 
 
 def test_a_pooled_vector_needs_no_change_of_layout():

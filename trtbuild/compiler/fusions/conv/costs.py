@@ -10,28 +10,36 @@ EXCITATION = 10.0
 """TensorRT launches four kernels for a squeeze-and-excitation."""
 _MOVED = 1.2e6
 """Elements that are read or written in a microsecond."""
-_THEIRS = {"dense": 130e6, "narrow": 5e6}
-_OURS = {"hopper": 260e6, "portable": 80e6, "unpacked": 20e6, "narrow": 15e6, "direct": 2e6}
-"""Products that are summed in a microsecond."""
+_RATES = {
+    "hopper": (260e6, 130e6),
+    "portable": (80e6, 130e6),
+    "unpacked": (20e6, 50e6),
+    "stem": (80e6, 40e6),
+    "narrow": (15e6, 5e6),
+    "direct": (2e6, 3e6),
+}
+"""Products summed in a microsecond, by each of our kernels and by TensorRT in its place."""
 
 
 def _kernel(layer: Layer) -> str:
     conv, filters = layer.operator, layer.filters.shape
+    if conv.groups == 1 and tiling.is_stem(conv, filters):
+        return "stem"
     if conv.groups > 1 and narrow.suits(filters, conv.groups):
         return "narrow"
     if tiling.suits_hopper(conv, filters, conv.groups):
         return "hopper"
     if conv.groups > 1 and filters[3] < 8:
         return "direct"
-    is_stem = conv.groups == 1 and tiling.is_stem(conv, filters)
-    return "portable" if is_stem or filters[3] % 8 == 0 else "unpacked"
+    return "unpacked" if filters[3] % 8 else "portable"
 
 
 def saving(layer: Layer, layouts: Layouts, given: int, made: int) -> float:
     """Return it for a layer that reads and writes that many elements."""
     products, moving = made * layer.filters[0].size, (given + made) / _MOVED
-    kind = "narrow" if layer.operator.groups > 1 and layer.filters.shape[3] <= 16 else "dense"
-    ours = 2.5 + max(moving, products / _OURS[_kernel(layer)])
-    theirs = 4.5 + max(1.3 * moving, products / _THEIRS[kind])
-    # Inside a region, leaving it to TensorRT takes a change of layout on each side.
-    return theirs - ours + (4 + 2 * moving) * layouts.has(layer.image)
+    ours, theirs = (products / rate for rate in _RATES[_kernel(layer)])
+    # Leaving it to TensorRT takes a change of layout after it, and inside a region one before it.
+    changes = 2 * (made + given * layouts.has(layer.image)) / _MOVED
+    return (
+        2 + max(1.3 * moving, theirs) - max(moving, ours) + changes + 4 * layouts.has(layer.image)
+    )

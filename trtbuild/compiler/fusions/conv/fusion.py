@@ -109,7 +109,7 @@ class _Walk:
                 squeezing.pool_globally(x, mode, emit, layouts)
         elif op(node) == "Resize":
             self.taken.update(carry_resize(x, emit, layouts))
-        else:
+        elif not layouts.split_channels(emit, node):
             layouts.made.update(zip(node.outputs, carry(x, emit, layouts), strict=True))
 
     def _convolution(self, x: Operands, emit: Emitter) -> Region:

@@ -54,6 +54,8 @@ class Layouts:
     """For a tensor that no longer exists, an NHWC one of its sizes."""
     replaced: dict[ir.Value, ir.Value] = field(default_factory=dict)
     """For a tensor that has no layout, as after pooling, the same made from NHWC."""
+    split: dict[ir.Value, ir.Value] = field(default_factory=dict)
+    """For an [N, A, B, H, W], as a detector's head has, its [N, H, W, A, B]."""
     changes: list[ir.Value] = field(default_factory=list)
 
     def has(self, value: ir.Value | None) -> bool:
@@ -73,22 +75,39 @@ class Layouts:
             self.made[result] = nhwc
         return result in self.made
 
+    def split_channels(self, emit: Emitter, node: ir.Node) -> bool:
+        """Return whether it only splits the channels over two axes, and if so do that in NHWC."""
+        image, result = node.inputs[0], node.outputs[0]
+        if op(node) != "Reshape" or image not in self.made or image is None:
+            return False
+        old, new = self.dims[image], self.dims[result]
+        parts = [size for size in new[1:3] if isinstance(size, int)]
+        if len(old) != 4 or len(parts) != 2 or (new[0], *new[3:]) != (old[0], *old[2:]):
+            return False
+        self.split[result] = emit.reshape(self.made[image], 0, 0, 0, *parts)
+        return True
+
     def leave(self, editor: Editor) -> None:
         """Give whatever still reads a tensor its NHWC form, transposed as that reader needs."""
         for value, nhwc in (self.absorbed | self.made).items():
             _read_shapes(editor, value, nhwc, to_first(len(self.dims[value])))
+        for value, last in self.split.items():
+            self._restore(editor, value, last, [0, 3, 4, 1, 2])
         for value, nhwc in reversed(self.made.items()):  # A later one's form may be an earlier one.
-            maker, rank = value.producer(), len(self.dims[value])
-            dims, back = tuple(self.dims[value][axis] for axis in to_last(rank)), to_first(rank)
-            assert maker is not None
-            for user in value.consumers():
-                if (order := order_of(user)) and user.graph is editor.graph:
-                    both = [back[axis] for axis in order]
-                    moved = self._transposed(Emitter(editor, user), nhwc, dims, both)
-                    editor.replace(user.outputs[0], moved)
-            editor.replace(value, self._transposed(Emitter(editor, maker), nhwc, dims, back))
+            self._restore(editor, value, nhwc, to_first(len(self.dims[value])))
         for old, new in self.replaced.items():
             editor.replace(old, new)
+
+    def _restore(self, editor: Editor, value: ir.Value, form: ir.Value, back: list[int]) -> None:
+        maker = value.producer()
+        dims = tuple(self.dims[value][back.index(axis)] for axis in range(len(back)))
+        assert maker is not None
+        for user in value.consumers():
+            if (order := order_of(user)) and user.graph is editor.graph:
+                both = [back[axis] for axis in order]
+                moved = self._transposed(Emitter(editor, user), form, dims, both)
+                editor.replace(user.outputs[0], moved)
+        editor.replace(value, self._transposed(Emitter(editor, maker), form, dims, back))
 
     def _transposed(self, emit: Emitter, value: ir.Value, dims: Dims, order: list[int]) -> ir.Value:
         if order == sorted(order):
