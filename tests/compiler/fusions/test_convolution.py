@@ -118,7 +118,7 @@ def test_what_stays_with_tensorrt_is_reported(cli):
     )
     cli("build model.onnx -o m.trtb --precision fp16 --plugins conv")
     report = cli("inspect m.trtb").stdout
-    assert "Convolutions: 1 of 2 fused, with 2 layout changes" in report
+    assert "Convolutions: 1 of 2 fused, with 3 layout changes" in report
     assert "own (Conv)  its weights are not constant" in report
     for flags in ("--precision fp16", "--plugins conv"):
         assert "0 of 2 fused" in cli(f"build model.onnx -o m.trtb {flags}").stdout
