@@ -18,7 +18,7 @@ __device__ inline void stage_rows(uint4* target, const uint4* source, int rows, 
 #pragma unroll 1
   for (int i = threadIdx.x; i < rows * packs; i += blockDim.x) {
     const int row = i / by_packs, pack = i - row * packs;
-    stage(target + row * (packs | 1) + pack, source + (row * pitch + pack));
+    stage_weights(target + row * (packs | 1) + pack, source + (row * pitch + pack));
   }
 }
 
@@ -73,7 +73,7 @@ KERNEL(256) excite(const __grid_constant__ Excitation p) {
   float *gates = reinterpret_cast<float*>(second + 8 * own * (units | 1)), *of_lanes = gates + 8 * own;
   if (!p.has_constant_weights) pdl_wait();
   for (int i = threadIdx.x; i < units + own; i += 256)
-    stage(biases + i, i < units ? p.first_bias + i : p.second_bias + pack + (i - units));
+    stage_weights(biases + i, i < units ? p.first_bias + i : p.second_bias + pack + (i - units));
   stage_rows(second, p.second + pack * p.hidden, 8 * own, units, units);
 
   // A thread keeps to one pack, and takes four pixels at a time.

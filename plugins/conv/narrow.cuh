@@ -86,8 +86,8 @@ __device__ __forceinline__ void convolve_patch(const Problem& p, const Patch& wh
   const Divisor by_own(own), by_width(width), by_across(across);
 
   for (int i = threadIdx.x; i < own * R * S * WIDTH; i += blockDim.x)
-    stage(weights + i, p.weights + channel * R * S * WIDTH + 8 * i);
-  if (threadIdx.x < own) stage(bias + threadIdx.x, p.bias + channel + 8 * threadIdx.x);
+    stage_weights(weights + i, p.weights + channel * R * S * WIDTH + 8 * i);
+  if (threadIdx.x < own) stage_weights(bias + threadIdx.x, p.bias + channel + 8 * threadIdx.x);
   const T* source = static_cast<const T*>(p.x) + image * y.size * x.size * p.channels + channel;
   const int first_row = top * STRIDE_Y - y.pad, first_column = left * x.stride - x.pad;
   // A thread keeps to one pack, and steps through the pixels.
@@ -123,7 +123,8 @@ __device__ __forceinline__ void convolve_patch(const Problem& p, const Patch& wh
       add_terms<2>(sums, pixels + offset(term + lane() / 16), 16 * width * pitch, filter + term * (WIDTH / CHUNKS),
                    select);
     if (TERMS % 2)
-      add_terms<1>(sums, pixels + offset(TERMS - 1), 16 * width * pitch, filter + (TERMS - 1) * WIDTH, select);
+      add_terms<1>(sums, pixels + offset(TERMS - 1), 16 * width * pitch, filter + (TERMS - 1) * (WIDTH / CHUNKS),
+                   select);
 
     // A lane has two channels of two strips.
     int rows[2], columns[2];

@@ -11,6 +11,15 @@ __device__ inline void stage(void* target, const void* source, bool real = true)
 #endif
 }
 
+// The same by way of L1, for weights. If every block asked L2 for the same few lines, they would queue there.
+__device__ inline void stage_weights(void* target, const void* source) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(shared_address(target)), "l"(source));
+#else
+  stage(target, source);
+#endif
+}
+
 // Ends a batch of copies, and waits until no more than PENDING of this thread's batches are under way.
 template <int PENDING = 0>
 __device__ void await_staged() {

@@ -13,9 +13,9 @@ KERNEL(256) convolve(const __grid_constant__ Problem p) {
   p.await_weights();
   for (int i = threadIdx.x; i < rows * 4 * CHUNKS; i += blockDim.x) {
     const int filter = i / (4 * CHUNKS), pack = i % (4 * CHUNKS);
-    const bool is_real = filter < p.filters && pack < packs;
-    stage(weights + (pack / 4 * rows + row_of(filter)) * 4 + pack % 4,
-          p.weights + (is_real ? 8 * (filter * packs + pack) : 0), is_real);
+    uint4* target = weights + (pack / 4 * rows + row_of(filter)) * 4 + pack % 4;
+    if (filter < p.filters && pack < packs) stage_weights(target, p.weights + 8 * (filter * packs + pack));
+    else *target = {};
   }
   for (int i = threadIdx.x; i < rows / 8; i += blockDim.x) stage(bias + i, p.bias + min(8 * i, p.filters - 8));
   const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x / 32 * 32 + lane() / 4,
