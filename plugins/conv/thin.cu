@@ -17,7 +17,7 @@ KERNEL(256) convolve(const __grid_constant__ Problem p) {
     if (filter < p.filters && pack < packs) stage_weights(target, p.weights + 8 * (filter * packs + pack));
     else *target = {};
   }
-  for (int i = threadIdx.x; i < rows / 8; i += blockDim.x) stage(bias + i, p.bias + min(8 * i, p.filters - 8));
+  for (int i = threadIdx.x; i < rows / 8; i += blockDim.x) stage_weights(bias + i, p.bias + min(8 * i, p.filters - 8));
   const long long first = (long long)blockIdx.x * blockDim.x + threadIdx.x / 32 * 32 + lane() / 4,
                   last = p.pixels() - 1;
   pdl_wait();
@@ -32,7 +32,7 @@ KERNEL(256) convolve(const __grid_constant__ Problem p) {
   __syncthreads();
 
 #pragma unroll 1
-  for (int n = 0; n < rows; n += 32) {
+  for (int n = 32 * blockIdx.y; n < rows; n += 32 * gridDim.y) {
     const int filter = n + 8 * t;
     Pack<T, 8> added[4] = {};
 #pragma unroll
