@@ -169,7 +169,8 @@ class Conv(Windowed):
         elif kind == "direct":
             run(up(batch * high * up(wide, 4) * count, 256), 256, problem)
         elif kind == "thin":
-            run(up(pixels, given["threads"]), given["threads"], problem, shared=given["shared"])
+            grid = up(pixels, given["threads"]), given["shares"]
+            run(grid, given["threads"], problem, shared=given["shared"])
         elif kind == "stem":
             patches = batch * up(high, 8) * up(wide, 16)
             each = up(patches * across, given["crowd"] * gpu.processors)

@@ -1,5 +1,6 @@
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
@@ -7,15 +8,15 @@ import numpy as np
 from typing_extensions import Self
 
 from trtbuild.plugins.compiler import Device, Program
-from trtbuild.plugins.conv.window import HALF, HALVES, up
+from trtbuild.plugins.conv.window import HALF, up
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.spec import Dims, DType, Operator, Tensors
+from trtbuild.plugins.spec import ALL_FLOATS, Dims, DType, Operator, Tensors
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 
 THREADS, MOST_PARTS = 512, 32
 _ONE_BLOCK = 96 << 10
-"""The bytes that a block reads in about the time of another launch."""
+"""The bytes that a block reads, in loads of 16, in about the time of another launch."""
 
 
 def parts_of(processors: int, blocks: int, bytes_each: int) -> int:
@@ -32,7 +33,7 @@ class GlobalPool(Operator):
     family = "conv"
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
-        self.require(len(dtypes) == 1 and dtypes[0].name in HALVES, "one float16 or bfloat16 input")
+        self.require(len(dtypes) == 1 and dtypes[0].name in ALL_FLOATS, "one input of floats")
         self.require(self.mode in ("mean", "max"), "the mode mean or max")
         return [dtypes[0]]
 
@@ -42,7 +43,7 @@ class GlobalPool(Operator):
 
     def reference(self, *inputs: Array) -> list[Array]:
         x = inputs[0].astype(np.float64)
-        reduce = x.max if self.mode == "max" else x.mean
+        reduce = functools.partial(x.max, initial=-np.inf) if self.mode == "max" else x.mean
         return [reduce((1, 2), keepdims=True).astype(inputs[0].dtype)]
 
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
@@ -50,8 +51,14 @@ class GlobalPool(Operator):
 
     def variants(self, inputs: Tensors, outputs: Tensors, device: Device) -> list[Program]:
         (x,) = inputs
-        width, (batch, *image, channels) = 1 if x.shape[3] % 8 else 8, map(usual, x.shape)
-        blocks, each = batch * up(channels, 8 * width), 2 * image[0] * image[1] * min(channels, 64)
+        width, (batch, *image, channels) = (
+            1 if x.shape[3] % 8 or x.dtype.itemsize > 2 else 8,
+            map(usual, x.shape),
+        )
+        blocks, each = (
+            batch * up(channels, 8 * width),
+            16 * image[0] * image[1] * min(channels // width, 8),
+        )
         parts = parts_of(usual(device.processors), blocks, each) if each > _ONE_BLOCK else 1
         program = Program.of(
             "conv/global_pool.cu", T=x.dtype, WIDTH=width, IS_MAX=self.mode == "max"
@@ -79,5 +86,5 @@ class GlobalPool(Operator):
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:
-        for mode, shape in (("mean", (3, 19, 11, 72)), ("max", (2, 1, 2, 13))):
-            yield cls(mode), [random.standard_normal(shape).astype(HALF)]
+        yield cls(), [random.standard_normal((3, 19, 11, 72)).astype(HALF)]
+        yield cls("max"), [random.standard_normal((2, 1, 2, 13), np.float32)]

@@ -1,8 +1,8 @@
 // A 1x1 convolution of many pixels with few channels, whose short rows TMA moves slowly.
 // Tiling: a block keeps all filters in shared memory. A warp keeps 32 pixels in registers, and takes 32 filters at a
-// time. Pipeline: none. Pixels go straight from memory into mma.sync's operands, as both operands' channels can be in
-// any order. Requires: FP16 or BF16, NHWC, no stride or padding, and channels (up to 32 * CHUNKS) and filters in
-// multiples of 8.
+//   time. The grid's y shares those out.
+// Pipeline: none. Pixels go straight from memory into mma.sync's operands, as a sum's terms can be in any order.
+// Requires: FP16 or BF16, NHWC, no stride or padding, and channels (up to 32 * CHUNKS) and filters in multiples of 8.
 #include "problem.cuh"
 #include "staging.cuh"
 

@@ -87,7 +87,8 @@ def is_thin(conv: Windowed, filters: Sequence[int], pixels: int) -> bool:
 def thin(make: Make, filters: Sequence[int]) -> list[Program]:
     chunks, rows = up(filters[3], 32), 32 * up(filters[0], 32)
     program = make("conv/thin.cu", CHUNKS=chunks).launched(shared=rows * (64 * chunks + 2))
-    return [program.launched(threads=threads) for threads in (128, 64, 256)]
+    shares = sorted({1, up(rows, 64), rows // 32})
+    return [program.launched(threads=n, shares=each) for each in shares for n in (256, 128)]
 
 
 def corners(conv: Windowed, window: Sequence[int]) -> list[list[int]]:

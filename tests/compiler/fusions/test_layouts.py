@@ -136,6 +136,11 @@ def test_a_detectors_head_needs_no_change_of_layout():
     assert work(unit) == "Transpose Conv"
 
 
+def test_the_maximum_of_many_boxes_is_ours():
+    unit = compiled("a = Conv<pads=[1,1,1,1]>(x, w)  m = ReduceMax<keepdims=0>(a)  y = Add(a, m)")
+    assert "GlobalPool" in work(unit).split()
+
+
 def test_a_pooled_vector_needs_no_change_of_layout():
     unit = compiled("a = Conv(x, w)  y = ReduceMax<axes=[-1,-2], keepdims=0>(a)")
     assert work(unit) == "Transpose Conv GlobalPool"

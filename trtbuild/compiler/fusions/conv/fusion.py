@@ -28,6 +28,7 @@ from trtbuild.model.structure import all_nodes, op
 
 _KINDS = ("Conv", "ConvTranspose")
 _WINDOWED = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
+_LONG = 4096
 _QUANTISED = "trtbuild.TrtbuildQuantisedConv"
 
 
@@ -74,7 +75,11 @@ class _Walk:
         self.layouts = Layouts(dict(self.sizes.dims), self.sizes.bounds(unit.profile))
         self.dtype = ir.DataType.from_numpy(np.dtype(unit.precision.dtype))
         self.taken, self.seen = set[ir.Node](), list[ir.Node]()
-        ends = (value for n in unit.nodes(*_KINDS) for value in (inputs_of(n)[0], *n.outputs))
+        ends = (
+            value
+            for n in unit.nodes(*_KINDS, "ReduceMax")
+            for value in (inputs_of(n)[0], *n.outputs)
+        )
         self.elements = {value: estimate.elements(unit, value) for value in ends}
 
     def visit(self, node: ir.Node) -> Iterator[Region]:
@@ -89,9 +94,17 @@ class _Walk:
             yield self._convolution(x, emit) if x else _refused(node, why)
         elif x and op(node) == "Gemm" and self.dtype == ir.DataType.FLOAT:
             convolutions.fuse_long_product(x, emit)
+        elif x and op(node) == "ReduceMax" and self._is_long_maximum(x):
+            squeezing.pool_everything(x, emit, layouts)
         elif x and not layouts.adopt(node) and self._belongs(x):
             with contextlib.suppress(NoMatchError):
                 yield from self._carry(x, emit)
+
+    def _is_long_maximum(self, x: Operands) -> bool:
+        is_long = self.elements[inputs_of(x.node)[0]] >= _LONG
+        return (
+            is_long and self.unit.is_bundle and bool(self.taken) and squeezing.is_overall_maximum(x)
+        )
 
     def _belongs(self, x: Operands) -> bool:
         """Return whether it reads NHWC, or else would be a plan of its own among our kernels."""

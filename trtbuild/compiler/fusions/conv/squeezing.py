@@ -64,6 +64,21 @@ def pool_globally(x: Operands, mode: str, emit: Emitter, layouts: Layouts) -> No
         layouts.replaced[x.node.outputs[0]] = with_axes(emit, "Squeeze", pooled, *axes)
 
 
+def is_overall_maximum(x: Operands) -> bool:
+    is_float = inputs_of(x.node)[0].dtype in (ir.DataType.FLOAT, ir.DataType.FLOAT16)
+    is_scalar = not x.attribute("keepdims", 1) and not x.attribute("noop_with_empty_axes")
+    return op(x.node) == "ReduceMax" and is_float and is_scalar and x.axes(1, ()) == []
+
+
+def pool_everything(x: Operands, emit: Emitter, layouts: Layouts) -> None:
+    """Emit the maximum that a detector takes of its boxes, to keep the classes apart in NMS.
+
+    TensorRT-RTX fuses it with all that decodes the boxes, into a kernel that takes milliseconds.
+    """
+    (most,) = emit.operator(GlobalPool("max"), emit.reshape(x.node.inputs[0], 1, -1, 1, 1))
+    layouts.replaced[x.node.outputs[0]] = emit.reshape(most)
+
+
 @dataclass(frozen=True)
 class Excitation:
     operator: SqueezeExcite
