@@ -16,7 +16,7 @@ from trtbuild.shapes.feeds import Array
 
 THREADS, MOST_PARTS = 512, 32
 _ONE_BLOCK = 96 << 10
-"""The bytes that a block reads, in loads of 16, in about the time of another launch."""
+"""The bytes that a block reads in about the time of another launch, if each load were of 16."""
 
 
 def parts_of(processors: int, blocks: int, bytes_each: int) -> int:

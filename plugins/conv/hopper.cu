@@ -1,10 +1,8 @@
 // Convolution as an implicit GEMM, with wgmma and TMA.
 // Tiling: a block takes 64 * GROUPS pixels and FILTERS filters of one group, and `depth` channels of one tap a step.
-// With split-K,
-//   the blocks of a cluster share out those steps, and then the warps' rows of results.
-// Pipeline: a producer warp has TMA fill a ring of `stages`, and GROUPS consumer warpgroups empty it. The first
-//   stages' filters are fetched while the kernel before still runs. The epilogue
-//   adds the bias and the residual, activates, and stores through TMA.
+//   With split-K, the blocks of a cluster share out those steps, and then the warps' rows of results.
+// Pipeline: a producer warp has TMA fill a ring of `stages`, and GROUPS consumer warpgroups empty it. The first stages'
+//   filters are fetched while the kernel before still runs. Each warp then finishes its rows, and stores through TMA.
 // Requires: sm_90a, FP16 or BF16, NHWC, and each group's channels and filters in multiples of 8.
 #include "../gemm.cuh"
 #include "problem.cuh"

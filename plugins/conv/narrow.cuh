@@ -4,9 +4,8 @@
 //   results, one below the other. A warp takes one pack of 16 strips at a time, so each row that it loads serves up to
 //   R rows of results.
 // Pipeline: none; a block loads its patch with the halo, multiplies, and stores its results by way of shared memory.
-// Requires: FP16 or BF16, NHWC, channels in multiples of 8, and groups of WIDTH channels and as many filters. WIDTH
-// divides
-//   8, or is a multiple of it.
+// Requires: FP16 or BF16, NHWC, channels in multiples of 8, and groups of WIDTH channels and as many filters.
+//   WIDTH divides 8, or is a multiple of it.
 #pragma once
 #include "problem.cuh"
 #include "staging.cuh"
