@@ -10,7 +10,7 @@ from trtbuild.runtime.profiling import Profile, Row
 
 HEADINGS = "µs", "share", "precision", "kernel", "ONNX nodes"
 _ALLOWED, _RESOLUTION = 0.1, 3
-"""A share of the measured time, and the microseconds that two events add to it."""
+"""A share of the measured time, and the microseconds by which events and the trace may differ."""
 _NOISE = re.compile(r"_0x[0-9a-f]{8,}.*|^cudnn_generated_(fort_native_)?|^__myl_")
 
 

@@ -58,7 +58,7 @@ class Profile:
     rows: list[Row]
     """In the order in which they run."""
     measured: float
-    """The microseconds between CUDA events around the same work, when it is not traced."""
+    """The microseconds that the same work adds between two CUDA events, when it is not traced."""
     calls: int
 
     @property
@@ -207,6 +207,19 @@ def _repeated(replay: Replay, work: Callable[[], object], calls: int) -> Iterato
         yield not is_late
 
 
+def _measured(replay: Replay, work: Callable[[], object], calls: int) -> float:
+    """Return the microseconds between two events around `work`."""
+    start, stop = Event(), Event()
+
+    def timed() -> None:
+        start.record(replay.stream)
+        work()
+        stop.record(replay.stream)
+
+    times = [1e3 * stop.since(start) for counts in _repeated(replay, timed, 3 * calls) if counts]
+    return statistics.median(sorted(times)[:calls])
+
+
 def profile(session: GpuSession, feed: Feed, *, copies: bool = True, calls: int = CALLS) -> Profile:
     """Profile one call, from pinned memory to pinned memory unless `copies` is false.
 
@@ -226,16 +239,9 @@ def profile(session: GpuSession, feed: Feed, *, copies: bool = True, calls: int 
         work()
         check(cu.cuMemsetD8Async(scrap.pointer, _MARK_VALUE, 1, stream.native))
 
-    def timed() -> None:
-        start.record(stream)
-        work()
-        stop.record(stream)
-
     with session.context:
-        scrap, start, stop = Buffer(1), Event(), Event()
-        times = [
-            1e3 * stop.since(start) for counts in _repeated(replay, timed, 3 * calls) if counts
-        ]
+        scrap = Buffer(1)
+        measured = _measured(replay, work, calls) - _measured(replay, lambda: None, calls)
         with activities() as take:
             survey = _survey(segments, marked, take)
             counted = [*_repeated(replay, marked, 3 * calls)]
@@ -247,8 +253,7 @@ def profile(session: GpuSession, feed: Feed, *, copies: bool = True, calls: int 
         )
     traces = sorted(itertools.compress(traces, counted), key=_length)[:calls]
     layers = functools.cache(lambda number: layers_of(session, segments[number]))
-    measured = round(statistics.median(sorted(times)[:calls]), 1)
-    return Profile(tabulate(survey, traces, layers), measured, calls)
+    return Profile(tabulate(survey, traces, layers), round(max(measured, 0), 1), calls)
 
 
 def _between_marks(seen: list[Activity], *, with_marks: bool) -> list[list[Activity]]:

@@ -27,7 +27,8 @@ _START = """\
 # `trtbuild sync` builds these. Edit them freely: `trtbuild record` only adds tables.
 
 [defaults]
-precision = "fp32"
+precision = "fp32"  # fp16 is much faster, and `sync` checks its answers.
+tf32 = false  # As on the CPU.
 headroom = "25%"
 """
 

@@ -86,7 +86,9 @@ class InferenceSession(OrtSession):  # type: ignore[misc]
                     break
         if builds:
             like = replace(
-                like or BuildOptions(), device=self._device or 0, plugin_libraries=self._libraries
+                like or BuildOptions(tf32=False),
+                device=self._device or 0,
+                plugin_libraries=self._libraries,
             )
             self._background = Background(digest, like, self._load, self._label)
             if self._background.engine.exists():
