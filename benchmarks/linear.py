@@ -52,7 +52,7 @@ PROBLEMS = {
     "classifier": (8, 1000, 2048, "identity"),
     **_block("decoding", 1, 2048, 5632, "swiglu"),
 }
-CALLS, SWEPT = 16, 32
+CALLS, SWEPT = 16, 24
 
 
 class Staged:
@@ -111,7 +111,7 @@ class Staged:
     def tilings(self):
         operator, inputs, _ = self.problem
         sizes, processors = tiling.Sizes(len(self.x), *inputs[1].shape), current_device().processors
-        found = tiling.tilings(sizes, processors, operator.piece)
+        found = tiling.tilings(sizes, processors, operator.epilogue(inputs))
         found = sorted(found, key=lambda it: tiling.microseconds(it, sizes, processors))
         return {it: operator.tiled(inputs, it, sizes, processors) for it in found[:SWEPT]}
 

@@ -27,12 +27,17 @@ __device__ inline void tma_load(unsigned target, const TensorMap& map, unsigned 
           target),
       "l"(&map), "r"(barrier), "r"(x), "r"(y) : "memory");
 }
-// Into both blocks of a pair.
-__device__ inline void tma_multicast(unsigned target, const TensorMap& map, unsigned barrier, int x, int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-      " [%0], [%1, {%3, %4}], [%2], %5;" ::"r"(target),
-      "l"(&map), "r"(barrier), "r"(x), "r"(y), "h"((unsigned short)3) : "memory");
+// For weights, which L2 then gives up before any activation. With `is_shared`, into both blocks of a pair.
+__device__ inline void tma_load_once(unsigned target, const TensorMap& map, unsigned barrier, int x, int y,
+                                     bool is_shared) {
+  unsigned long long policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+#define LOAD(how, operands) asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes" how \
+    ".L2::cache_hint [%0], [%1, {%3, %4}], [%2], " operands ";" ::"r"(target), "l"(&map), "r"(barrier), "r"(x), "r"(y), \
+    "h"((unsigned short)3), "l"(policy) : "memory")
+  if (is_shared) LOAD(".multicast::cluster", "%5, %6");
+  else LOAD("", "%6");
+#undef LOAD
 }
 // Into L2.
 __device__ inline void tma_prefetch(const TensorMap& map, int x, int y) {
@@ -71,11 +76,18 @@ struct Ring {
     mbarrier_expect_tx(full(), STAGE_BYTES);
   }
 
+  // For the producer, last. It keeps the block alive for as long as its sharers may signal to it.
+  __device__ void drain() {
+    for (int n = 0; sharers > 1 && n < stages; ++n, next())
+      if (round) mbarrier_wait(empty(), round - 1);
+  }
+
   // For a warpgroup. `multiply(tile)` issues a stage's wgmmas, and `issued()` follows the last of them.
   template <class Sums, class Multiply, class Issued>
   __device__ __forceinline__ void consume(int steps, Sums& sums, Multiply multiply, Issued issued) {
     unsigned before = 0;
     __builtin_assume(steps > 0);
+#pragma unroll 1
     for (int step = 0; step < steps; ++step, next()) {
       mbarrier_wait(full(), round);
       pin(sums), wgmma_fence();

@@ -36,11 +36,14 @@ __device__ float* part_of(float* parts, int split, int i) {
 __device__ __forceinline__ void epilogue(float (&sums)[BLOCKS][32], const Problem& p) {
   const int2 at = own_corner(p);
 #pragma unroll
-  for (int b = 0; b < BLOCKS; ++b)
+  for (int b = 0; b < BLOCKS; ++b) {
+    Residual residual[2];
 #pragma unroll
-    for (int n = 0; n < 64; n += 32)
-      add_bias(sums[b] + n / 2, p, at.y + n), add_residual(sums[b] + n / 2, p, at.x + 16 * b, at.y + n);
-  finish_all(sums, p, at.x, at.y, 16);
+    for (int n = 0; n < 2; ++n)
+      add_bias(sums[b] + 16 * n, p, at.y + 32 * n), residual[n].load(p, at.x + 16 * b, at.y + 32 * n);
+#pragma unroll
+    for (int n = 0; n < 64; n += PIECE) finish(sums[b] + n / 2, residual[n / 32], p, at.x + 16 * b, at.y + n);
+  }
 }
 
 KERNEL(128) linear(const __grid_constant__ Problem p, float* parts) {

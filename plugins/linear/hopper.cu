@@ -9,9 +9,10 @@
 #include "problem.cuh"
 
 constexpr int ROWS = 64 * BLOCKS * GROUPS / TEAMS, WORKERS = 128 * GROUPS, PIECES = COLUMNS / PIECE;
-constexpr bool NEEDS_REGISTERS = BLOCKS * COLUMNS > 256;  // It then takes them from a whole producer warpgroup.
-constexpr int BAND = 16;                                  // Tiles are ordered in bands so high, which stay in L2.
-constexpr int TURN = 1;                                   // A named barrier, with the team's number added.
+constexpr bool NEEDS_REGISTERS = THREADS == WORKERS + 128;  // It then takes them from the producer's warpgroup.
+constexpr int BAND = 16;                                    // Tiles are ordered in bands so wide, which stay in L2.
+constexpr int MOST_PREFETCHES = 8;
+constexpr int TURN = 1;  // A named barrier, with the team's number added.
 using Stages = Ring<(ROWS + COLUMNS) * 128>;
 
 struct Schedule {
@@ -27,33 +28,38 @@ struct Schedule {
   }
   __device__ unsigned count() const { return down * across; }
   __device__ int2 corner(unsigned tile) const {
-    const unsigned top = tile / (BAND * across) * BAND, high = min(down - top, BAND), inside = tile - top * across;
-    return {int((top + inside % high) * pair + (pair > 1 ? rank : 0)) * ROWS, int(inside / high) * COLUMNS};
+    // Neighbouring blocks' requests for one line are merged. So they share weights, or x if they are pairs.
+    const unsigned inner = pair > 1 ? across : down, outer = pair > 1 ? down : across;
+    const unsigned start = tile / (BAND * outer) * BAND, wide = min(inner - start, BAND), inside = tile - start * outer;
+    const unsigned i = start + inside % wide, o = inside / wide;
+    return {int(pair > 1 ? 2 * o + rank : i) * ROWS, int(pair > 1 ? i : o) * COLUMNS};
   }
 };
 
 __device__ void produce(Stages ring, const Schedule& plan, const TensorMap& x, const TensorMap& weights) {
   const int share = plan.pair > 1 ? plan.rank * COLUMNS / 2 : 0, end = plan.first_step + plan.steps;
   const auto load_weights = [&](const Stages& at, int step, int column) {
-    if (plan.pair > 1) tma_multicast(at.tile() + (ROWS + share) * 128, weights, at.full(), 64 * step, column + share);
-    else tma_load(at.tile() + ROWS * 128, weights, at.full(), 64 * step, column);
+    tma_load_once(at.tile() + (ROWS + share) * 128, weights, at.full(), 64 * step, column + share, plan.pair > 1);
   };
   int2 at = plan.corner(plan.first);
   int early = plan.first_step + min(ring.stages, plan.steps);
   Stages ahead = ring;
+#pragma unroll 1
   for (int step = plan.first_step; step < early; ++step, ahead.next()) ahead.acquire(), load_weights(ahead, step, at.y);
   // The tiles of a column share out the fetching of its other weights.
   const int high = min(plan.down, BAND);
-  for (int step = early + plan.first % high, n = 0; step < end && n < PREFETCHES; step += high, ++n)
+  for (int step = early + at.x / ROWS / plan.pair % high, n = 0; step < end && n < MOST_PREFETCHES; step += high, ++n)
     tma_prefetch(weights, 64 * step, at.y + share);
   pdl_wait();
   for (unsigned tile = plan.first; tile < plan.count(); at = plan.corner(tile), early = 0) {
+#pragma unroll 1
     for (int step = plan.first_step; step < end; ++step, ring.next()) {
       if (step >= early) ring.acquire(), load_weights(ring, step, at.y);
       tma_load(ring.tile(), x, ring.full(), 64 * step, at.x);
     }
     if ((tile += plan.stride) >= plan.count()) break;
   }
+  ring.drain();
 }
 
 // With split-K, each warp's part of a piece is finished by one block, which has an mbarrier for each warp.
@@ -62,8 +68,8 @@ __device__ unsigned owner(int piece) { return (piece + threadIdx.x / 32) % SPLIT
 __device__ bool is_own(int piece, unsigned rank) { return SPLIT_K == 1 || owner(piece) == rank; }
 
 // The others' sums arrive at `inbox`, and are always added in one order.
-__device__ __forceinline__ void join_and_finish(float (&sums)[COLUMNS / 2], const Problem& p, unsigned inbox,
-                                                unsigned rank, int row, int column) {
+__device__ __forceinline__ void join_and_finish(float (&sums)[COLUMNS / 2], const Residual (&residual)[PIECES],
+                                                const Problem& p, unsigned inbox, unsigned rank, int row, int column) {
   if (row - lane() / 4 >= p.rows) return;
   const unsigned barrier = shared_address(arrivals + threadIdx.x / 32);
   const auto slot = [&](int n, unsigned sender) {
@@ -84,7 +90,7 @@ __device__ __forceinline__ void join_and_finish(float (&sums)[COLUMNS / 2], cons
 #pragma unroll
     for (int sender = 0; sender < SPLIT_K - 1; ++sender)
       add_sums<PIECE / 2>(sums + n * PIECE / 2, slot(n, sender), 16 * WORKERS);
-    finish(sums + n * PIECE / 2, p, row, column + n * PIECE);
+    finish(sums + n * PIECE / 2, residual[n], p, row, column + n * PIECE);
   }
 }
 
@@ -95,6 +101,7 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
     const int2 at = plan.corner(tile);
     const int row = at.x + top + threadIdx.x % 128 / 32 * 16 + lane() / 4;
     float sums[BLOCKS][COLUMNS / 2] = {};
+    Residual residual[BLOCKS][PIECES];
 #pragma unroll
     for (int b = 0; b < BLOCKS; ++b)
 #pragma unroll
@@ -103,8 +110,7 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
 #pragma unroll
     for (int b = 0; b < BLOCKS; ++b)
 #pragma unroll
-      for (int n = 0; n < COLUMNS; n += 32)
-        add_residual(sums[b] + n / 2, p, row + 64 * b, at.y + n, is_own(n / PIECE, plan.rank));
+      for (int n = 0; n < PIECES; ++n) residual[b][n].load(p, row + 64 * b, at.y + n * PIECE, is_own(n, plan.rank));
     if (TEAMS > 1 && tile != plan.first) barrier_sync(TURN + team, WORKERS);
     ring.consume(
         plan.steps, sums,
@@ -119,16 +125,18 @@ __device__ __forceinline__ void consume(Stages ring, const Schedule& plan, const
           if (TEAMS > 1 && tile + plan.stride < plan.count()) barrier_arrive(TURN + 1 - team, WORKERS);
         });
     if constexpr (SPLIT_K > 1)
-      join_and_finish(sums[0], p, ring.tiles + ring.stages * (ROWS + COLUMNS) * 128, plan.rank, row, at.y);
-    else finish_all(sums, p, row, at.y, 64);
+      join_and_finish(sums[0], residual[0], p, ring.tiles + ring.stages * (ROWS + COLUMNS) * 128, plan.rank, row, at.y);
     if (SPLIT_K > 1) break;
+#pragma unroll
+    for (int b = 0; b < BLOCKS; ++b)
+#pragma unroll
+      for (int n = 0; n < PIECES; ++n)
+        finish(sums[b] + n * PIECE / 2, residual[b][n], p, row + 64 * b, at.y + n * PIECE);
     if (TEAMS > 1) ring.skip(plan.steps);
   }
-  if (plan.pair > 1) cluster_arrive(), cluster_wait();  // The other block still signals this one's barriers.
 }
 
-extern "C" __global__ void __launch_bounds__(WORKERS + (NEEDS_REGISTERS ? 128 : 32),
-                                             GROUPS * BLOCKS * COLUMNS > 256 || GROUPS > 2 ? 1 : 2)
+extern "C" __global__ void __launch_bounds__(THREADS, CROWD)
     linear(const __grid_constant__ Problem p, MAP x, MAP weights, int stages, int pair) {
   if (threadIdx.x == WORKERS) prefetch(weights), prefetch(x);
   const Schedule plan(p, pair);

@@ -15,14 +15,14 @@ from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.linear import tiling
-from trtbuild.plugins.linear.tiling import Sizes, Tiling, up
+from trtbuild.plugins.linear.tiling import Epilogue, Sizes, Tiling, up
 from trtbuild.plugins.spec import FLOAT32, Dims, DType, Operator, Tensors, may_equal, may_match
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.symbolic import product
 
 TYPES = ("float16", "bfloat16")
-_TIMED = 6
+_TIMED = 8
 
 
 def _shuffled(weights: Array) -> Array:
@@ -60,6 +60,9 @@ class Linear(Operator):
     def piece(self) -> int:
         """The columns of sums that make 32 of the result."""
         return 64 if self.gated else 32
+
+    def epilogue(self, inputs: Tensors) -> Epilogue:
+        return Epilogue(self.piece, sum(residual.dtype.itemsize for residual in inputs[3:]))
 
     def output_types(self, dtypes: Sequence[DType]) -> list[DType]:
         self.require(self.activation in ACTIVATIONS, f"an activation in {', '.join(ACTIVATIONS)}")
@@ -127,7 +130,9 @@ class Linear(Operator):
 
     def tiled(self, inputs: Tensors, it: Tiling, sizes: Sizes, processors: int) -> Program:
         shape = {"GROUPS": it.groups, "BLOCKS": it.blocks, "TEAMS": it.teams, "COLUMNS": it.columns}
-        program = self._program("hopper", inputs, 90, SPLIT_K=it.split_k, PREFETCHES=8, **shape)
+        epilogue = self.epilogue(inputs)
+        shape |= {"THREADS": it.threads(epilogue), "CROWD": it.most_crowd(epilogue)}
+        program = self._program("hopper", inputs, 90, SPLIT_K=it.split_k, **shape)
         return program.launched(
             pair=it.pair, crowd=it.crowd, stages=it.stages(sizes, processors, self.piece)
         )
@@ -140,7 +145,7 @@ class Linear(Operator):
             2 * up(sizes.rows, 128) * up(sizes.columns, 128) >= processors and sizes.rows > 64
         )
         anywhere = self._program("ampere", inputs, oldest, BLOCKS=4 if is_large else 1)
-        best = _best(sizes, processors, self.piece) if device.architecture == 90 else ()
+        best = _best(sizes, processors, self.epilogue(inputs)) if device.architecture == 90 else ()
         return [*(self.tiled(inputs, it, sizes, processors) for it in best), anywhere]
 
     def tuning_key(self, inputs: Tensors, outputs: Tensors) -> object:
@@ -178,7 +183,7 @@ class Linear(Operator):
         gpu(
             "linear",
             tiles * it.split_k if it.split_k > 1 else min(tiles, resident),
-            it.threads,
+            given["THREADS"],
             problem,
             gpu.tensor_map(x.pointer, (depth, rows), (depth,), (64, it.rows)),
             gpu.tensor_map(
@@ -216,6 +221,6 @@ class Linear(Operator):
 
 
 @functools.lru_cache(1024)
-def _best(sizes: Sizes, processors: int, piece: int) -> tuple[Tiling, ...]:
-    found = tiling.tilings(sizes, processors, piece)
+def _best(sizes: Sizes, processors: int, epilogue: Epilogue) -> tuple[Tiling, ...]:
+    found = tiling.tilings(sizes, processors, epilogue)
     return tuple(sorted(found, key=lambda it: tiling.microseconds(it, sizes, processors))[:_TIMED])

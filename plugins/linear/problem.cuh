@@ -20,35 +20,44 @@ constexpr int PIECE = IS_GATED ? 64 : 32;
 
 __device__ constexpr int place(int half, int i) { return i / 2 * 4 + 2 * half + i % 2; }
 
+// A thread's 8 neighbouring columns of one row, or zeros.
 template <class X>
-__device__ void add_eight(float* sums, int half, const X* source, bool is_wanted) {
-  constexpr int N = 16 / sizeof(X);
-#pragma unroll
-  for (int first = 0; first < 8; first += N) {
-    union {
-      uint4 bits;
-      X at[N];
-    } pack = {};
-    if (is_wanted) pack.bits = *reinterpret_cast<const uint4*>(source + first);
-#pragma unroll
-    for (int i = 0; i < N; ++i) sums[place(half, first + i)] += upcast(pack.at[i]);
-  }
-}
+struct Eight {
+  union {
+    uint4 bits[sizeof(X) / 2];
+    X at[8];
+  };
 
-// For 32 columns. Sums can start as the bias and the residual, whose loads then overlap with the first operands'.
+  __device__ void load(const X* source, bool is_wanted) {
+#pragma unroll
+    for (int i = 0; i < sizeof(X) / 2; ++i) bits[i] = is_wanted ? reinterpret_cast<const uint4*>(source)[i] : uint4{};
+  }
+  __device__ void add_to(float* sums, int half) const {
+#pragma unroll
+    for (int i = 0; i < 8; ++i) sums[place(half, i)] += upcast(at[i]);
+  }
+};
+
+// For 32 columns.
 __device__ inline void add_bias(float* sums, const Problem& p, int column, bool is_wanted = true) {
-  for (int half = 0; half < 2; ++half)
-    add_eight(sums, half, p.bias + column + lane() % 4 * 8, is_wanted && column < p.columns);
+  Eight<T> bias;
+  bias.load(p.bias + column + lane() % 4 * 8, is_wanted && column < p.columns);
+  bias.add_to(sums, 0), bias.add_to(sums, 1);
 }
 
-__device__ inline void add_residual(float* sums, const Problem& p, int row, int column, bool is_wanted = true) {
-  column += lane() % 4 * 8;
+// The residual of 32 columns, which can wait in registers for as long as the main loop takes.
+struct Residual {
+  Eight<Out> halves[2];
+
+  __device__ void load(const Problem& p, int row, int column, bool is_wanted = true) {
+    column += lane() % 4 * 8;
 #pragma unroll
-  for (int half = 0; HAS_RESIDUAL && half < 2; ++half) {
-    const Out* line = p.residual + (long long)(unsigned(row + 8 * half) % p.residual_rows) * p.width;
-    add_eight(sums, half, line + column, is_wanted && column < p.width);
+    for (int half = 0; HAS_RESIDUAL && half < 2; ++half) {
+      const Out* line = p.residual + (long long)(unsigned(row + 8 * half) % p.residual_rows) * p.width;
+      halves[half].load(line + column, is_wanted && column < p.width);
+    }
   }
-}
+};
 
 __device__ inline void store_eight(float* target, const float (&v)[8]) {
   reinterpret_cast<float4*>(target)[0] = {v[0], v[1], v[2], v[3]};
@@ -67,10 +76,11 @@ __device__ void store_eight(X* target, const float (&v)[8]) {
 }
 
 // Activates and stores one piece.
-__device__ __forceinline__ void finish(const float* sums, const Problem& p, int row, int column) {
+__device__ __forceinline__ void finish(float* sums, const Residual& residual, const Problem& p, int row, int column) {
   column = column / (PIECE / 32) + lane() % 4 * 8;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
+    if constexpr (HAS_RESIDUAL) residual.halves[half].add_to(sums, half);
     float v[8];
 #pragma unroll
     for (int i = 0; i < 8; ++i) v[i] = sums[place(half, i)];
@@ -89,14 +99,4 @@ __device__ __forceinline__ void finish(const float* sums, const Problem& p, int 
       store_eight(target, v);
     }
   }
-}
-
-// The same for blocks of rows that are `pitch` apart.
-template <int N>
-__device__ __forceinline__ void finish_all(const float (&sums)[BLOCKS][N], const Problem& p, int row, int column,
-                                           int pitch) {
-#pragma unroll
-  for (int b = 0; b < BLOCKS; ++b)
-#pragma unroll
-    for (int n = 0; n < 2 * N; n += PIECE) finish(sums[b] + n / 2, p, row + pitch * b, column + n);
 }

@@ -10,6 +10,8 @@ from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES
 
 MOST_PARTS = 256
 """The blocks among which mma.sync's split-K may share out a problem."""
+_REGISTERS = {1: (192, 144), 2: (192, 72), 3: (96,)}
+"""By warpgroups, those that a thread can spare with one block and with two on a multiprocessor."""
 
 
 class Sizes(NamedTuple):
@@ -17,6 +19,13 @@ class Sizes(NamedTuple):
     columns: int
     """Of the packed weights, so both halves of a gated pair count."""
     depth: int
+
+
+class Epilogue(NamedTuple):
+    piece: int
+    """The columns of sums that make 32 of the result."""
+    residual_bytes: int
+    """Of each element, which waits in registers beside its sum."""
 
 
 class Tiling(NamedTuple):
@@ -39,9 +48,17 @@ class Tiling(NamedTuple):
     def stage_bytes(self) -> int:
         return 128 * (self.rows + self.columns)
 
-    @property
-    def threads(self) -> int:
-        return 128 * self.groups + (128 if self.blocks * self.columns > 256 else 32)
+    def registers(self, epilogue: Epilogue) -> int:
+        """Return how many hold a thread's part of the tile."""
+        return self.blocks * self.columns * (4 + epilogue.residual_bytes) // 8
+
+    def most_crowd(self, epilogue: Epilogue) -> int:
+        """Return how many blocks have room in a multiprocessor's registers."""
+        return sum(self.registers(epilogue) <= most for most in _REGISTERS[self.groups])
+
+    def threads(self, epilogue: Epilogue) -> int:
+        is_large = self.groups == 2 and self.registers(epilogue) > 144
+        return 128 * self.groups + (128 if is_large else 32)
 
     def tiles(self, sizes: Sizes) -> int:
         return up(sizes.rows, self.rows * self.pair) * self.pair * up(sizes.columns, self.columns)
@@ -80,17 +97,15 @@ _SHAPES = (
 )
 
 
-def tilings(sizes: Sizes, processors: int, piece: int) -> Iterator[Tiling]:
-    """Yield those that can work. `piece` is the least width of a tile."""
+def tilings(sizes: Sizes, processors: int, epilogue: Epilogue) -> Iterator[Tiling]:
+    """Yield those that can work."""
+    piece = epilogue.piece
     for shape, split_k, pair, crowd in itertools.product(_SHAPES, (1, 2, 3, 4), (1, 2), (1, 2)):
         it = Tiling(*shape, split_k, pair, crowd)
-        tiles, is_small = (
-            it.tiles(sizes),
-            it.groups * it.blocks * it.columns <= 256 and it.groups < 3,
-        )
+        tiles = it.tiles(sizes)
         if it.room(piece) < 3 or it.columns % piece or it.columns >= sizes.columns + piece:
             continue
-        if it.rows * pair >= 2 * max(sizes.rows, 64) or (crowd > 1 and not is_small):
+        if it.rows * pair >= 2 * max(sizes.rows, 64) or crowd > it.most_crowd(epilogue):
             continue
         if it.teams > 1 and tiles <= processors:
             continue

@@ -13,7 +13,7 @@ pytestmark = pytest.mark.gpu
 TILINGS = [
     Tiling(groups=1, blocks=1, teams=1, columns=64, split_k=1, pair=1, crowd=2),
     Tiling(groups=2, blocks=1, teams=1, columns=256, split_k=1, pair=2, crowd=1),
-    Tiling(groups=2, blocks=2, teams=1, columns=192, split_k=1, pair=1, crowd=1),
+    Tiling(groups=2, blocks=2, teams=1, columns=128, split_k=1, pair=1, crowd=1),
     Tiling(groups=2, blocks=1, teams=2, columns=128, split_k=1, pair=1, crowd=1),
     Tiling(groups=2, blocks=2, teams=2, columns=64, split_k=1, pair=2, crowd=1),
     Tiling(groups=2, blocks=1, teams=1, columns=192, split_k=3, pair=1, crowd=1),

@@ -31,7 +31,9 @@ NORM = "@x = RMSNormalization<epsilon=1e-6>(@h, @scale)"
 
 def model(turn, entries=16, norm="@x = Identity(@h)", key_heads=2, cache=False, length="S"):
     def heads(name):
-        split = "@m = MatMul(x, @weights)  @z = Reshape(@m, @heads)  @h = Transpose<perm=[0,2,1,3]>(@z)"
+        split = (
+            "@m = MatMul(x, @weights)  @z = Reshape(@m, @heads)  @h = Transpose<perm=[0,2,1,3]>(@z)"
+        )
         return (split + (" @r = Identity(@h)" if name == "v" else f" {norm} {turn}")).replace(
             "@", name
         )

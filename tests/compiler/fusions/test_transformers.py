@@ -47,7 +47,9 @@ def test_every_softmax_attention_and_projection_takes_fp16(kind, dynamo):
     ours = built(feeds, "m.trtb", plugins="attention")
     assert heavy_types("m.onnx") == {"float16"}
     assert max(stock.fp32_share, ours.fp32_share) < 1e-3
-    blocks = [s.attributes for s in ours.segments if getattr(s, "operator", "") == "TrtbuildAttention"]
+    blocks = [
+        s.attributes for s in ours.segments if getattr(s, "operator", "") == "TrtbuildAttention"
+    ]
     assert len(blocks) == 2
     if kind not in ("deberta-v2", "gpt_neo"):  # Their masks are more than a band and padding.
         assert all(block["padded"] and block["mask"] in ("none", "bias") for block in blocks)
