@@ -32,7 +32,8 @@ from trtbuild.gpu.driver import Context, Graph, Stream
 NAMES, PRECISIONS = ("resnet50", "bert", "vit"), ("fp16", "int8", "fp8")
 BATCH, CHECKED_ROWS, SAMPLES = 32, 2, 4
 BUDGET, TARGET, ROUNDS = 10.0, 0.7, 5
-FP16_TOLERANCE = 2e-2
+CLOSE = 3e-3
+"""An error that FP16 alone may give."""
 
 
 def architecture_of(name: str) -> Architecture:
@@ -60,7 +61,7 @@ def prepare(name: str, folder: Path, layers: int | None) -> None:
 
 
 def built(name: str, precision: str, folder: Path, plugins: str):
-    """Return the bundle's path, what is known of it, and the CPU's answer."""
+    """Return the bundle's path, its share that is quantised, and the CPU's answer."""
     (feed, small), stem = architecture_of(name).samples(), folder / f"{name}-{precision}"
     shapes = [{key: array.shape for key, array in each.items()} for each in (small, feed, feed)]
     options = dict(zip(("min_shapes", "opt_shapes", "max_shapes"), shapes, strict=True))
@@ -80,27 +81,33 @@ def built(name: str, precision: str, folder: Path, plugins: str):
     )
     with trtbuild.load(graph) as on_the_cpu:
         wanted = on_the_cpu.run(rows(feed, 0, CHECKED_ROWS))["y"]
-    facts = {
-        "share": manifest.quantisation.share if manifest.quantisation else 0,
-        "rounding": relative_error(wanted, np.load(folder / f"{name}.npy")),
-    }
-    return engine, facts, wanted
+    return engine, manifest.quantisation.share if manifest.quantisation else 0, wanted
+
+
+def judged(got: np.ndarray, wanted: np.ndarray, exact: np.ndarray) -> dict:
+    """Return the errors among the GPU's, the CPU's and FP32's answers, and any fault.
+
+    A sum that differs in its last bit may take the next level, and all that follows then rounds
+    differently too. So right answers have equal errors, which at worst are independent.
+    """
+    errors = apart, on_gpu, on_cpu = [
+        relative_error(*pair) for pair in ((got, wanted), (got, exact), (wanted, exact))
+    ]
+    agrees = apart <= max(2**0.5 * on_cpu, CLOSE) and on_gpu <= max(1.1 * on_cpu, CLOSE)
+    return {"errors": errors} | ({} if agrees else {"fault": "it does not agree with the CPU"})
 
 
 def serve(name: str, precision: str, folder: Path, plugins: str, prepared, pipe) -> None:
     """Get ready, say so, and then time it at each request of the main process."""
     try:
         prepared.wait()
-        engine, facts, wanted = built(name, precision, folder, plugins)
+        engine, share, wanted = built(name, precision, folder, plugins)
         feed = architecture_of(name).samples()[0]
         with Context(0):
             stream, capture = Stream(), Stream(blocking=False)
             session = trtbuild.load(engine, stream=stream.handle)
-            facts["error"] = relative_error(session.run(feed)["y"][:CHECKED_ROWS], wanted)
-            # A sum that differs in its last bit may take the next level, and all that follows then
-            # rounds differently too. So two right answers can be as far apart as each is from FP32.
-            if not facts["error"] <= max(facts["rounding"], FP16_TOLERANCE * (precision == "fp16")):
-                facts["fault"] = f"it differs from the CPU's answer by {facts['error']:.3g}"
+            got = session.run(feed)["y"][:CHECKED_ROWS]
+            facts = {"share": share} | judged(got, wanted, np.load(folder / f"{name}.npy"))
             enqueue = bare(session, feed)
             graph = Graph(capture, lambda: enqueue(capture))
             pipe.send(facts)
@@ -136,7 +143,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict:
             results[key] = {"fault": "its process died"}
     print(f"ready after {time.monotonic() - start:.0f} s")
     for _ in range(ROUNDS):
-        for key in (key for key in pipes if "error" in results[key]):
+        for key in (key for key in pipes if "errors" in results[key]):
             pipes[key].send("time")
             results[key].setdefault("times", []).append(pipes[key].recv())
     for child in multiprocessing.active_children():
@@ -147,14 +154,13 @@ def measure(options: argparse.Namespace, folder: Path) -> dict:
 def report(results: dict, names: list[str]) -> None:
     times = {key: statistics.median(r["times"]) for key, r in results.items() if "times" in r}
     print(f"on {find_gpu(0)}, at batch {BATCH}; errors are relative, on {CHECKED_ROWS} rows")
-    heads = "µs", "over FP16", "quantised", "GPU to CPU", "CPU to FP32"
+    heads = "µs", "over FP16", "quantised", "GPU to CPU", "GPU to FP32", "CPU to FP32"
     print(f"{'':16}", *(f"{head:>13}" for head in heads), sep="")
     for (name, precision), result in results.items():
         cells = []
         if spent := times.get((name, precision)):
             cells = [f"{spent:,.0f}", f"{spent / times.get((name, 'fp16'), np.nan):.3f}"]
-            cells += [f"{result['share']:.1%}", f"{result['error']:.4f}"]
-            cells += [f"{result['rounding']:.4f}"]
+            cells += [f"{result['share']:.1%}", *(f"{error:.4f}" for error in result["errors"])]
         label, fault = f"{name} {precision}", result.get("fault", "")
         print(f"{label:16}", *(f"{cell:>13}" for cell in cells), fault and f"  {fault}", sep="")
     for name in names:
