@@ -67,6 +67,8 @@ class Looped(NamedTuple):
     lanes: Lanes
     loop: int
     group: int
+    repeats: int
+    """How many of a thread's turns are unrolled, so that their loads overlap."""
 
     def blocks(self, box: Sequence[Any]) -> Any:
         return -(-self.lanes.runs_in(box, but=self.loop) // (THREADS // self.group))
@@ -177,6 +179,8 @@ def _looped(code: Code, part: Part, most: int) -> Looped:
     lanes = _lanes(part, part.loop, LANES) if is_free else _lanes(part, kept[-1], most)
     is_row = lanes.axis == part.loop
     turns = -(-part.usual[part.loop] // (lanes.length if is_row else 1))
-    wanted = max(2 * _BUSY // lanes.runs_in(part.usual, but=part.loop), 32 if is_row else 4)
+    wanted = max(2 * _BUSY // lanes.runs_in(part.usual, but=part.loop), 4)
+    wanted = max(wanted, 32, turns // 8) if is_row else wanted
     group = min(_power_below(wanted), _power_below(2 * turns - 1), THREADS if is_row else 128)
-    return Looped(lanes, part.loop, group)
+    repeats = min(_power_below(2 * -(-turns // group) - 1), 8 if lanes.length < 4 else 4)
+    return Looped(lanes, part.loop, group, repeats)

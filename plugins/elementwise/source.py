@@ -129,28 +129,30 @@ def _looped(code: Code, part: Part, plan: Looped) -> Iterator[str]:
     own = f"threadIdx.x / {group}" if is_row else f"threadIdx.x % {points}"
     yield f"unsigned rest = block * {points} + {own};"
     yield from _point(write, [axis for axis in range(len(write.box)) if axis != loop])
-    end = f"is_inside && i{loop} < {write.box[loop]}"
-    each_turn = f"for (int i{loop} = member * {step}; {end}; i{loop} += {group * step}) {{"
+    turn = f"turn += {plan.repeats * group * step}"
+    turns = (
+        f"for (unsigned turn = member * {step}; is_inside && turn < {write.box[loop]}; {turn}) {{"
+    )
+    each_repeat = (
+        f"REPEAT({plan.repeats}) {{ const int i{loop} = turn + r * {group * step};",
+        write.count(f"unsigned(i{loop}) < {write.box[loop]}"),
+    )
     checks = [number for number, each in enumerate(part.steps) if each.op == "Check"]
     for n, each in enumerate(part.steps):
         if each.op in REDUCTIONS:
-            kind, length = C_TYPES[each.result], 1 if write.is_scalar(n) else plan.lanes.length
-            yield f"{each.op}<{kind}, {length}> s{n};"
-            yield from ('_Pragma("unroll 4")', each_turn, write.count("true"))
-            yield from write.making([*each.operands, *(check for check in checks if check < n)])
-            value = write.at_lane(each.operands[0])
-            if is_row:
-                yield f"{write.each} if (l < count) s{n}.add(0, {value});"
-            else:
-                yield f"EACH({length}) s{n}.add(l, {value});"
-            yield from ("}", f"s{n}.share<{group}, {stride}>();")
+            length, (operand,) = 1 if write.is_scalar(n) else plan.lanes.length, each.operands
+            yield from (f"{each.op}<{C_TYPES[each.result]}, {length}> s{n};", turns, *each_repeat)
+            yield from write.making([operand, *(check for check in checks if check < n)])
+            lanes, lane = (write.each, "0") if is_row else (f"EACH({length})", "l")
+            yield f"{lanes} if (l < count) s{n}.add({lane}, {write.at_lane(operand)});"
+            yield from ("}}", f"s{n}.share<{group}, {stride}>();")
             yield f"const auto& v{n} = s{n}.at{'[0]' if write.is_scalar(n) else ''};"
-    length = 1 if is_row and not part.stores_loop else plan.lanes.length
     if part.stores_loop:
-        yield from (each_turn, write.count("true"), *write.making(_ends(part)))
-    else:
-        yield f"if (is_inside && !member) {{ const int i{loop} = 0;"
-        yield "const int count = 1;" if is_row else write.count("true")
-        yield from write.making(n for n in _ends(part) if n not in part.varying())
-    yield from ("const int r = 0;", *write.results(1, length), *write.keeping(length=length))
-    yield from (*write.storing(1), "}")
+        yield from (turns, *write.results(plan.repeats), *each_repeat, *write.making(_ends(part)))
+        yield from (*write.keeping(), "}", *write.storing(plan.repeats), "}")
+        return
+    length = 1 if is_row else plan.lanes.length
+    yield f"if (is_inside && !member) {{ const int i{loop} = 0, r = 0;"
+    yield "const int count = 1;" if is_row else write.count("true")
+    yield from write.making({*_ends(part)} - part.varying())
+    yield from (*write.results(1, length), *write.keeping(length), *write.storing(1), "}")
