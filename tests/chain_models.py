@@ -80,6 +80,15 @@ CASES = {
         c = CumSum<reverse=1, exclusive=1>(x, axis) }""",
         {"axis": -2},
     ),
+    "tiny products": (
+        """(float[B,S,24] x) => (float[B,S,2] y, float[B,3] z, float[B,S,8] outer, float[B,S,S] g) {
+        t = Transpose<perm=[0,2,1]>(x)  n = BatchNormalization(t, v, v, v, v)  g = MatMul(x, n)
+        y = MatMul(x, w)  first = Gather<axis=1>(x, zero)  z = Gemm<transB=1, alpha=0.5>(first, u, c)
+        s = Slice(x, start, end, last)  outer = MatMul(s, rates) }""",
+        {"v": np.abs(models.noise(24)) + 1, "w": models.noise(24, 2), "u": models.noise(3, 24),
+         "c": models.noise(3), "zero": 0, "start": [0], "end": [1], "last": [2],
+         "rates": models.noise(1, 8)},
+    ),
     "integers": (
         """(int32[B,S] a, int32[B,S] b) => (int32[B,S] q, int32[B,S] m, int32[B,S] f, int8[B,S] c,
         int32[B,S] g, int32[B] n) { d = Add(b, b)  odd = Add(d, one)  q = Div(a, odd)

@@ -119,6 +119,15 @@ def test_a_chain_beside_a_node_that_stays_in_tensorrt_stays_too():
     assert not chains(checked(layers(2, between="Atan")))
 
 
+def test_an_old_opset_is_raised():
+    models.save(
+        """(float[B,S,5] x) => (float[B,T,5] y) { s = Slice<starts=[1], ends=[9], axes=[1]>(x)
+        c = Clip<min=-0.5>(s)  y = Softmax<axis=2>(c) }""",
+        opset=9,
+    )
+    assert stages(checked([{"x": noise(2, n, 5)} for n in (3, 30)])) == ["chain"]
+
+
 def test_auto_leaves_chains_where_their_times_are_not_known():
     feeds = save_case("patches")
     options = {"data": feeds, "targets": ["sm80"], "precision": "fp16"}

@@ -58,6 +58,15 @@ def _clip(site: Site) -> int:
     return x
 
 
+def _batch_norm(site: Site) -> int:
+    is_inference = not (site.x.attribute("training_mode") or site.x.node.outputs[1:])
+    is_by_channel = len(site.dims) > 1 and all(dims == site.dims[1:2] for dims in site.x.dims[1:])
+    expect(is_inference and is_by_channel, "its statistics are not fixed for each channel")
+    do, (scale, bias, mean, variance) = site.do, (site.at(n, site.point[1:2]) for n in range(1, 5))
+    deviation = do("Sqrt", do("Add", variance, _number(site, "epsilon", 1e-5)))
+    return do("Add", do("Mul", do("Sub", site.operand(0), mean), do("Div", scale, deviation)), bias)
+
+
 def _is_nan(site: Site) -> int:
     x = site.operand(0)
     return site.do("Not", site.do("Equal", x, x, dtype=site.type_at(0)))
@@ -147,6 +156,7 @@ RULES: dict[str, Rule] = {
     "Mod": _mod,
     "Pow": _pow,
     "Clip": _clip,
+    "BatchNormalization": _batch_norm,
     "IsNaN": _is_nan,
     "IsInf": _is_inf,
 }

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import logging
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
@@ -19,6 +20,7 @@ from trtbuild.compiler.fusions.elementwise.spelling import Speller
 from trtbuild.compiler.normalise import raise_opset
 from trtbuild.compiler.policy import Region
 from trtbuild.compiler.unit import Unit, fusion
+from trtbuild.errors import InputError
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.edit import Editor
 from trtbuild.model.emit import Emitter
@@ -26,7 +28,10 @@ from trtbuild.model.operators import is_ours
 from trtbuild.model.structure import constant, op
 from trtbuild.plugins.elementwise.chain import Chain
 from trtbuild.plugins.elementwise.view import View
+from trtbuild.shapes.feeds import Array
 from trtbuild.shapes.symbolic import product
+
+log = logging.getLogger(__name__)
 
 _MOST_OUTPUTS, _MOST_STEPS = 16, 1024
 """Beyond these, tensors that one kernel could make are dealt to several."""
@@ -39,7 +44,11 @@ _OPSET = 12
 def fuse_elementwise(unit: Unit) -> Iterator[Region]:
     rewriter = _Rewriter(unit)
     if rewriter.grouping.levels and unit.model.opset_imports.get("", _OPSET) < _OPSET:
-        unit.model = raise_opset(unit.model, _OPSET)
+        try:
+            unit.model = raise_opset(unit.model, _OPSET)
+        except InputError as error:
+            log.warning("small plans stay between the kernels, as %s", error.message)
+            return
         rewriter = _Rewriter(unit)
     for roots in rewriter.grouping.groups():
         nodes = [known(root.producer()) for root in roots]
@@ -52,7 +61,8 @@ class _Rewriter:
     def __init__(self, unit: Unit) -> None:
         self._graph = graph = unit.model.graph
         self._knowledge = Knowledge(unit.model, unit.profile)
-        self._sizes, self.grouping = self._knowledge.sizes, Grouping(unit.model, self._knowledge)
+        self._sizes = self._knowledge.sizes
+        self.grouping = Grouping(unit.model, self._knowledge, unit.on_host)
         self._editor = Editor(graph)
         self._made: dict[ir.Value, ir.Value] = {}
 
@@ -75,10 +85,8 @@ class _Rewriter:
             self.replace(roots[: len(roots) // 2])
             self.replace(roots[len(roots) // 2 :])
             return
-        if operator:
-            self._made.update(
-                zip(encoder.outputs, self._emitted(emit, operator, encoder), strict=False)
-            )
+        results = self._emitted(emit, operator, encoder) if operator else ()
+        self._made.update(zip(encoder.outputs, results, strict=False))
         for root, source in views.items():
             x, dims = self._input(source), self._sizes.dims[root]
             is_same = self._sizes.dims[source] == dims and not root.is_graph_output()
@@ -109,7 +117,7 @@ class _Rewriter:
                 encoder.add(lowering, [*stored.values()])
         return encoder, views
 
-    def _constant(self, value: ir.Value) -> np.ndarray | None:
+    def _constant(self, value: ir.Value) -> Array | None:
         value = self._made.get(value, value)
         return constant(value) if value.is_initializer() else self._sizes.constant(value)
 

@@ -6,7 +6,7 @@ import functools
 import logging
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 import onnx_ir as ir
@@ -21,7 +21,7 @@ from trtbuild.compiler.fusions.elementwise.site import known
 from trtbuild.compiler.partition.placement import Partition
 from trtbuild.model.dependence import reads_contents
 from trtbuild.model.operators import data_inputs, is_ours, operator_of
-from trtbuild.model.structure import describe, op, reads
+from trtbuild.model.structure import describe, is_named, op, reads
 from trtbuild.plugins.elementwise.operations import INDEX, OPERATIONS
 
 log = logging.getLogger(__name__)
@@ -45,12 +45,15 @@ class _Trial:
 
 
 class Grouping:
-    def __init__(self, model: ir.Model, knowledge: Knowledge) -> None:
+    def __init__(self, model: ir.Model, knowledge: Knowledge, on_host: Collection[str]) -> None:
         self._graph, self._knowledge = model.graph, knowledge
         self.loops: dict[ir.Value, object] = {}
         """The loop that each tensor is computed with, if it needs one."""
         sizes = ShapeAnalysis(model, fetching=True)
-        self._partition = partition = Partition(model, sizes, {}, may_be_whole=False)
+        asked: dict[ir.Node | None, str] = {
+            node: "asked for" for node in model.graph if is_named(node.outputs, on_host)
+        }
+        self._partition = partition = Partition(model, sizes, asked, may_be_whole=False)
         self._fetched, self.floating = sizes.fetched, partition.floating
         self._trials: dict[ir.Node, _Trial | None] = {}
         self._kernels = {n for s in partition.stages if s.kind == "kernel" for n in s.nodes}

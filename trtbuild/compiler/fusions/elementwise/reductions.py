@@ -8,12 +8,13 @@ from collections.abc import Callable, Sequence
 from trtbuild.compiler.analysis.matching import expect
 from trtbuild.compiler.fusions.elementwise.indices import Index, moved
 from trtbuild.compiler.fusions.elementwise.site import Site, known
-from trtbuild.model.structure import op
+from trtbuild.model.structure import input_at, op
 from trtbuild.plugins.elementwise.operations import FLOATS, INDEX
 from trtbuild.shapes.symbolic import Size, product
 
 _LONGEST, _MANY, _MOST_SCANNED = 1 << 14, 1024, 1 << 25
 """One block takes each loop. So it is short, or there are many, and a scan is quadratic."""
+_MOST_MULTIPLIED = 1 << 21
 
 
 def _expect_short(site: Site, turns: Size) -> None:
@@ -82,8 +83,10 @@ def _cumulative_sum(site: Site) -> int:
 
 
 def _softmax(site: Site) -> int:
-    expect(site.knowledge.opset >= 13, "it flattens its last axes")
-    _expect_short(site, site.dims[axis := site.x.axis(-1)])
+    is_old = site.knowledge.opset < 13
+    axis = site.x.axis(1 if is_old else -1)
+    expect(not is_old or product(site.dims[axis + 1 :]) == 1, "it flattens its last axes")
+    _expect_short(site, site.dims[axis])
     site.steps.loop_along(site.point[axis])
     do, x = site.do, site.at(0, site.point)
     centred = do("Sub", x, do("ReduceMax", x))
@@ -91,6 +94,33 @@ def _softmax(site: Site) -> int:
     if op(site.x.node) == "Softmax":
         return do("Div", power, total)
     return do("Sub", centred, do("Log", total))
+
+
+def _product(site: Site) -> int:
+    """Return a tiny MatMul's or Gemm's, such as a head of two classes or an outer product."""
+    x, do = site.x, site.do
+    expect(min(map(len, x.dims[:2])) > 1, "an operand is a vector")
+    *batch, row, column = site.point
+    a_order, b_order = (-1 if x.attribute(name) else 1 for name in ("transA", "transB"))
+    turns = x.dims[0][-2:][::a_order][1]
+    site.same(turns, x.dims[1][-2:][::b_order][0])
+    work = math.prod(site.knowledge.usual([*site.dims, turns]))
+    expect(work <= _MOST_MULTIPLIED, "it is a large product")
+    _expect_short(site, turns)
+    turn = Index() if turns == 1 else site.steps.looping(turns)
+    factors = (
+        site.at(n, (*site.broadcast(batch, x.dims[n][:-2], site.dims[:-2]), *pair))
+        for n, pair in enumerate([(row, turn)[::a_order], (turn, column)[::b_order]])
+    )
+    result = do("Mul", *factors)
+    result = result if turns == 1 else do("ReduceSum", result)
+    if op(x.node) == "MatMul":
+        return result
+    expect(site.dtype in FLOATS, "it scales integers")
+    result = do("Mul", result, float(x.attribute("alpha", 1)))
+    if not input_at(x.node, 2):
+        return result
+    return do("Add", result, do("Mul", site.operand(2), float(x.attribute("beta", 1))))
 
 
 _REDUCING = (
@@ -101,5 +131,6 @@ RULES: dict[str, Callable[[Site], int]] = {
     **dict.fromkeys(_REDUCING.split(), _reduce),
     **dict.fromkeys(("ArgMax", "ArgMin"), _position),
     **dict.fromkeys(("Softmax", "LogSoftmax"), _softmax),
+    **dict.fromkeys(("MatMul", "Gemm"), _product),
     "CumSum": _cumulative_sum,
 }

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -56,13 +56,14 @@ class Site:
 
     def operand(self, operand: int) -> int:
         """Return the element of an operand that is broadcast to this one."""
-        dims = self.x.dims[operand]
-        lead = len(self.dims) - len(dims)
-        expect(lead >= 0 or all(size == 1 for size in dims), "an operand has too many axes")
-        if lead < 0:
-            return self.at(operand, (Index(),) * len(dims))
-        point = map(self._broadcast, self.point[lead:], dims, self.dims[lead:])
-        return self.at(operand, tuple(point))
+        return self.at(operand, self.broadcast(self.point, self.x.dims[operand], self.dims))
+
+    def broadcast(self, point: Sequence[Index], own: Dims, whole: Dims) -> Point:
+        """Return the point in `own` dims that is broadcast to that one in the `whole`."""
+        if (lead := len(whole) - len(own)) < 0:
+            expect(all(size == 1 for size in own), "an operand has too many axes")
+            return (Index(),) * len(own)
+        return tuple(map(self._broadcast, point[lead:], own, whole[lead:]))
 
     def _broadcast(self, index: Index, own: Size, whole: Size) -> Index:
         if own in (1, whole):
