@@ -4,8 +4,8 @@ python -m benchmarks.startup [NAME] [--plugins FAMILIES] [--keep FOLDER]
 
 The bundle is built on this GPU in FP16. `stripped` is the same one without its cubins, tiles and
 runtime caches, as a machine with no GPU builds it. The clock starts before `import trtbuild`.
-Each answer is checked against PyTorch's in FP32. `new shape` is a later call, at a shape that was
-not collected, and `native` has TRTBUILD_LIBRARY set.
+Each answer is checked against PyTorch's in FP32. `new shapes` are later calls, each at a shape that
+was not collected, and `native` has TRTBUILD_LIBRARY set.
 """
 
 import argparse
@@ -18,7 +18,7 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
-TOLERANCE = 2e-2
+TOLERANCE, NEW_SHAPES = 2e-2, 30
 
 
 def first_answer(engine: str, folder: Path) -> None:
@@ -33,12 +33,23 @@ def first_answer(engine: str, folder: Path) -> None:
     feed = dict(np.load(folder / "feed.npz"))
     answer = session.run(feed)["y"]
     marks.append(time.perf_counter())
-    session.run({name: array[: len(array) // 2 + 1] for name, array in feed.items()})
-    marks.append(time.perf_counter())
+    small, shapes = dict(np.load(folder / "small.npz")), {str([x.shape for x in feed.values()])}
+    later = []
+    for share in np.linspace(0.95, 0, NEW_SHAPES, endpoint=False):
+        ends = {
+            n: np.rint(np.multiply(x.shape, share) + np.multiply(small[n].shape, 1 - share))
+            for n, x in feed.items()
+        }
+        part = {name: feed[name][tuple(slice(int(n)) for n in ends[name])] for name in feed}
+        if (key := str([x.shape for x in part.values()])) not in shapes:
+            shapes.add(key)
+            start = time.perf_counter()
+            session.run(part)
+            later.append(time.perf_counter() - start)
     session.close()
     expected = np.load(folder / "answer.npy")
     error = float(np.linalg.norm(answer - expected) / np.linalg.norm(expected))
-    print(json.dumps([*np.diff(marks), error]))
+    print(json.dumps([*np.diff(marks), np.median(later), max(later), error]))
 
 
 def export_model(name: str, folder: Path) -> None:
@@ -84,7 +95,7 @@ def measure(folder: Path) -> None:
 
     if not (folder / "core.so").exists():
         compile_library(folder / "core.so", core_only=True)
-    print(f"{'':28}   load  first call  together  new shape")
+    print(f"{'':20}   load  first call  together  new shapes, ms: median  longest")
     for way, caches in (("bundle", "empty warm native"), ("stripped", "empty warm")):
         with tempfile.TemporaryDirectory() as cache:
             # The driver's own cache is emptied too, as TensorRT-RTX compiles through it.
@@ -94,10 +105,10 @@ def measure(folder: Path) -> None:
                 command = [sys.executable, "-m", __spec__.name, "--keep", folder, "--answer"]
                 command.append(folder / f"{way}.trtb")
                 printed = subprocess.check_output(command, env=environment)
-                load, first, later, error = json.loads(printed.splitlines()[-1])
+                load, first, usual, longest, error = json.loads(printed.splitlines()[-1])
                 assert error <= TOLERANCE, f"the error is {error:.3g}"
-                label = f"{way}, {state}"
-                print(f"{label:28}{load:7.2f}{first:12.2f}{load + first:10.2f}{later:11.3f}")
+                start = f"{load:7.2f}{first:12.2f}{load + first:10.2f}"
+                print(f"{f'{way}, {state}':20}{start}{1e3 * usual:24.1f}{1e3 * longest:9.0f}")
 
 
 def main() -> None:

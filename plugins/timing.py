@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 import numpy as np
 
 from trtbuild.gpu.driver import Buffer, Graph, Stream, Timer, check, cu
+from trtbuild.plugins.alarms import Alarms
 from trtbuild.plugins.compiler import Program
 from trtbuild.plugins.kernel import Kernel
 from trtbuild.plugins.spec import Operator, Tensor, Tensors, scratch_offsets
@@ -56,7 +57,9 @@ def time_programs(
             kernel(pointers[: len(inputs)], pointers[len(inputs) :], scratch, stream.handle)
 
     kernels = (Kernel(operator, inputs, outputs, program, natively=False) for program in programs)
-    graphs = [Graph(stream, functools.partial(enqueue, kernel)) for kernel in kernels]
+    alarms = Alarms()  # The data is made up, so a session must not hear of it.
+    with alarms.listening():
+        graphs = [Graph(stream, functools.partial(enqueue, kernel)) for kernel in kernels]
     times = [math.inf] * len(graphs)
     for graph in graphs:  # A graph's first launch uploads it.
         graph.launch(stream)

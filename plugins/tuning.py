@@ -7,10 +7,12 @@ from __future__ import annotations
 
 import functools
 import hashlib
+import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from trtbuild.errors import MachineError
 from trtbuild.files import cache_folder, read_sealed, write_sealed
 from trtbuild.plugins import cubins
 from trtbuild.plugins.compiler import Device, Program, sources_digest
@@ -18,6 +20,8 @@ from trtbuild.plugins.kernel import current_device
 from trtbuild.plugins.spec import Operator, Tensors
 from trtbuild.plugins.timing import time_programs
 from trtbuild.progress import Progress, silent
+
+log = logging.getLogger(__name__)
 
 _MARGIN = 1.01
 """The estimate's favourite stays unless another is faster by more than the noise."""
@@ -166,6 +170,9 @@ def quickly(problem: Problems) -> Program:
         return (ready or programs)[0]
     try:
         return _time_and_remember(key, _whole(problem), ready)
+    except MachineError as error:  # There may be room for the call, and not for a copy of it.
+        log.warning("the tiles of %s are not timed: %s", problem[0].name(), error.message)
+        return ready[0]
     finally:
         _allowance.spent()
 
