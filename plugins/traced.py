@@ -80,6 +80,10 @@ class Traced:
     def __neg__(self) -> Any:
         return self * -1
 
+    def __or__(self, other: Any) -> int:
+        return int(self) | int(other)
+
+    __ror__ = __or__
     __add__, __radd__ = _arithmetic(operator.add), _arithmetic(operator.add, True)
     __sub__, __rsub__ = _arithmetic(operator.sub), _arithmetic(operator.sub, True)
     __mul__, __rmul__ = _arithmetic(operator.mul), _arithmetic(operator.mul, True)

@@ -9,32 +9,27 @@ from tests.plugins.native.nodes import FIRSTS, names_only
 from tests.plugins.native.test_core import WORKSPACE, expected_steps, placed
 from trtbuild.errors import InputError
 from trtbuild.plugins.compiler import Device
+from trtbuild.plugins.description import record
+from trtbuild.plugins.launch import Launcher
 from trtbuild.plugins.native.core import NativeKernel
 from trtbuild.plugins.native.hosting import checked, serialised
 
 H100 = Device(90, 132)
-CHECKING = ("Embedding-0", "ScatterElements-0", "ScatterND-0", "MaxUnpool-0")
 
 
-def given(name):
+@pytest.mark.parametrize("name", FIRSTS)
+def test_the_core_launches_what_python_would_unless_there_is_an_alarm(library, name):
     operator, arrays = EXAMPLES[name]
     inputs, outputs = placed(*tensors(operator, arrays))
     program = operator.variants(inputs, outputs, H100)[0]
-    return operator, program, H100, names_only(program, 90)[0], inputs, outputs
-
-
-@pytest.mark.parametrize("name", [name for name in FIRSTS if name not in CHECKING])
-def test_the_core_launches_what_python_would(library, name):
-    operator, program, _, _, inputs, outputs = arguments = given(name)
+    arguments = operator, program, H100, names_only(program, 90)[0], inputs, outputs
+    if "kind='alarm'" in repr(record(operator, Launcher(program, 132), inputs, outputs, 0)):
+        with pytest.raises(TypeError, match="alarm"):
+            serialised(*arguments)
+        return
     kernel = NativeKernel(library, serialised(*arguments)[1])
     expected = expected_steps(operator, program, H100, inputs, outputs, 0)
     assert kernel.dry_run(H100, [*inputs, *outputs], WORKSPACE) == expected
-
-
-@pytest.mark.parametrize("name", CHECKING)
-def test_a_kernel_that_checks_indices_stays_with_python(name):
-    with pytest.raises(TypeError, match="alarm"):
-        serialised(*given(name))
 
 
 def test_only_our_library_is_loaded(library, cli):
