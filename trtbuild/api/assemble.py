@@ -44,7 +44,10 @@ from trtbuild.model.operators import is_ours, operator_of
 from trtbuild.model.save import save_model
 from trtbuild.model.structure import all_nodes, signature
 from trtbuild.plugins import FUSIONS
-from trtbuild.plugins.conv import GlobalPool, Interpolate, JoinChannels, Pool
+from trtbuild.plugins.conv.global_pool import GlobalPool
+from trtbuild.plugins.conv.interpolate import Interpolate
+from trtbuild.plugins.conv.join import JoinChannels
+from trtbuild.plugins.conv.pool import Pool
 from trtbuild.plugins.fpn.bilinear import Bilinear
 from trtbuild.plugins.nms.trim import Trim
 from trtbuild.runtime.session import APPENDED_NMS
