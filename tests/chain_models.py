@@ -251,7 +251,7 @@ def save_random(seed):
     return feeds
 
 
-def fused(feeds, path="model.onnx"):
+def fused(feeds, path="model.onnx", plugins="elementwise"):
     """The model as it was, and after the fusion."""
     before, after = load_model(path).ir, load_model(path).ir
     normalise(before), normalise(after)
@@ -259,7 +259,7 @@ def fused(feeds, path="model.onnx"):
         name: Range.exactly(array.shape).widened(Range.exactly(feeds[-1][name].shape))
         for name, array in feeds[0].items()
     }
-    unit = unit_of(after, profile, plugins="elementwise")
+    unit = unit_of(after, profile, plugins=plugins)
     return before, run_passes(unit, named("fuse-elementwise")).model
 
 

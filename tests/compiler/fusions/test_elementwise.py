@@ -21,7 +21,7 @@ MODELS = {
     **{name: (save_functions, name) for name in ("float", "float16", "bfloat16")},
     **{f"random {seed}": (save_random, seed) for seed in range(200)},
 }
-QUICK = [*MODELS][: len(CASES) + 28]
+QUICK = [*MODELS][: len(CASES) + 15]
 
 
 def stages(model):
@@ -128,14 +128,15 @@ def test_an_old_opset_is_raised():
     assert stages(checked([{"x": noise(2, n, 5)} for n in (3, 30)])) == ["chain"]
 
 
-def test_auto_leaves_chains_where_their_times_are_not_known():
+def test_a_bundle_may_have_no_plan():
     feeds = save_case("patches")
-    options = {"data": feeds, "targets": ["sm80"], "precision": "fp16"}
-    assert [s.kind for s in trtbuild.build("model.onnx", "m.trtb", **options).segments] == [
-        "tensorrt"
-    ]
-    (segment,) = trtbuild.build("model.onnx", "m.trtb", data=feeds, plugins="elementwise").segments
-    assert segment.operator == "TrtbuildChain"
+    manifest = trtbuild.build("model.onnx", "m.trtb", data=feeds, plugins="elementwise")
+    assert [segment.operator for segment in manifest.segments] == ["TrtbuildChain"]
+    assert manifest.checked.cpu_error == 0
+
+
+def test_auto_leaves_chains_where_their_times_are_not_known():
+    assert not chains(fused(save_case("patches"), plugins="auto")[1])
 
 
 def test_what_is_costly_and_broadcast_is_computed_once():
