@@ -137,7 +137,9 @@ def test_a_detectors_head_needs_no_change_of_layout():
 
 
 def test_the_maximum_of_many_boxes_is_ours():
-    unit = compiled("a = Conv<pads=[1,1,1,1]>(x, w)  m = ReduceMax<keepdims=0>(a)  y = Add(a, m)")
+    unit = compiled(
+        "a = Conv(x, wide)  m = ReduceMax<keepdims=0>(a)  y = Add(a, m)", wide=noise(128, 16, 1, 1)
+    )
     assert "GlobalPool" in work(unit).split()
 
 

@@ -28,7 +28,7 @@ from trtbuild.model.structure import all_nodes, op
 
 _KINDS = ("Conv", "ConvTranspose")
 _WINDOWED = ("MaxPool", "AveragePool", "GlobalAveragePool", "GlobalMaxPool", "Resize")
-_LONG = 4096
+_LONG = 1 << 15
 _QUANTISED = "trtbuild.TrtbuildQuantisedConv"
 
 
