@@ -103,6 +103,12 @@ def test_groups_of_any_width_with_any_activation(number):
     )
 
 
+def test_groups_in_fp32():
+    operator = Conv((2, 1), (1, 1, 1, 1), activation="silu", groups=3)
+    arrays = [noise(2, 9, 11, 15), noise(21, 3, 3, 5, seed=1), noise(21)]
+    assert relative_error(*directly(operator, arrays), operator.exact(*arrays)) < 1e-5
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize(
     ("image", "hidden"),

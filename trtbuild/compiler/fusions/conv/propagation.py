@@ -128,13 +128,10 @@ def _batch_norm(x: Operands, emit: Emitter, nhwc: ir.Value) -> ir.Value:
 
 
 def is_packed(x: Operands, index: int) -> bool:
-    channels, value = x.dims[index][1], x.node.inputs[index]
-    return (
-        isinstance(channels, int)
-        and channels % 8 == 0
-        and len(x.dims[index]) == 4
-        and bool(value and is_half(value))
-    )
+    """Return whether that input is an image of 16-bit floats, with channels in multiples of 8."""
+    dims, value = x.dims[index], x.node.inputs[index]
+    is_image = len(dims) == 4 and value is not None and is_half(value)
+    return is_image and isinstance(dims[1], int) and dims[1] % 8 == 0
 
 
 def _concat(x: Operands, emit: Emitter, layouts: Layouts) -> Sequence[ir.Value]:
