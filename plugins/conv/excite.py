@@ -62,7 +62,7 @@ class SqueezeExcite(Operator):
             "weights that suit its input, with both sizes in multiples of 8",
         )
         self.require(
-            not isinstance(c + r, int) or (c and 0 < r <= MOST_UNITS),
+            c != 0 and (not isinstance(r, int) or 0 < r <= MOST_UNITS),
             f"some channels, and up to {MOST_UNITS} hidden units",
         )
         return [x]
@@ -149,7 +149,7 @@ class SqueezeExcite(Operator):
                 (3, 19, 11, 72),
                 24,
             ),
-            (cls("silu"), (2, 1, 2, 88), 264),
+            (cls(gate="hard_sigmoid"), (2, 1, 2, 88), 264),
         ):
             c = image[3]
             shapes = image, (hidden, c), (hidden,), (c, hidden), (c,)

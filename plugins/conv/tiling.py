@@ -77,9 +77,12 @@ def portable(make: Make, device: Device, pixels: int, filters: Sequence[int]) ->
 
 
 def is_thin(conv: Windowed, filters: Sequence[int], pixels: int) -> bool:
-    """Return whether it is a 1x1 convolution of many pixels and few channels."""
+    """Return whether it is a 1x1 convolution of many pixels and few channels.
+
+    TMA is as fast with 64, which are a whole row of its tiles.
+    """
     count, *window, channels = filters
-    is_small = channels <= 128 and up(channels, 32) * up(count, 32) <= _THIN
+    is_small = channels < 128 and channels != 64 and up(channels, 32) * up(count, 32) <= _THIN
     is_packed = count % 8 == channels % 8 == 0
     return conv.is_pointwise(window) and is_packed and is_small and pixels >= _MANY
 
