@@ -17,8 +17,6 @@ class Precision:
     """The first in which all of ONNX's heavy operators take that type."""
     needs_magnitudes: bool = False
     """Whether its range is so much less than FP32's that collected magnitudes matter."""
-    has_convolution: bool = False
-    """Whether our tensor-core convolutions take it."""
     levels: str | None = None
     """The type to which products' operands are quantised. All else is then in `dtype`."""
     largest: float = 0
@@ -37,7 +35,7 @@ class Precision:
 
 
 FP32 = Precision("fp32", "float32", 1e-4)
-FP16 = Precision("fp16", "float16", 2e-2, needs_magnitudes=True, has_convolution=True)
+FP16 = Precision("fp16", "float16", 2e-2, needs_magnitudes=True)
 BF16 = Precision("bf16", "bfloat16", 1e-1, opset=22)
 ERROR_BUDGET = 0.1
 """The error that quantising may give an output by default."""

@@ -192,3 +192,17 @@ def test_fp8_goes_from_a_norm_through_views_and_a_gated_pair():
     norm, gated, last = ours(unit)
     assert norm.levels_to == gated.levels == "float8_e4m3fn" and gated.gated
     assert last == QuantisedLinear(residual="before") and 0.01 < error < 0.1
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("precision", ["int8", "fp8", "came quantised"])
+def test_a_bundle_gives_its_graphs_answers(precision):
+    if precision == "came quantised":
+        precision, data = "fp16", [block(np.uint8(0))]
+    else:
+        residual()
+        data = pictures()
+    options = {"precision": precision, "plugins": "all", "save_onnx": "q.onnx"}
+    assert trtbuild.build("model.onnx", "m.trtb", data=data, **options).fusions["quantised"]
+    with trtbuild.load("m.trtb") as bundle, trtbuild.load("q.onnx") as graph:
+        assert relative_error(bundle.run(data[0])["y"], graph.run(data[0])["y"]) < 0.01

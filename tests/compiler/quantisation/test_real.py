@@ -52,5 +52,5 @@ def test_the_example():
 @pytest.mark.parametrize("precision", ["int8", "fp8"])
 def test_an_engine_agrees_with_its_graph_on_the_cpu(precision):
     feeds = inputs.sentences(SENTENCES, 2, ["input_ids", "attention_mask", "token_type_ids"], 32)
-    trtbuild.build(zoo.minilm(), "m.engine", data=feeds, precision=precision, save_onnx="q.onnx")
-    assert trtbuild.verify("m.engine", feeds, model="q.onnx", tolerance=0.1)
+    trtbuild.build(zoo.minilm(), "m.trtb", data=feeds, precision=precision, save_onnx="q.onnx")
+    assert trtbuild.verify("m.trtb", feeds, model="q.onnx", tolerance=0.1)

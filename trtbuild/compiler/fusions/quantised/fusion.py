@@ -83,7 +83,8 @@ def _drop_round_trips(unit: Unit) -> None:
         x, result = inputs_of(node)[0], node.outputs[0]
         before = x.producer()
         is_undone = (order_of(before), order_of(node)) == (TO_FIRST, TO_LAST)
-        if op(node) == "Cast" and x.dtype == result.dtype and not result.is_graph_output():
+        is_idle = op(node) == "Cast" and x.dtype == node.attributes.get_int("to")
+        if is_idle and not result.is_graph_output():
             editor.replace(result, x)
         elif before and (is_undone or (unit.decisions.quantised and _is_spare_skip(node))):
             editor.replace(result, inputs_of(before)[0])
