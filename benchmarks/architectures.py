@@ -96,7 +96,8 @@ def _timm(name: str) -> nn.Module:
         elif isinstance(getattr(layer, "gamma", None), nn.Parameter):
             layer.gamma.data.fill_(0.25)  # ConvNeXt starts with its blocks scaled to nothing.
     with torch.no_grad():
-        model(torch.randn(4, 3, 128, 128))
+        if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
+            model(torch.randn(4, 3, 128, 128))
     return model
 
 

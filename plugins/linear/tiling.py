@@ -126,16 +126,18 @@ def microseconds(it: Tiling, sizes: Sizes, processors: int) -> float:
     rounds, busy = up(blocks, processors), min(blocks, processors)
     step = _slowest(
         area * 1.8e-5,  # The tensor cores.
-        it.stage_bytes * 5e-6,  # One multiprocessor's loads.
-        busy * 128 * (it.rows + it.columns / it.pair**0.25) * 0.9e-7,  # L2.
-        0.73 / (it.room(32) * min(it.crowd, rounds)),  # Its latency.
+        it.stage_bytes * 6.6e-6,  # One multiprocessor's loads.
+        busy * 128 * (it.rows + it.columns / it.pair**0.6) * 0.82e-7,  # L2.
+        0.8 / (it.room(32) * min(it.crowd, rounds)),  # Its latency.
     )
-    loop = _slowest(rounds * it.steps(sizes) * step, 2 * sizes.columns * sizes.depth / 2.55e6)
+    in_flight = min(blocks, processors * it.crowd) * it.room(32) * it.columns
+    from_dram = 2 * sizes.columns * sizes.depth / 3.3e6 * (1 + 17000 / in_flight)
+    loop = _slowest(rounds * it.steps(sizes) * step, from_dram) + 0.39 * (rounds - 1)
     if it.split_k > 2 and blocks > 0.9 * processors:  # So many clusters do not all find a place.
-        loop *= 1.5
-    exposed = 1 + (rounds - 1) * (0.76 if it.teams * it.crowd > 1 else 1)
-    epilogue = area * 8.75e-5 / it.split_k * exposed
-    cluster = 0.5 * (it.pair > 1) + (0.5 + area * 8e-5) * (it.split_k > 1)
+        loop *= 1.16
+    exposed = 1 + (rounds - 1) * (0.5 if it.teams * it.crowd > 1 else 1)
+    epilogue = area * 6.3e-5 / it.split_k * exposed
+    cluster = 0.48 * (it.pair > 1) + (0.12 + area * 1.1e-4) * (it.split_k > 1)
     # With half of the shared memory free, the next kernel starts while this one runs.
     is_alone = 2 * it.shared_bytes(it.stages(sizes, processors, 32), 32) > HOPPER_SHARED_BYTES
-    return 1.1 + loop + epilogue + cluster + 0.57 * is_alone
+    return 1.1 + loop + epilogue + cluster + 0.85 * is_alone

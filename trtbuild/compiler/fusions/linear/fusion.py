@@ -19,7 +19,7 @@ from trtbuild.model.emit import Emitter
 from trtbuild.model.structure import constant, op, stand_for
 from trtbuild.plugins.linear.linear import Linear, packed
 
-_SAVED_PER_MULTIPLY_ADD = 1.5e-9
+_SAVED_PER_MULTIPLY_ADD = 3e-9
 """µs. On an H100, TensorRT-RTX's products run at about 300 TFLOPS, and ours at 550."""
 
 
