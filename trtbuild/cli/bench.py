@@ -128,11 +128,13 @@ def _side_by_side(
     samples = common.samples(data, options) or None
     edges = {str(e): read_manifest(e).edges for e in engines}  # A missing one is refused at once.
     with reporting(verbose) as progress:
-        run = functools.partial(bench, data=samples, progress=progress, **options)
-        results = {str(engine): run(engine, profile=False) for engine in engines}
+        run = functools.partial(bench, progress=progress, **options)
+        results = {str(engine): run(engine, samples, profile=False) for engine in engines}
         for name in results if options["profile"] else ():  # Last, as CUPTI slows launches.
             pairs = zip(
-                results[name].timings, run(name, iterations=1, streams=()).timings, strict=True
+                results[name].timings,
+                run(name, samples, iterations=1, streams=()).timings,
+                strict=True,
             )
             timings = [replace(timing, profile=own.profile) for timing, own in pairs]
             results[name] = replace(results[name], timings=timings)
