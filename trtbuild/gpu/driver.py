@@ -168,8 +168,7 @@ class Event:
         check(cu.cuEventSynchronize(self._native))
 
     def since(self, earlier: Event) -> float:
-        """Wait for it, and return the milliseconds on the GPU's own clock."""
-        self.synchronize()
+        """Return the milliseconds on the GPU's own clock. Both must have happened."""
         return float(check(cu.cuEventElapsedTime(earlier._native, self._native)))
 
 
@@ -202,4 +201,5 @@ class Timer:
     def microseconds(self, stream: Stream, enqueue: Callable[[], object]) -> float:
         self._start.record(stream)
         enqueue()
-        return self._stop.record(stream).since(self._start) * 1000
+        self._stop.record(stream).synchronize()
+        return self._stop.since(self._start) * 1000

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import time
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
 
 from trtbuild.gpu.arrays import DeviceArray
+from trtbuild.gpu.driver import Context
 from trtbuild.runtime.gpu_session import GpuSession
 from trtbuild.runtime.profiling import Profile
-from trtbuild.runtime.streams import Load, drive
+from trtbuild.runtime.replay import Replay
 from trtbuild.shapes.feeds import Feed
 from trtbuild.shapes.ranges import Shape
 
@@ -74,9 +76,31 @@ def time_call(session: GpuSession, feed: Feed, iterations: int) -> Timing:
     return Timing(shapes, first, device, latency(lambda: session.run(feed), iterations))
 
 
+def _rate(replays: Sequence[Replay], context: Context, rounds: int, copies: bool) -> float:
+    """Return the calls a second. No call is timed by itself, as that would slow the host."""
+
+    def work(own: Sequence[Replay]) -> None:
+        with context:
+            for replay in [*own] * rounds:
+                replay.whole(copies=copies)
+            for replay in own:
+                replay.stream.synchronize()
+
+    groups = [[replay] for replay in replays] if replays[0].waits else [replays]
+    times = []
+    with ThreadPoolExecutor(len(groups)) as pool:
+        for _ in range(3):
+            start = time.perf_counter()
+            list(pool.map(work, groups))
+            times.append(time.perf_counter() - start)
+    return round(rounds * len(replays) / float(np.median(times)), 1)
+
+
 def throughput(sessions: Sequence[GpuSession], feed: Feed, iterations: int) -> Throughput:
     """Time sessions of one engine, each on its own stream."""
-    replays, each = [session._replay(feed) for session in sessions], -(-iterations // len(sessions))
-    loads = (Load(each, warm_up=0.01, seconds=0.05, copies=copies) for copies in (False, True))
-    rates = (round(drive(replays, sessions[0].context, load).rate, 1) for load in loads)
+    replays, rounds = (
+        [session._replay(feed) for session in sessions],
+        -(-iterations // len(sessions)),
+    )
+    rates = (_rate(replays, sessions[0].context, rounds, copies) for copies in (False, True))
     return Throughput(len(sessions), *rates)

@@ -226,13 +226,7 @@ def profile(session: GpuSession, feed: Feed, *, copies: bool = True, calls: int 
     It is made three times as often as `calls`, and the fastest count, as others may share the GPU.
     """
     replay, stream, segments = session._replay(feed), session.stream, session.manifest.segments
-
-    def work() -> None:
-        if copies:
-            replay.upload(stream)
-        replay.compute()
-        if copies:
-            replay.download(stream)
+    work = functools.partial(replay.whole, copies=copies)
 
     def marked() -> None:
         check(cu.cuMemsetD8Async(scrap.pointer, _MARK_VALUE, 1, stream.native))

@@ -46,3 +46,11 @@ class Replay:
     def download(self, stream: Stream) -> None:
         """Copy the outputs to pinned memory."""
         self._memory.download(self._results, stream)
+
+    def whole(self, *, copies: bool) -> None:
+        """Queue all three on the session's stream, or without `copies` only the second."""
+        if copies:
+            self.upload(self.stream)
+        self.compute()
+        if copies:
+            self.download(self.stream)

@@ -115,6 +115,7 @@ class _Lane:
 
     def _collect(self) -> None:
         enqueue, events = self._queued.popleft()
+        events[5 if self._load.copies else 3].synchronize()
         compute = self._span(events[2], events[3])
         up, down = Span(compute.start, compute.start), Span(compute.end, compute.end)
         if self._load.copies:
