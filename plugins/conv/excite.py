@@ -25,7 +25,7 @@ _MOST_LOADS = 24
 
 def _slice(channels: int, hidden: int) -> int:
     """Return how many packs of eight channels a block takes."""
-    return even(channels // 8, min(MOST_UNITS // hidden, 8))
+    return even(int(channels) // 8, min(MOST_UNITS // int(hidden), 8))
 
 
 @dataclass(frozen=True)
