@@ -86,8 +86,8 @@ def test_a_layers_precision():
         return precision({k: [{"Format/Datatype": t} for t in v] for k, v in sides.items()})
 
     assert of(["Int64", "Half"], ["Row major linear FP16 format"]) == "fp16"
-    assert of(["uint8"], ["BFloat16"]) == "uint8→bf16"
-    assert (of(["Float"], ["Int8"]), of([], [])) == ("fp32→int8", "")
+    assert of(["uint8"], ["BFloat16"]) == "uint8->bf16"
+    assert (of(["Float"], ["Int8"]), of([], [])) == ("fp32->int8", "")
 
 
 def test_a_users_names_stay_text(cli):

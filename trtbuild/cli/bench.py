@@ -210,7 +210,7 @@ def _details(result: Benchmark) -> Iterator[str]:
             rows: list[tuple[str, ...]] = [profiles.HEADINGS]
             for row in found.rows:
                 *figures, name = profiles.cells(found, row)
-                name = name if len(name) <= _WIDEST else f"{name[: _WIDEST - 16]}…{name[-15:]}"
+                name = name if len(name) <= _WIDEST else f"{name[: _WIDEST - 18]}...{name[-15:]}"
                 more = f" and {len(row.nodes) - 3:,} more" * (len(row.nodes) > 3)
                 rows.append((*figures, name, ", ".join(row.nodes[:3]) + more))
             title = printable(f"Profile at {Point(timing.shapes)}")

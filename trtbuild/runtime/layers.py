@@ -50,7 +50,7 @@ def precision(details: dict[str, Any]) -> str:
         _leading([t.get("Datatype") or t.get("Format/Datatype", "") for t in details.get(side, ())])
         for side in ("Inputs", "Outputs")
     )
-    return "→".join(dict.fromkeys(filter(None, (read, written))))
+    return "->".join(dict.fromkeys(filter(None, (read, written))))
 
 
 def _described(segment: Segment) -> dict[str, Any]:
