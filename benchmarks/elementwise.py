@@ -75,7 +75,7 @@ CASES = {
         {},
     ),
     "softmax": (
-        "(float16[B,80,6625] x) => (float[B,80,6625] y) { p = Softmax(x)  y = Cast<to=1>(p) }",
+        "(float16[B,32,6625] x) => (float[B,32,6625] y) { p = Softmax(x)  y = Cast<to=1>(p) }",
         {},
     ),
     "upcast": ("(float16[B,128,768] x) => (float[B,128,768] y) { y = Cast<to=1>(x) }", {}),

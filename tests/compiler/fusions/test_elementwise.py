@@ -148,6 +148,12 @@ def test_what_is_costly_and_broadcast_is_computed_once():
         assert stages(fused([feed])[1]) == ["chain"] * kernels
 
 
+def test_a_large_softmax_stays_in_tensorrt():
+    models.save("(float[N,4096] x) => (float[N,4096] y) { y = Softmax(x) }")
+    for rows, stage in (8, "chain"), (1024, "plan"):
+        assert stages(fused([{"x": np.broadcast_to(np.float32(0), (rows, 4096))}])[1]) == [stage]
+
+
 def test_a_long_chain_is_dealt_to_several_kernels():
     turn = "a{0}, b{0} = Split(x{0})  c{0} = Concat<axis=0>(b{0}, a{0})  x{1} = Sub(c{0}, x{0})"
     lines = " ".join(turn.format(n, n + 1) for n in range(20))

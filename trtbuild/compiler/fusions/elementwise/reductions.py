@@ -14,7 +14,8 @@ from trtbuild.shapes.symbolic import Size, product
 
 _LONGEST, _MANY, _MOST_SCANNED = 1 << 14, 1024, 1 << 25
 """One block takes each loop. So it is short, or there are many, and a scan is quadratic."""
-_MOST_MULTIPLIED = 1 << 21
+_MOST_MULTIPLIED = _MOST_NORMALISED = 1 << 21
+"""Beyond that many multiply-adds, or elements of a Softmax, a plan repays its cut."""
 
 
 def _expect_short(site: Site, turns: Size) -> None:
@@ -86,6 +87,7 @@ def _softmax(site: Site) -> int:
     is_old = site.knowledge.opset < 13
     axis = site.x.axis(1 if is_old else -1)
     expect(not is_old or product(site.dims[axis + 1 :]) == 1, "it flattens its last axes")
+    expect(math.prod(site.knowledge.usual(site.dims)) <= _MOST_NORMALISED, "TensorRT's is faster")
     _expect_short(site, site.dims[axis])
     site.steps.loop_along(site.point[axis])
     do, x = site.do, site.at(0, site.point)
