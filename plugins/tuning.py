@@ -109,6 +109,12 @@ def offer(choices: Mapping[str, Sequence[str]]) -> None:
         _winners[key] = [*dict.fromkeys([*_winners.get(key, ()), *labels])]
 
 
+def prefer(problem: Problems, program: Program) -> None:
+    """Put one of its rivals before what has won so far, in this process."""
+    if key := _options(_whole(problem), current_device())[1]:
+        _winners[key] = [*dict.fromkeys([_label(program), *_winners.get(key, ())])]
+
+
 def choices_for(problems: Iterable[Problems]) -> dict[str, list[str]]:
     """Return what is remembered for them on this GPU."""
     found: dict[str, list[str]] = {}

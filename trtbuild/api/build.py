@@ -17,7 +17,7 @@ from trtbuild.api.inputs import files_read
 from trtbuild.api.recipe import Recipe
 from trtbuild.api.runner import Runner
 from trtbuild.api.staging import staging_folder
-from trtbuild.api.warming import warm_kernels, warm_plans, with_compiled
+from trtbuild.api.warming import polish_tiles, warm_kernels, warm_plans, with_compiled
 from trtbuild.artifact.backends import choose, gpu_conflict
 from trtbuild.artifact.manifest import Manifest
 from trtbuild.artifact.storage import ENGINE_SUFFIXES
@@ -64,6 +64,7 @@ def build(
             staged = repair(staging, staged)
         if conflict is None:  # So that the engine is checked with the tiles that it will keep.
             warm_kernels(staging, staged)
+            polish_tiles(staging, staged)
         if runner and staged.recipe.reference and staged.recipe.reference.answers:
             from trtbuild.api.engine_check import check_engine
 

@@ -12,7 +12,7 @@ from dataclasses import replace
 from trtbuild.api.staging import StagedEngine, StagingFolder
 from trtbuild.artifact.bundle import is_bundle
 from trtbuild.artifact.manifest import Compiled, KernelUse, Manifest
-from trtbuild.artifact.segments import PlanSegment
+from trtbuild.artifact.segments import KernelSegment, PlanSegment
 from trtbuild.errors import InputError, MachineError
 from trtbuild.files import os_error
 from trtbuild.gpu.devices import find_gpu
@@ -20,6 +20,7 @@ from trtbuild.shapes.ranges import Point
 
 log = logging.getLogger(__name__)
 
+_MANY, _POLISHING_SECONDS = 16, 3.0
 _PROCESSORS = {75: 40, 80: 108, 90: 132}
 """Of the commonest GPU of an architecture, by which tiles are estimated. Others count as 84."""
 
@@ -39,6 +40,26 @@ def warm_kernels(staging: StagingFolder, staged: StagedEngine) -> dict[str, list
     with Context(staging.options.device):
         tuning.prepare(problems := problems_of(staged.manifest, uses), staging.progress)
         return tuning.choices_for(problems)
+
+
+def polish_tiles(staging: StagingFolder, staged: StagedEngine) -> None:
+    """Choose again among the tiles at opt, in the whole model, if that is many kernels of ours."""
+    manifest = staged.manifest
+    is_ours = all(isinstance(s, KernelSegment) and not s.waits for s in manifest.segments)
+    if not (is_ours and len(manifest.segments) >= _MANY and find_gpu(staging.options.device)):
+        return
+    from trtbuild.runtime.gpu_session import GpuSession
+    from trtbuild.shapes.feeds import synthesise
+
+    staging.progress("Timing tiles in the whole model", 0, None)
+    samples = staged.recipe.reference.samples if staged.recipe.reference else []
+    try:
+        point = Point.at(manifest.profiles[0], "opt")
+        feed = synthesise(manifest.inputs, point, samples[-1].feed if samples else None)
+        with GpuSession(staged.path, device=staging.options.device) as session:
+            session._polish(feed, _POLISHING_SECONDS)
+    except InputError as error:  # The model refuses made-up data.
+        log.info("tiles are timed only by themselves, as %s", error.message)
 
 
 def warm_plans(staging: StagingFolder, staged: StagedEngine) -> None:

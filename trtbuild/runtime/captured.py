@@ -45,6 +45,11 @@ class GraphStage:
     def graphs(self) -> int:
         return sum(entry.graph is not None for entry in self._cache.held.values())
 
+    @property
+    def bindings(self) -> list[Binding]:
+        """Those of every shape that it holds."""
+        return [binding for entry in self._cache.held.values() for binding in entry.bindings]
+
     def run(self, call: Call) -> None:
         """Run the steps. A shape's first call is plain, as TensorRT needs; the next captures."""
         if self._host_inputs:

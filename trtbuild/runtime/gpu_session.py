@@ -171,6 +171,18 @@ class GpuSession(Session):
         """The bytes that it holds now for tensors and working memory, weights aside."""
         return self._memory.size
 
+    def _polish(self, feed: Feed, seconds: float) -> None:
+        """Time tiles in a new session of kernels alone, which is then only fit to be closed."""
+        from trtbuild.runtime.kernel import KernelBinding
+        from trtbuild.runtime.polishing import polish
+
+        self.run(feed)
+        held = (
+            b for stage in self._stages if isinstance(stage, GraphStage) for b in stage.bindings
+        )
+        with self.context, self._alarms.listening():
+            polish([b for b in held if isinstance(b, KernelBinding)], self._memory, seconds)
+
     def run(self, inputs: object) -> Feed:
         with self._lock, self.context:
             return self._fetched(self._enqueue(inputs), self.outputs)

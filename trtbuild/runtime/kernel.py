@@ -73,6 +73,15 @@ class KernelBinding:
         self._choice: Choice | None = None
         self._kernel: Kernel | None = None
 
+    @property
+    def choice(self) -> Choice:
+        assert self._choice is not None
+        return self._choice
+
+    def use(self, program: Program) -> None:
+        """Run another of its problem's variants, until it is prepared again."""
+        self._choice, self._kernel = self.choice._replace(program=program), None
+
     def prepare(self, call: Call, memory: Memory) -> None:
         """Choose its program. That is compiled only once all the stage's steps have chosen."""
         step, known = self._step, self._step.shared.choices
@@ -95,11 +104,10 @@ class KernelBinding:
     def enqueue(self, memory: Memory, stream: Stream) -> None:
         step = self._step
         if self._kernel is None:
-            assert self._choice is not None
             if wanted := step.shared.wanted:
                 step.shared.wanted = {}
                 tuning.compile_all(wanted)
-            self._kernel = Kernel(*self._choice.problem[:3], self._choice.program)
+            self._kernel = Kernel(*self.choice.problem[:3], self.choice.program)
         inputs = [(step.constants.get(name) or memory.buffer(name)).pointer for name in step.names]
         outputs = [memory.buffer(name).pointer for name in step.outputs]
         self._kernel(inputs, outputs, memory.buffer(SCRATCH).pointer, stream.handle)
