@@ -1,25 +1,7 @@
 // The softmax of a warp's 16 consecutive queries of one head, with their bias, band and padding.
 #pragma once
+#include "bias.cuh"
 #include "softmax.cuh"
-#include "words.cuh"
-
-// The column of accumulator `i`, from the lane's first.
-__device__ constexpr int column_of(int i) { return i / 4 * 8 + i % 2; }
-
-template <int N>
-struct Bias {
-  Words<BIAS, 2> pairs[N / 2];
-
-  // Whether the warp may hold a mask's constant, and not only terms to add.
-  __device__ bool may_be_large() const {
-    if constexpr (MASK == REPLACE || sizeof(BIAS) == 4) return true;
-    constexpr unsigned SHORT_OF = 0x8000 - (SAME<BIAS, Half> ? 0x6400 : 0x4480);  // From 1,024 to the sign bit.
-    unsigned signs = 0;
-#pragma unroll
-    for (const auto& two : pairs) signs |= (two.at[0] & 0x7fff7fff) + SHORT_OF * 0x10001;
-    return __any_sync(WHOLE_WARP, signs & 0x80008000);
-  }
-};
 
 struct Rows : Softmax {
   const Place& at;
@@ -39,40 +21,18 @@ struct Rows : Softmax {
 
   __device__ int row(int r) const { return first_row + lane() / 4 + 8 * r; }
 
-  // The bias of the keys from `first` on. A lane's come in pairs, which one load fetches if rows have an even length.
   template <int N>
   __device__ Bias<N> fetch_bias(const Problem& p, int first) const {
-    Bias<N> found = {};
-    const int own = first + lane() % 4 * 2;
-    const auto address = [&](int i, int last) {
-      return bias[BIAS_HAS_ROWS * (i / 2 % 2)] + BIAS_HAS_COLUMNS * min(own + column_of(i), last);
-    };
-    if constexpr (MASK == NO_MASK) return found;
-    if (BIAS_HAS_COLUMNS && p.keys % 2 == 0) {
-#pragma unroll
-      for (int i = 0; i < N; i += 2)
-        found.pairs[i / 2] = *reinterpret_cast<const Words<BIAS, 2>*>(address(i, p.keys - 2));
-    } else {
-#pragma unroll
-      for (int i = 0; i < N; ++i) found.pairs[i / 2].fill(i % 2, address(i, p.keys - 1));
-    }
+    Bias<N> found;
+    found.fetch(p, bias, first);
     return found;
   }
 
   // Turns the scores of the keys from `first` on into weights that are not yet normalised.
   template <int N>
-  __device__ void weigh(float (&s)[N], const Problem& p, int first, const Bias<N>& given) {
+  __device__ void weigh(float (&s)[N], const Problem& p, int first, Bias<N> given) {
     const bool is_literal = PADDED && at.is_literal;
-    if constexpr (MASK != NO_MASK) {
-      const auto bias = [&](int i) { return given.pairs[i / 2][i % 2]; };
-      if (given.may_be_large()) {
-#pragma unroll
-        for (int i = 0; i < N; ++i) s[i] = biased(s[i] * p.scale, bias(i));
-      } else {
-#pragma unroll
-        for (int i = 0; i < N; ++i) s[i] = fmaf(s[i], p.scale, bias(i));
-      }
-    }
+    if constexpr (MASK != NO_MASK) given.share_out(p), given.apply(s, p);
     if (is_literal) add_padding(s, p, first);
     else hide(s, p, first);
     exponentiate(s, p, MASK != NO_MASK || is_literal);

@@ -18,6 +18,7 @@ def programs(
 ) -> list[Program]:
     """Return the kernels that can do it, the best first. `q` and `k` are [B, H, S, D]."""
     size = names["D"] = q[3]
+    names |= {"WIDE": 1, "EARLY": 1}
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
