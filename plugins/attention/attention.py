@@ -68,7 +68,8 @@ class Attention(Operator):
 
     def __post_init__(self) -> None:
         orders = self.layout.split(",")
-        is_valid = all(map(is_an_order, orders)) and len(orders) in (3, "3" in self.layout)
+        is_whole = len(orders) == 3 or (len(orders) == 1 and "3" in self.layout)
+        is_valid = is_whole and all(map(is_an_order, orders))
         self.require(is_valid, "a layout such as bshd,bshd,bshd or bs3hd")
         self.require(
             self.mask in MASKS and self.scale > 0, f"a scale above 0, and a mask in {MASKS}"
@@ -240,7 +241,7 @@ class Attention(Operator):
         if "GROUPS" not in given:
             return gpu("attend", blocks, 128, problem, shared=given.get("shared", 0))
         o = Strided.of(Tensor((batch, rows, heads, size), out.dtype, out.pointer), "bshd")
-        o = q if self.levels else o  # Levels are stored from registers.
+        o = q if self.levels else o  # Levels are stored without TMA.
         maps = [
             gpu.tensor_map(
                 x.pointer,

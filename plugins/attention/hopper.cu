@@ -35,13 +35,13 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     fence_async_proxy();
   }
   __syncthreads();
+  asm volatile("griddepcontrol.wait;" ::: "memory");
   Rows softmax(p, at);
   Bias<KEYS / 2> bias;
   const auto start = [&] {
     if (loads && elect_one()) load(0);
     bias = softmax.fetch_bias<KEYS / 2>(p, walk.first);
   };
-  asm volatile("griddepcontrol.wait;" ::: "memory");
   if (FIRST_TILE_IS_KNOWN) start();
   find_lengths<Tile::QUERIES, 128>(p, at);
   walk = Walk(at);

@@ -7,7 +7,7 @@ struct Rows : Softmax {
   const Place& at;
   int first_row;
   const BIAS* bias[2];
-  float2 factors[(D + 63) / 64];  // Each lane's two of every 64, for `store_levels`. They are constants.
+  float2 factors[(D + 63) / 64];  // Each lane's two of every 64, for `store_levels`.
 
   __device__ Rows(const Problem& p, const Place& at) : at(at), first_row(at.row + threadIdx.x % 128 / 32 * 16) {
     for (int r = 0; r < 2; ++r) {
@@ -16,7 +16,7 @@ struct Rows : Softmax {
     }
 #pragma unroll
     for (int x = 0; LEVELS && D % 16 == 0 && x < D; x += 64)
-      factors[x / 64] = __ldg(reinterpret_cast<const float2*>(p.factors + at.head * D + min(x + 2 * lane(), D - 2)));
+      factors[x / 64] = *reinterpret_cast<const float2*>(p.factors + at.head * D + min(x + 2 * lane(), D - 2));
   }
 
   __device__ int row(int r) const { return first_row + lane() / 4 + 8 * r; }

@@ -41,7 +41,7 @@ def splits(processors: int, groups: int, keys: int) -> int:
 def _decode(**names: Any) -> Program:
     pitch = -(-names["D"] // 16) * 16 + 8
     warps = 4 if names["D"] <= 128 else 2
-    stages = min((99 << 10) // (warps * 64 * pitch), 4)  # What sm_86 lets a block have.
+    stages = min((98 << 10) // (warps * 64 * pitch), 4)  # A block on sm_86 has 99 KiB.
     program = Program.of("attention/decode.cu", oldest=80, WARPS=warps, STAGES=stages, **names)
     return program.launched(shared=warps * stages * 64 * pitch)
 

@@ -93,3 +93,14 @@ def test_levels_are_at_most_one_from_the_references():
     for program in variants(operator, arrays):
         errors = abs(np.int32(*directly(operator, arrays, program)) - expected)
         assert (errors.max(), errors.mean() < 0.03) in ((0, True), (1, True))
+
+
+@pytest.mark.parametrize(("dtype", "keys"), [("float16", 200), ("bfloat16", 136), ("float16", 134)])
+def test_a_16_bit_bias_with_a_masks_constant_in_some_tiles(dtype, keys):
+    bias = noise(2, 3, keys, keys, seed=1, scale=2)
+    bias[1, :, :, :70] = -6e4 if dtype == "float16" else -3e38
+    arrays = [noise(2, keys, 3, 3, 32).astype(dtype), bias.astype(dtype)]
+    operator = Attention(0.2, "bs3hd", "bias", causal=True)
+    expected = operator.reference(*arrays)
+    for program in variants(operator, arrays):
+        assert_same(directly(operator, arrays, program), expected)
