@@ -254,8 +254,16 @@ class Attention(Operator):
         threads, cluster = 128 * (given["GROUPS"] + given["persistent"]), 1 + given["PAIRED"]
         if given["persistent"]:
             blocks = cluster * min(blocks, max(gpu.processors // cluster, 1))
-        how = {"shared": given["shared"], "cluster": cluster}
-        return gpu("attend", blocks, threads, problem, *maps, pdl=True, **how)
+        return gpu(
+            "attend",
+            blocks,
+            threads,
+            problem,
+            *maps,
+            shared=given["shared"],
+            pdl=True,
+            cluster=cluster,
+        )
 
     @classmethod
     def examples(cls, random: np.random.Generator) -> Iterator[tuple[Self, list[Array]]]:

@@ -9,14 +9,15 @@
 constexpr int TENSOR_CORE_TURN = 2;  // A named barrier, plus the warpgroup's number.
 
 // Buffers that the loader fills and the other warps empty. Uses are counted from the kernel's start.
-template <int SLOTS, int BYTES>
+// LANES of each warp release one: all, if they read it themselves and not only through wgmma.
+template <int SLOTS, int BYTES, int LANES = 1>
 struct Slots {
   unsigned memory, barriers;
 
   __device__ unsigned slot(unsigned use) const { return memory + use % SLOTS * BYTES; }
   __device__ unsigned full(unsigned use) const { return barriers + use % SLOTS * 16; }
   __device__ void init(int writers) const {
-    for (int n = 0; n < SLOTS; ++n) mbarrier_init(full(n), writers), mbarrier_init(full(n) + 8, 4 * GROUPS);
+    for (int n = 0; n < SLOTS; ++n) mbarrier_init(full(n), writers), mbarrier_init(full(n) + 8, 4 * GROUPS * LANES);
   }
   __device__ void acquire(unsigned use) const {
     mbarrier_wait(full(use) + 8, use / SLOTS + 1);
@@ -24,7 +25,7 @@ struct Slots {
   }
   __device__ void wait(unsigned use) const { mbarrier_wait(full(use), use / SLOTS); }
   __device__ void release(unsigned use) const {
-    if (lane() == 0) mbarrier_arrive(full(use) + 8);
+    if (lane() < LANES) mbarrier_arrive(full(use) + 8);
   }
 };
 
@@ -34,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
   __shared__ Place next;  // It is filled and emptied along with the queries.
   const int group = __shfl_sync(WHOLE_WARP, threadIdx.x / 128, 0) - 1;
   const Schedule schedule(p);
-  const Slots<1, GROUPS * Tile::QUERY_BYTES> queries{shared_tiles(), shared_address(barriers)};
+  const Slots<1, GROUPS * Tile::QUERY_BYTES, 32> queries{shared_tiles(), shared_address(barriers)};
   const unsigned results = queries.memory + GROUPS * Tile::QUERY_BYTES;
   const Slots<STAGES, Tile::BYTES> keys{results + GROUPS * Tile::QUERY_BYTES, queries.barriers + 16};
   const Slots<STAGES, Tile::BYTES> values{keys.memory + STAGES * Tile::BYTES, keys.barriers + 16 * STAGES};
@@ -90,7 +91,6 @@ extern "C" __global__ void __launch_bounds__(128 * (GROUPS + 1), 1)
     for (int round = 0; round < schedule.rounds; ++round) {
       queries.wait(round);
       const Place at = place_of_group(next, group);
-      __syncwarp();  // One lane releases `next` for all.
       const Walk walk(at);
       const int tiles = __shfl_sync(WHOLE_WARP, walk.tiles, 0);
       Scores scores;

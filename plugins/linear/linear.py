@@ -98,7 +98,8 @@ class Linear(Operator):
         return [out]
 
     def exact(self, *inputs: Array, dtype: type = np.float64) -> Array:
-        x, weights, bias, *residual = (array.astype(dtype) for array in inputs)
+        upcast: list[Array] = [array.astype(dtype) for array in inputs]
+        x, weights, bias, *residual = upcast
         y = x.reshape(-1, x.shape[-1]) @ _shuffled(weights).T + bias
         groups = up(self.width, 32)
         y, *values = (
@@ -117,7 +118,7 @@ class Linear(Operator):
     def program(self, inputs: Tensors, outputs: Tensors) -> Program:
         return self.variants(inputs, outputs, Device(80, 40))[0]
 
-    def _program(self, source: str, inputs: Tensors, oldest: int, **tile: int) -> Program:
+    def _program(self, source: str, inputs: Tensors, oldest: int, **tile: Any) -> Program:
         dtype = inputs[0].dtype
         epilogue: dict[str, Any] = {
             "Out": FLOAT32 if self.upcast else dtype,

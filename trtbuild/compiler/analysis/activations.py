@@ -88,7 +88,7 @@ def _step(node: ir.Node, made: dict[ir.Value, str], rank: int) -> _Step | None:
     operands: list[str | float | None] = []
     for value in node.inputs:
         if value is None or value in made:
-            operands.append(value and made[value])
+            operands.append(None if value is None else made[value])
         elif (array := constant(value)) is not None and array.size == 1 and array.ndim <= rank:
             operands.append(float(array.item()))
         else:

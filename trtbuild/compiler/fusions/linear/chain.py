@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import onnx_ir as ir
@@ -208,7 +209,7 @@ class Reader:
         gated = self._gate(a, b) or self._gate(b, a)
         return gated and replace(gated, nodes=(*chain.nodes, *cuts, *gated.nodes))
 
-    def _spans(self, node: ir.Node, whole: ir.Value) -> list[tuple[ir.Value, tuple[object, ...]]]:
+    def _spans(self, node: ir.Node, whole: ir.Value) -> list[tuple[ir.Value, tuple[Any, ...]]]:
         """Return the node's results, each with the columns of `whole` that it is."""
         x = self.sizes.operands(node) if node.graph is whole.graph else None
         if not x or node.inputs[0] is not whole or not self._may_take(node):
