@@ -1,6 +1,5 @@
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -128,15 +127,13 @@ def _side_by_side(
     samples = common.samples(data, options) or None
     edges = {str(e): read_manifest(e).edges for e in engines}  # A missing one is refused at once.
     with reporting(verbose) as progress:
-        run = functools.partial(bench, progress=progress, **options)
-        results = {str(engine): run(engine, samples, profile=False) for engine in engines}
+        timing = options | {"progress": progress, "profile": False}
+        profiling = timing | {"profile": True, "iterations": 1, "streams": ()}
+        results = {str(engine): bench(engine, samples, **timing) for engine in engines}
         for name in results if options["profile"] else ():  # Last, as CUPTI slows launches.
-            pairs = zip(
-                results[name].timings,
-                run(name, samples, iterations=1, streams=()).timings,
-                strict=True,
-            )
-            timings = [replace(timing, profile=own.profile) for timing, own in pairs]
+            profiled = bench(name, samples, **profiling).timings
+            pairs = zip(results[name].timings, profiled, strict=True)
+            timings = [replace(timed, profile=own.profile) for timed, own in pairs]
             results[name] = replace(results[name], timings=timings)
     click.echo(serial.dumps(results).rstrip() if as_json else comparison(results, edges))
     for name, result in () if as_json else results.items():
