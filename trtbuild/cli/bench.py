@@ -127,8 +127,8 @@ def _side_by_side(
     samples = common.samples(data, options) or None
     edges = {str(e): read_manifest(e).edges for e in engines}  # A missing one is refused at once.
     with reporting(verbose) as progress:
-        timing = options | {"progress": progress, "profile": False}
-        profiling = timing | {"profile": True, "iterations": 1, "streams": ()}
+        timing: dict[str, Any] = options | {"progress": progress, "profile": False}
+        profiling: dict[str, Any] = timing | {"profile": True, "iterations": 1, "streams": ()}
         results = {str(engine): bench(engine, samples, **timing) for engine in engines}
         for name in results if options["profile"] else ():  # Last, as CUPTI slows launches.
             profiled = bench(name, samples, **profiling).timings
