@@ -9,6 +9,7 @@ from tests.operators import tensors
 from trtbuild.gpu.arrays import DeviceArray
 from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins import adapter, headers
+from trtbuild.plugins.dtypes import tensorrt_name
 from trtbuild.plugins.kernel import Kernel, current_device
 
 
@@ -60,6 +61,9 @@ def directly(operator, arrays, program=None):
 def through_the_adapter(operator, arrays):
     """As TensorRT does when it runs a plan: from the serialised fields to `enqueue`."""
     (trt,) = adapter.tensorrt_modules()
+    used = (tensor.dtype.name for side in tensors(operator, arrays) for tensor in side)
+    if not all(hasattr(trt.DataType, tensorrt_name(name)) for name in used):
+        pytest.skip("TensorRT lacks one of its types, so it runs only in a bundle")
     built = adapter.plugin(trt, operator)
     maker = adapter.creator(trt, type(operator))
     loaded = maker.create_plugin(

@@ -48,7 +48,7 @@ def programs(architecture):
 
 
 @pytest.mark.parametrize(
-    "architecture", [75, 80, 90, *(pytest.param(n, marks=pytest.mark.full) for n in (89, 120))]
+    "architecture", [80, 90, *(pytest.param(n, marks=pytest.mark.full) for n in (75, 89, 120))]
 )
 def test_every_kernel_compiles(architecture):
     sources = {str(p.relative_to(compiler.FOLDER)) for p in compiler.FOLDER.glob("*/*.cu")}
@@ -85,7 +85,14 @@ def test_a_reference_keeps_to_its_spec(name):
 
 
 @needs_plugins
-@pytest.mark.parametrize("name", [name for name in EXAMPLES if name[-1] in "01"])
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(name, marks=() if name.endswith("-0") else pytest.mark.full)
+        for name in EXAMPLES
+        if name.endswith(("-0", "-1"))
+    ],
+)
 def test_each_operator_builds_inside_a_plan(name):
     operator, arrays = EXAMPLES[name]
     feed = single_node(operator, arrays)

@@ -56,7 +56,11 @@ def stays_on_the_device(manifest):
     ("kind", "options"),
     [
         ("maskrcnn", {}),
-        ("maskrcnn", {"opset": 11, "levels": 3, "num_classes": 2, "box_score_thresh": 0.02}),
+        pytest.param(
+            "maskrcnn",
+            {"opset": 11, "levels": 3, "num_classes": 2, "box_score_thresh": 0.02},
+            marks=pytest.mark.full,
+        ),
         ("fasterrcnn", {"opset": 20, "levels": 5, "rpn_score_thresh": 0.49, "sampling_ratio": 0}),
         ("fasterrcnn", {"opset": 13, "levels": 1, "box_nms_thresh": 0.3, "num_classes": 30}),
         ("retinanet", {}),
@@ -76,6 +80,7 @@ def test_with_every_operator_of_ours_it_still_stays_on_the_device():
     assert manifest.coverage["conv"].left == {}
 
 
+@pytest.mark.full
 def test_an_export_of_two_images():
     a, b, c, blank = few_images("maskrcnn")
     feeds = [{"image": x, "image1": y} for x, y in ((a, b), (c, blank), (blank, a))]

@@ -18,7 +18,7 @@ SMALL = [name for name in GRAPHS if name != "Mask R-CNN"]
     ("name", "seeds"),
     [
         *((name, 50) for name in SMALL),
-        ("Mask R-CNN", 5),
+        ("Mask R-CNN", 2),
         *(pytest.param(name, 400, marks=pytest.mark.full) for name in SMALL),
         pytest.param("Mask R-CNN", 60, marks=pytest.mark.full),
     ],

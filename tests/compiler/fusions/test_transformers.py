@@ -14,8 +14,8 @@ pytest.importorskip("transformers")
 from tests import transformer_models
 
 QUICK = {
-    *((kind, dynamo) for kind in ("bert", "gpt2", "qwen3") for dynamo in (False, True)),
-    *((kind, False) for kind in ("t5", "deberta-v2", "mistral")),
+    ("qwen3", True),
+    *((kind, False) for kind in ("bert", "gpt2", "t5", "deberta-v2", "mistral")),
 }
 
 
