@@ -63,6 +63,7 @@ def fuse_convolutions(unit: Unit) -> Iterator[Region]:
         yield from walk.visit(node)
     walk.layouts.leave(walk.editor)
     prune(unit.model)
+    unit.model.graph.sort()  # A Shape may now measure what a later kernel makes.
     changes = walk.layouts.changes
     unit.report.layout_changes = sum(bool(v.uses()) or v.is_graph_output() for v in changes)
 

@@ -98,7 +98,8 @@ class Reader:
         """Go on through the views that keep the last axis."""
         while is_private(chain.end) and op(view := users(chain.end)[0]) in RESHAPES:
             dims = self.sizes.dims.get(view.outputs[0], ())
-            if dims[-1:] != (len(chain.weights),) or not self._may_take(view):
+            is_own = view.graph is chain.end.graph and self._may_take(view)
+            if not is_own or dims[-1:] != (len(chain.weights),):
                 break
             chain = _past(chain, view)
         return chain
@@ -157,7 +158,7 @@ class Reader:
             dims = dims[1:]
         if not dims or dims != own[-len(dims) :]:
             return chain
-        made = {value for node in chain.nodes for value in node.outputs}
+        made = {value for node in longer.nodes[:-1] for value in node.outputs}
         is_measured = any(len(value.consumers()) > len(users(value)) for value in made)
         if is_measured and made & ancestors([other], lambda node: True):
             return chain  # The residual is shaped after the product.
@@ -199,6 +200,8 @@ class Reader:
 
     def _gated_halves(self, chain: Chain) -> Chain | None:
         """Return it as a gated pair, if its two halves are split off and then joined by a Mul."""
+        if any(op(node) in RESHAPES for node in chain.nodes):
+            return None  # That view is of both halves, so the result would not fit it.
         half = len(chain.weights) // 2
         cuts = [] if chain.end.is_graph_output() else users(chain.end)
         spans = {span: v for node in cuts for v, span in self._spans(node, chain.end)}

@@ -71,7 +71,8 @@ class Sums:
 
     def terms(self, total: ir.Value) -> Terms | None:
         """Return the most that can be taken of what makes `total`, or None if that is nothing."""
-        if not 0 < self.width(total) <= MAX_WIDTH or len(self.dims[total]) > AXES + 1:
+        is_rows = total.dtype in FLOAT_TYPES and 0 < self.width(total) <= MAX_WIDTH
+        if not is_rows or len(self.dims[total]) > AXES + 1:
             return None
         for parts in (self._parts(total, 8), self._parts(total, 1)):
             for found in (self._with_positions(parts, total), self._sorted(parts, total)):
