@@ -4,7 +4,6 @@ python -m benchmarks.attention [--variants]
 python -m benchmarks.attention layers
 """
 
-import contextlib
 import functools
 import statistics
 import sys
@@ -138,7 +137,7 @@ def layer(batch, heads, key_heads, queries, keys, size, *flags):
     return operator, arrays, keywords | {"is_causal": causal}
 
 
-def layers(timing=contextlib.nullcontext) -> None:
+def layers() -> None:
     """Beside those of PyTorch's fused kernels that take each problem."""
     stream = torch_stream()
     print(f"{torch.cuda.get_device_name()}: µs for one of 20 calls in a graph")
@@ -158,10 +157,8 @@ def layers(timing=contextlib.nullcontext) -> None:
                     times[label] = "refuses"
                     continue
                 assert models.relative_error(*staged.results(stream), expected) < 1e-3
-                with timing():
-                    times[label] = f"{torch_in_one_graph(attend, stream):.1f}"
-        with timing():
-            times["ours"] = f"{in_one_graph(staged.enqueue, stream):.1f}"
+                times[label] = f"{torch_in_one_graph(attend, stream):.1f}"
+        times["ours"] = f"{in_one_graph(staged.enqueue, stream):.1f}"
         print(f"  {name} {case}:", ", ".join(map(" ".join, times.items())), flush=True)
 
 

@@ -12,7 +12,7 @@ struct Bias {
 
   // Where rows are aligned, a lane loads 8 neighbouring columns at once, and `share_out` must follow.
   __device__ static bool is_aligned(const Problem& p) {
-    return WIDE && BIAS_HAS_COLUMNS && sizeof(BIAS) == 2 && p.keys % 8 == 0;
+    return BIAS_HAS_COLUMNS && sizeof(BIAS) == 2 && p.keys % 8 == 0;
   }
 
   // Starts to load the keys from `first` on, which is a multiple of 8. Those past the end repeat earlier ones.

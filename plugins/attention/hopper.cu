@@ -21,12 +21,8 @@ extern "C" __global__ void __launch_bounds__(128, BLOCKS)
     const bool has_keys = !step || step < walk.tiles;
     mbarrier_expect_tx(full(step), has_keys * Tile::BYTES + (step ? Tile::BYTES : Tile::QUERY_BYTES));
     if (has_keys) load_tile<KEYS>(stage(step), k, full(step), walk.key(step), at.key_head, key_batch);
-    if (!step) load_queries(queries, q, full(0), at);
-    // The first values start early too. Their barrier counts them before it is told to expect them.
-    if (!EARLY ? step : step != 1) {
-      const int later = max(step, 1);
-      load_tile<KEYS>(stage(later) + Tile::BYTES, v, full(later), walk.key(later - 1), at.key_head, key_batch);
-    }
+    if (step) load_tile<KEYS>(stage(step) + Tile::BYTES, v, full(step), walk.key(step - 1), at.key_head, key_batch);
+    else load_queries(queries, q, full(0), at);
   };
 
   if (threadIdx.x == 0) {

@@ -18,7 +18,6 @@ def programs(
 ) -> list[Program]:
     """Return the kernels that can do it, the best first. `q` and `k` are [B, H, S, D]."""
     size = names["D"] = q[3]
-    names |= {"WIDE": 1, "EARLY": 1}
     found = [Program.of("attention/plain.cu", **names).launched(queries=32)]
     if device.architecture < 80 or names["T"].itemsize != 2:
         return found
@@ -70,9 +69,7 @@ def _tiles(
     is_bare = not (names["PADDED"] or names["MASK"] or names["BANDED"])
     if keys <= 64:
         best = tiny if keys <= 32 else narrow
-    elif names["BIAS_HAS_ROWS"]:
-        best = wide if keys <= 128 else narrow
-    elif names["PADDED"] and names["BANDED"]:
+    elif names["PADDED"] and names["BANDED"] and not names["BIAS_HAS_ROWS"]:
         best = narrow
     else:
         best = large if is_bare and _pairs_win(batch * heads, rows, keys, processors) else wide
