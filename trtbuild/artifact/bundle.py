@@ -67,10 +67,20 @@ def opened(path: Path) -> Iterator[zipfile.ZipFile]:
         raise damaged(path, f"it is not a whole bundle: {error}") from error
 
 
-def read_member(archive: zipfile.ZipFile, name: str, digest: str | None = None) -> bytes:
+def open_member(archive: zipfile.ZipFile, name: str) -> IO[bytes]:
     if archive.getinfo(name).compress_type != zipfile.ZIP_STORED:
         raise ValueError(f"{name} is compressed")  # It could then be of any size.
-    data = archive.read(name)
+    return archive.open(name)
+
+
+def read_member(archive: zipfile.ZipFile, name: str, digest: str | None = None) -> bytes:
+    return read_checked(open_member(archive, name), digest)
+
+
+def read_checked(file: IO[bytes], digest: str | None) -> bytes:
+    """Read a member whole, and close it."""
+    with file:
+        data = file.read()
     if digest not in (None, hashlib.sha256(data).hexdigest()):
-        raise ValueError(f"{name} is not what the manifest describes")
+        raise ValueError(f"{file.name} is not what the manifest describes")
     return data

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import logging
 import zipfile
@@ -73,9 +72,11 @@ def read_segments(engine: Path, manifest: Manifest) -> list[bytes]:
         return [read_plan(engine, manifest.segments[0])]
     names = [bundle.member(n, segment.kind) for n, segment in enumerate(manifest.segments)]
     digests = [segment.digest for segment in manifest.segments]
-    # Hashing lets go of the interpreter.
     with bundle.opened(engine) as archive, ThreadPoolExecutor(_READERS) as pool:
-        files = [*pool.map(functools.partial(bundle.read_member, archive), names, digests)]
+        # All are opened first: early Python 3.12 and 3.13 lose their place if a member of over
+        # 2 GiB is opened while another is read.
+        members = [bundle.open_member(archive, name) for name in names]
+        files = [*pool.map(bundle.read_checked, members, digests)]  # Hashing frees the interpreter.
         return files + [_read_compiled(engine, archive, each) for each in manifest.compiled or ()]
 
 
@@ -91,6 +92,11 @@ def compiled_in(manifest: Manifest, contents: Sequence[bytes]) -> dict[str, byte
     """Return the cubins and runtime caches that are whole, by name."""
     pairs = zip(manifest.compiled or (), contents[len(manifest.segments) :], strict=False)
     return {entry.name: data for entry, data in pairs if data}
+
+
+def is_whole(manifest: Manifest, contents: Sequence[bytes]) -> bool:
+    """Return whether reading left out none of the cubins and runtime caches."""
+    return all(contents[len(manifest.segments) :])
 
 
 def read_plan(engine: Path, segment: Segment) -> bytes:
