@@ -7,7 +7,6 @@ import functools
 import hashlib
 import logging
 import os
-import re
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -17,12 +16,12 @@ import numpy as np
 from trtbuild.errors import MachineError, TrtbuildError
 from trtbuild.files import cache_folder, locked, read_sealed, write_sealed
 from trtbuild.plugins import headers
+from trtbuild.plugins.sources import cuda_sources
 
 log = logging.getLogger(__name__)
 
 FOLDER = Path(__file__).parent
 HOPPER_SHARED_BYTES = 227 << 10
-_INCLUDED = re.compile(rb'(?m)^#include "([\w./]+)"')
 C_TYPES = {
     "float32": "float", "float16": "Half", "bfloat16": "BFloat", "int64": "long long",
     "int32": "int", "int8": "signed char", "uint8": "unsigned char", "bool": "bool",
@@ -93,15 +92,9 @@ def _nvrtc(function: str, *arguments: Any) -> Any:
 @functools.cache
 def sources_digest(folder: str) -> str:
     """Return the digest of an operator's CUDA files, what they include, and shared headers."""
-    paths = sorted([*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.cu*")])
     digest = hashlib.sha256()
-    for path in paths:  # It grows by the headers of other folders.
-        digest.update(hashlib.sha256(text := path.read_bytes()).digest())
-        for name in map(bytes.decode, _INCLUDED.findall(text)):
-            near = (Path(os.path.normpath(top / name)) for top in (path.parent, FOLDER))
-            paths += [
-                found for found in dict.fromkeys(near) if found not in paths and found.is_file()
-            ]
+    for path in cuda_sources(FOLDER, folder):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
 
 

@@ -14,6 +14,7 @@ import pytest
 import trtbuild
 from tests import models
 from tests.models import noise
+from trtbuild.artifact import fingerprint
 from trtbuild.artifact.storage import compiled_in, read_engine, write_engine
 from trtbuild.backend.segments import Weights
 from trtbuild.backend.uses import points_between
@@ -79,14 +80,16 @@ def test_the_shapes_between_reach_from_min_to_max_and_stay_in_the_profile():
 
 def test_a_header_of_another_folder_counts_as_a_source(tmp_path, monkeypatch):
     monkeypatch.setattr(compiler, "FOLDER", tmp_path)
+    monkeypatch.setattr(fingerprint, "FOLDER", tmp_path)
     for name, text in {"a/x.cu": '#include "b/y.cuh"', "b/y.cuh": '#include "z.cuh"'}.items():
         Path(name).parent.mkdir()
         Path(name).write_text(text)
-    digests = set()
+    digests, parts = set(), set()
     for text in ("one", "two"):
         Path("b/z.cuh").write_text(text)
         digests.add(compiler.sources_digest.__wrapped__("a"))
-    assert len(digests) == 2
+        parts.update(fingerprint.of_operators(["a"]).values())
+    assert len(digests) == len(parts) == 2
 
 
 def test_equal_weights_are_stored_once_and_nearly_equal_ones_twice():

@@ -7,6 +7,7 @@ import signal
 import subprocess
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -18,7 +19,13 @@ from tests import models
 from tests.conftest import ROOT
 from tests.models import noise
 from tests.plugins.test_operators import needs_plugins
-from trtbuild.artifact.storage import read_engine
+from trtbuild.artifact.manifest import Compiled
+from trtbuild.artifact.storage import read_engine, write_engine
+from trtbuild.compiler.unit import Unit
+from trtbuild.gpu.devices import Gpu
+from trtbuild.project import staleness
+from trtbuild.project.cache import Cache
+from trtbuild.project.config import read_project
 
 ONE = """
 cache = "cache"
@@ -149,6 +156,34 @@ def test_a_damaged_engine_or_cache_entry_is_made_again(project, sync, name):
     (kept,) = Path("cache/engines").glob("*.trtb")
     kept.write_bytes(kept.read_bytes().replace(b"float32", b"float16"))
     path.unlink()
+    assert sync()["one"]["status"] == "built"
+
+
+@pytest.mark.parametrize("on_hopper", [False, True])
+def test_a_bundle_is_stale_on_a_gpu_that_would_choose_other_kernels(project, sync, monkeypatch, on_hopper):  # fmt: skip
+    configure(ONE.replace('.engine"', '.trtb"'))
+    monkeypatch.setattr(Unit, "is_estimable", on_hopper)
+    trtbuild.build("model.onnx", "build/one.trtb", ranges="r.pbtxt", precision="fp16")
+    (entry,) = read_project(Path("trtbuild.toml")).entries
+    found = {}
+    for capability in (None, (8, 0), (9, 0)):
+        gpu = capability and Gpu(0, "a GPU", capability)
+        monkeypatch.setattr(staleness, "find_gpu", lambda _, gpu=gpu: gpu)
+        found[capability] = staleness.assess(entry, to_build=True)
+        assert not staleness.assess(entry, to_build=False).changes
+    same, other = ((9, 0), (8, 0)) if on_hopper else ((8, 0), (9, 0))
+    assert not found[None].changes and not found[same].changes
+    assert found[other].changes == [f"its kernels were{' not' * (not on_hopper)} chosen for Hopper"]
+    assert found[other].wanted.key != found[same].wanted.key
+
+
+def test_a_bundle_that_lost_a_cubin_is_stale_and_not_taken_from_the_cache(project, sync):
+    configure(ONE.replace('.engine"', '.trtb"'))
+    key = sync()["one"]["key"]
+    manifest, contents = read_engine(path := Path("build/one.trtb"))
+    lost = replace(manifest, compiled=[Compiled("a-sm90.cubin.z", "0" * 64, 9)]), [*contents, b""]
+    write_engine(path, *lost)
+    Cache(Path("cache")).put(key, *lost)
     assert sync()["one"]["status"] == "built"
 
 

@@ -119,6 +119,7 @@ def assemble(
         if is_ours(node) and (operator := operator_of(node))
     ]
     made_from |= options.fingerprint(output) | fingerprint.of_operators({o.folder() for o in ours})
+    made_from |= fingerprint.of_estimates(unit.policy.estimates)
     if ranges:
         made_from |= fingerprint.of_ranges(
             ranges, model.digest, profile, output, options.recorded()

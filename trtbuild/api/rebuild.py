@@ -99,7 +99,7 @@ def grow(
                 )
                 if before == old.fingerprint.get("ranges"):  # One that was stale stays so.
                     new = replace(
-                        new, fingerprint=old.fingerprint | {"ranges": after}, ranges_digest=None
+                        new, fingerprint=new.fingerprint | {"ranges": after}, ranges_digest=None
                     )
             staged.write(engine, new)
     return True
@@ -167,6 +167,9 @@ def _rebuilt(
     with staging_folder(model.path, engine, options, silent) as staging:
         staged = with_compiled(staging, staging.build(replace(recipe, collection=collected)))
         made = {name: getattr(staged.manifest, name) for name in _REMADE}
+        parts = {n: part for n, part in old.fingerprint.items() if n != fingerprint.ESTIMATES}
+        is_estimated = fingerprint.ESTIMATES in staged.manifest.fingerprint  # On this GPU.
+        made["fingerprint"] = parts | fingerprint.of_estimates(is_estimated)
         checked = old.checked and replace(old.checked, gpu=None, gpu_error=None)
         staged = replace(staged, manifest=replace(old, **made, checked=checked))
         if old.verified:

@@ -15,12 +15,14 @@ from trtbuild.artifact.bundle import is_bundle
 from trtbuild.calibration.data import Data, data_files, items_of
 from trtbuild.calibration.image_options import Images
 from trtbuild.files import file_digest, joint_digest
+from trtbuild.plugins.sources import cuda_sources
 from trtbuild.precisions import PRECISIONS
 from trtbuild.shapes.statistics import Collection, fits_fp16
 
 FOLDER = Path(plugins.__file__).parent
 EXTERNAL = "external data "
 OPERATOR = "operator "
+ESTIMATES = "estimates"
 
 
 def digest_of(value: object) -> str:
@@ -68,9 +70,14 @@ def of_data(data: Data) -> str:
     return digest_of(found)
 
 
+def of_estimates(are_used: bool) -> dict[str, str]:
+    """Return the part of a bundle whose kernels were chosen by their times on Hopper."""
+    return {ESTIMATES: "sm90"} if are_used else {}
+
+
 def of_operators(folders: Names[str]) -> dict[str, str]:
     def sources(folder: str) -> list[str]:
-        files = [*FOLDER.glob("*.cuh"), *(FOLDER / folder).glob("*.*")]
+        files = {*cuda_sources(FOLDER, folder), *(FOLDER / folder).glob("*.*")}
         return [file_digest(path) for path in sorted(files) if path.suffix != ".pyc"]
 
     return {f"{OPERATOR}{folder}": digest_of(sources(folder)) for folder in folders}

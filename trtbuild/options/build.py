@@ -21,6 +21,7 @@ from trtbuild.calibration.data import Data, with_image_options
 from trtbuild.calibration.image_options import ImageOptions
 from trtbuild.errors import InputError, suggest
 from trtbuild.files import PathLike, file_digest, sidecar
+from trtbuild.gpu.devices import Gpu
 from trtbuild.options.builder import BuilderSettings, builder
 from trtbuild.plugins import FUSIONS
 from trtbuild.precisions import ERROR_BUDGET, FP32, PRECISIONS, Precision
@@ -331,3 +332,9 @@ class BuildOptions(BuilderSettings, ImageOptions):
         if appended := manifest.options.get("append_nms"):
             given |= dict(zip(_NMS_SETTINGS, appended, strict=False), append_nms=True)
         return cls(backend="rtx" if manifest.backend.is_rtx else "tensorrt", **given)
+
+
+def is_estimable(options: BuildOptions, gpu: Gpu | None) -> bool:
+    """Return whether our dense kernels take the precision, and their times on the GPU are known."""
+    is_hopper = gpu is not None and gpu.capability == (9, 0)
+    return is_hopper and options.number_format.is_reduced and not options.targets

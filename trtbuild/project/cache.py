@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from trtbuild.artifact.manifest import Manifest
-from trtbuild.artifact.storage import read_engine, write_engine
+from trtbuild.artifact.storage import is_whole, read_engine, write_engine
 from trtbuild.errors import TrtbuildError
 from trtbuild.files import cache_folder, locked
 from trtbuild.ownership import is_cached
@@ -53,6 +53,8 @@ class Cache:
             found = read_engine(path)
         except TrtbuildError as error:
             log.warning("the cached engine is not used: %s", error.message)
+            return None
+        if not is_whole(*found):  # Reading it has said which file is damaged.
             return None
         with contextlib.suppress(OSError):
             os.utime(path)  # So that pruning takes those that were used least lately.

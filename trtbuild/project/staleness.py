@@ -13,10 +13,11 @@ from trtbuild.artifact import backends, fingerprint
 from trtbuild.artifact.backends import Backend
 from trtbuild.artifact.bundle import MANIFEST, is_bundle, opened, read_member
 from trtbuild.artifact.manifest import Manifest
-from trtbuild.artifact.storage import pack, read_engine, read_manifest
+from trtbuild.artifact.storage import is_whole, pack, read_engine, read_manifest
 from trtbuild.errors import InputError
 from trtbuild.files import file_digest, steady
 from trtbuild.gpu.devices import find_gpu
+from trtbuild.options.build import is_estimable
 from trtbuild.options.builder import targets
 from trtbuild.project.config import Entry
 from trtbuild.shapes.statistics import Collection, stored_digest
@@ -61,7 +62,7 @@ def assess(entry: Entry, *, to_build: bool) -> Assessment:
     own = hashing.result() if hashing and not hashing.exception() else ""
     digests, inputs = _model(entry.model, own, manifest)
     parts, options = fingerprint.of_model(digests), entry.options
-    parts |= options.fingerprint(entry.output)
+    parts |= options.fingerprint(entry.output) | _estimates(entry, manifest, to_build)
     if options.ranges:
         path, old = Path(options.ranges), manifest.fingerprint if manifest else {}
         is_same = manifest and manifest.ranges_digest == stored_digest(path)
@@ -86,7 +87,7 @@ def _read(engine: Path) -> Manifest:
         with opened(engine) as archive:
             text, again = read_member(archive, MANIFEST).decode(), io.BytesIO()
         pack(again, manifest, contents, text)
-        if again.getbuffer() != engine.read_bytes():
+        if not is_whole(manifest, contents) or again.getbuffer() != engine.read_bytes():
             raise InputError(f"{engine} has been altered")
     return manifest
 
@@ -104,6 +105,16 @@ def _model(path: Path, own: str, manifest: Manifest | None) -> tuple[dict[str, s
     from trtbuild.model.outline import outline
 
     return outline(path)
+
+
+def _estimates(entry: Entry, manifest: Manifest | None, to_build: bool) -> dict[str, str]:
+    """Return what this GPU would give. Without one, or unless `to_build`, the manifest's stands."""
+    if not is_bundle(entry.output):
+        return {}
+    gpu = find_gpu(entry.options.device) if to_build or not manifest else None
+    if manifest and not gpu:
+        return fingerprint.of_estimates(fingerprint.ESTIMATES in manifest.fingerprint)
+    return fingerprint.of_estimates(is_estimable(entry.options, gpu))
 
 
 def _platform(
@@ -141,6 +152,9 @@ def changes(manifest: Manifest, wanted: Wanted, entry: Entry) -> list[str]:
             ]
         elif name == "trtbuild":
             found.append(f"trtbuild changed from {built.get(name)} to {now[name]}")
+        elif name == fingerprint.ESTIMATES:
+            were = "were" if name in built else "were not"
+            found += [] if "options" in changed else [f"its kernels {were} chosen for Hopper"]
         elif name.startswith(fingerprint.OPERATOR):
             found.append(f"the source of the {name} changed")
         elif name.startswith(fingerprint.EXTERNAL):

@@ -16,13 +16,13 @@ from typing import Any
 
 from trtbuild.artifact import backends
 from trtbuild.artifact.bundle import SUFFIX
-from trtbuild.artifact.fingerprint import digest_of
+from trtbuild.artifact.fingerprint import digest_of, of_estimates
 from trtbuild.calibration import tap
 from trtbuild.calibration.tap.session import Settings, Tap
 from trtbuild.errors import TrtbuildError
 from trtbuild.files import cache_folder
 from trtbuild.gpu.devices import find_gpu
-from trtbuild.options.build import BuildOptions
+from trtbuild.options.build import BuildOptions, is_estimable
 from trtbuild.options.builder import targets
 from trtbuild.project.recording import RECORDED_BYTES, RECORDED_SAMPLES
 from trtbuild.project.recording.environment import own_python, shape_inputs
@@ -48,6 +48,7 @@ class Background:
         self._tolerance = like.tolerance
         backend = backends.choose(like.backend, gpu := find_gpu(like.device))
         made_by = [__version__, backend, targets(backend, like, gpu), self._options.recorded()]
+        made_by += of_estimates(is_estimable(like, gpu)).values()
         self._folder = cache_folder("sessions", digest[:32]).absolute()
         self.engine = self._folder / f"{digest_of([made_by, like.tolerance])[:32]}{SUFFIX}"
         self._on_built, self._label = on_built, label
