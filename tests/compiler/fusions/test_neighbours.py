@@ -82,3 +82,23 @@ def test_a_lookup_that_is_summed_in_another_type(name, dtype, to):
     }}"""
     feed = {"ids": np.arange(4), "x": np.ones((4, 32), dtype)}
     assert "Embedding" in kernels(text, feed, table=np.rint(noise(8, 32, scale=9)) + 0.5)
+
+
+def test_a_clip_to_the_range_of_fp16_is_not_the_identity():
+    text = "(float16[N,8,4,4] x) => (float16[N,8,4,4] y) { c = Conv(x, w)  y = Clip(c, , top) }"
+    feed, w = {"x": np.full((1, 8, 4, 4), 2e4, np.float16)}, np.ones((8, 8, 1, 1), np.float16)
+    with np.errstate(over="ignore"):
+        assert "Conv" in kernels(text, feed, w=w, top=np.float16(65504))
+
+
+@pytest.mark.parametrize(("rest", "is_rotary"), [("Identity(@p)", True), ("Add(@p, @p)", False)])
+def test_a_partial_rotation_must_leave_the_other_columns(rest, is_rotary):
+    turn = f"""@r, @p = Split<axis=-1>(@)  @a, @b = Split<axis=-1>(@r)  @n = Neg(@b)
+        @t = Concat<axis=-1>(@n, @a)  @c = Mul(@r, cos)  @s = Mul(@t, sin)  @u = Add(@c, @s)
+        @d = {rest}  @o = Concat<axis=-1>(@u, @d)"""
+    text = f"""(float[N,2,4,16] q, float[N,2,4,16] k) => (float[N,2,4,16] y) {{
+        {turn.replace("@", "q")}  {turn.replace("@", "k")}  keys = Transpose<perm=[0,1,3,2]>(ko)
+        s = MatMul(qo, keys)  p = Softmax(s)  y = MatMul(p, k)
+    }}"""
+    feed = {name: noise(2, 2, 4, 16, seed=ord(name), scale=0.3) for name in "qk"}
+    assert ("Rotary" in kernels(text, feed, cos=noise(4, 8), sin=noise(4, 8, seed=1))) == is_rotary

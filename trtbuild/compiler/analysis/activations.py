@@ -103,7 +103,8 @@ def _identify(steps: tuple[_Step, ...], dtype: ir.DataType) -> tuple[str, float]
         return _named_outright(steps)
     with np.errstate(all="ignore"):
         x = np.arange(1 << 16, dtype=np.uint16).view(dtype.numpy()).astype(np.float64)
-        x = x[np.isfinite(x)]
+        beyond = 2 * float(dtype.max)  # A sum may overflow, and then a Clip to the range matters.
+        x = np.append(x[np.isfinite(x)], [-beyond, beyond])
         y = _evaluate(steps, x)
         alpha = -float(y[x == -1][0])
         # The graph's constants have been rounded to its type, so it is off by about as much.

@@ -49,6 +49,7 @@ class _Sum:
 
     def __add__(self, other: _Sum) -> _Sum:
         expect(len(self.terms + other.terms) <= 2, "it adds more than two columns")
+        expect(self.terms != other.terms, "it adds a column to itself")
         return _Sum(self.terms + other.terms)
 
     def __neg__(self) -> _Sum:
