@@ -21,7 +21,7 @@ from trtbuild.compiler.policy import Policy, Region
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.model.edit import clone
 from trtbuild.model.structure import all_nodes, describe, is_named, op
-from trtbuild.options.build import BuildOptions
+from trtbuild.options.build import BuildOptions, is_estimable
 from trtbuild.precisions import Precision
 from trtbuild.shapes.ranges import Ranges
 
@@ -89,10 +89,7 @@ class Unit:
     @property
     def is_estimable(self) -> bool:
         """Whether our dense kernels take its precision, and their times on its GPU are known."""
-        if not self.precision.is_reduced or self.options.targets:
-            return False
-        gpu = find_gpu(self.options.device)
-        return gpu is not None and gpu.capability == (9, 0)
+        return is_estimable(self.options, find_gpu(self.options.device))
 
     @property
     def precision(self) -> Precision:
