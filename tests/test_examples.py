@@ -40,10 +40,10 @@ def test_the_readme():
     for command in commands:
         if has_gpu() or command.split()[1] not in ("verify", "run", "bench"):
             shell("sh", "-c", command)
-    assert Path("model.engine").exists()
+    assert Path("model.trtb").exists() and Path("engines/model.trtb").exists()
     (code,) = (text for kind, text in blocks if kind == "python")
     names = {"x": noise(2, 32)}
-    exec(code if has_gpu() else code.replace("model.engine", "model.onnx"), names)
+    exec(code if has_gpu() else code.replace("model.trtb", "model.onnx"), names)
     assert names["outputs"]["y"].shape == (2, 16)
 
 

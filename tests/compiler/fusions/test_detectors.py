@@ -62,8 +62,12 @@ def stays_on_the_device(manifest):
             marks=pytest.mark.full,
         ),
         ("fasterrcnn", {"opset": 20, "levels": 5, "rpn_score_thresh": 0.49, "sampling_ratio": 0}),
-        ("fasterrcnn", {"opset": 13, "levels": 1, "box_nms_thresh": 0.3, "num_classes": 30}),
-        ("retinanet", {}),
+        pytest.param(
+            "fasterrcnn",
+            {"opset": 13, "levels": 1, "box_nms_thresh": 0.3, "num_classes": 30},
+            marks=pytest.mark.full,
+        ),
+        pytest.param("retinanet", {}, marks=pytest.mark.full),
     ],
 )
 def test_a_narrow_detector_is_a_bundle_with_no_host_segment(kind, options):

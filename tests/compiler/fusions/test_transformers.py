@@ -15,7 +15,7 @@ from tests import transformer_models
 
 QUICK = {
     ("qwen3", True),
-    *((kind, False) for kind in ("bert", "gpt2", "t5", "deberta-v2", "mistral")),
+    *((kind, False) for kind in ("bert", "gpt2", "t5", "mistral")),
 }
 
 
