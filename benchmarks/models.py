@@ -17,7 +17,6 @@ import re
 import statistics
 import sys
 import tempfile
-import time
 import traceback
 from pathlib import Path
 
@@ -28,7 +27,7 @@ from torch.utils.flop_counter import FlopCounterMode
 import trtbuild
 from benchmarks import plain
 from benchmarks.architectures import ARCHITECTURES, ORDINARY, export
-from benchmarks.timing import bare, median, torch_stream
+from benchmarks.timing import bare, median, readiness, torch_stream
 from tests.models import relative_error
 from trtbuild.gpu.driver import Graph, Stream
 
@@ -153,15 +152,8 @@ def measure(names: list[str], folder: Path, options: argparse.Namespace) -> dict
             workers[name, way] = context.Process(target=serve, args=arguments)
             workers[name, way].start()
             theirs.close()
-    start, results = time.monotonic(), {}
-    for key, pipe in pipes.items():
-        try:
-            is_late = not pipe.poll(max(start + options.patience - time.monotonic(), 0))
-            results[key] = {"fault": "it was not ready in time"} if is_late else pipe.recv()
-        except EOFError:
-            results[key] = {"fault": "its process died"}
+    results = readiness(pipes, options.patience)
     ready = {key: pipe for key, pipe in pipes.items() if "fault" not in results[key]}
-    print(f"ready after {time.monotonic() - start:.0f} s", flush=True)
     for key in pipes.keys() - ready.keys():
         workers[key].kill()
     for _ in range(ROUNDS):

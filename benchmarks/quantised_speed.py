@@ -14,7 +14,6 @@ import multiprocessing
 import statistics
 import sys
 import tempfile
-import time
 import traceback
 from dataclasses import replace
 from pathlib import Path
@@ -24,7 +23,7 @@ import torch
 
 import trtbuild
 from benchmarks.architectures import ARCHITECTURES, Architecture, export
-from benchmarks.timing import bare, median
+from benchmarks.timing import bare, median, readiness
 from tests.models import relative_error
 from trtbuild.gpu.devices import find_gpu
 from trtbuild.gpu.driver import Context, Graph, Stream
@@ -134,14 +133,7 @@ def measure(options: argparse.Namespace, folder: Path) -> dict:
             arguments = name, precision, folder, options.plugins, prepared, theirs
             context.Process(target=serve, args=arguments).start()
             theirs.close()
-    start, results = time.monotonic(), {}
-    for key, pipe in pipes.items():
-        try:
-            is_late = not pipe.poll(max(start + options.patience - time.monotonic(), 0))
-            results[key] = {"fault": "it was not ready in time"} if is_late else pipe.recv()
-        except EOFError:
-            results[key] = {"fault": "its process died"}
-    print(f"ready after {time.monotonic() - start:.0f} s")
+    results = readiness(pipes, options.patience)
     for _ in range(ROUNDS):
         for key in (key for key in pipes if "errors" in results[key]):
             pipes[key].send("time")

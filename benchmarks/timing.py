@@ -1,6 +1,7 @@
 """Timing on the GPU: the median of many calls, each between two CUDA events."""
 
 import statistics
+import time
 
 import torch
 
@@ -50,3 +51,16 @@ def bare(session, feed):
     (stage,) = session._stages
     (entry,) = stage._cache.held.values()
     return lambda stream: stage._enqueue(entry, stream)
+
+
+def readiness(pipes: dict, patience: float) -> dict:
+    """What each worker says once it is ready, or its fault. All share `patience` seconds."""
+    start, results = time.monotonic(), {}
+    for key, pipe in pipes.items():
+        try:
+            is_late = not pipe.poll(max(start + patience - time.monotonic(), 0))
+            results[key] = {"fault": "it was not ready in time"} if is_late else pipe.recv()
+        except EOFError:
+            results[key] = {"fault": "its process died"}
+    print(f"ready after {time.monotonic() - start:.0f} s", flush=True)
+    return results

@@ -39,6 +39,14 @@ __device__ inline void tma_load_once(unsigned target, const TensorMap& map, unsi
   else LOAD("", "%6");
 #undef LOAD
 }
+__device__ inline void tma_load_im2col(unsigned target, const TensorMap& map, unsigned barrier, int channel, int3 at,
+                                       int x, int y) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(target),
+      "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "h"((unsigned short)x),
+      "h"((unsigned short)y) : "memory");
+}
 // Into L2.
 __device__ inline void tma_prefetch(const TensorMap& map, int x, int y) {
   asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&map), "r"(x), "r"(y));

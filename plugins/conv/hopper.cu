@@ -14,15 +14,6 @@ struct Tile {
 constexpr int WORKERS = 128 * GROUPS, WARPS = 4 * GROUPS, MOST_STAGES = 12;
 constexpr int MAINLOOP_DONE = 1;  // A named barrier.
 
-__device__ void tma_load_im2col(unsigned target, const TensorMap& map, unsigned barrier, int channel, int3 at, int x,
-                                int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(target),
-      "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "h"((unsigned short)x),
-      "h"((unsigned short)y) : "memory");
-}
-
 // The consumers' main loop. All three depths are in one program, so that a network needs few.
 template <int DEPTH>
 __device__ __forceinline__ void multiply(float (&sums)[FILTERS / 2], unsigned tiles, unsigned full, int group,

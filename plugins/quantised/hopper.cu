@@ -34,15 +34,6 @@ __device__ void wgmma8(int (&d)[N], unsigned long long a, unsigned long long b, 
   EACH_TILE(INTEGER)
 }
 
-__device__ void load_pixels(unsigned target, const TensorMap& map, unsigned barrier, int channel, int3 at, int x,
-                            int y) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.shared::cluster.global.im2col.mbarrier::complete_tx::bytes"
-      " [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};" ::"r"(target),
-      "l"(&map), "r"(barrier), "r"(channel), "r"(at.x), "r"(at.y), "r"(at.z), "h"((unsigned short)x),
-      "h"((unsigned short)y) : "memory");
-}
-
 struct Schedule {
   unsigned down, across, first = blockIdx.x, stride = gridDim.x;
   int steps;
@@ -100,8 +91,8 @@ __device__ void produce(Stages ring, const Schedule& plan, const Problem& p, con
       if (n >= early) ring.acquire(), load_weights(ring, step, at.y);
       if (is_pointwise) tma_load(ring.tile(), x, ring.full(), step.channel / 2, at.x);
       else
-        load_pixels(ring.tile(), x, ring.full(), step.channel / 2, pixel, step.s * p.x_axis.dilation,
-                    step.r * p.y_axis.dilation);
+        tma_load_im2col(ring.tile(), x, ring.full(), step.channel / 2, pixel, step.s * p.x_axis.dilation,
+                        step.r * p.y_axis.dilation);
     }
     if ((tile += plan.stride) >= plan.count()) break;
   }
