@@ -171,3 +171,31 @@ def test_bad_indices_and_shapes_are_refused():
         Executor(model).run({"ids": np.array([0, 7]), "x": noise(2, 4)})
     with pytest.raises(trtbuild.InputError, match="fit together"):
         Executor(model).run({"ids": np.array([0, 1]), "x": noise(3, 4)})
+
+
+@pytest.mark.parametrize(
+    "targets",
+    [
+        [(0, -1, 2)],
+        [(-1, 4, 3)],
+        [("n", -1, 2)],
+        [(0, 6, 2), ("n", 6, 2)],
+        [(-1, 0, 4), (1, -1, 4)],
+    ],
+)
+def test_a_reshape_to_an_input_with_wildcards(targets):
+    model = models.save(
+        """(float[N,3,4] x, int64[3] target) => (y) {
+            r = Reshape(x, target)  t = Transpose<perm=[0,2,1]>(r)  y = Relu(t) }"""
+    )
+    feeds = [
+        {"x": noise(n, 3, 4), "target": np.array([n if size == "n" else size for size in target])}
+        for n in (1, 5, 3)
+        for target in targets
+    ]
+    options = {"plugins": "all", "no_check": True, "save_onnx": "m.onnx"}
+    manifest = trtbuild.build(model, "m.trtb", data=feeds[: -len(targets)], **options)
+    assert [segment.operator for segment in manifest.segments] == ["TrtbuildChain"]
+    ours, theirs = trtbuild.load("m.onnx"), trtbuild.load(model)
+    for feed in feeds:
+        np.testing.assert_array_equal(ours.run(feed)["y"], theirs.run(feed)["y"], strict=True)

@@ -278,6 +278,8 @@ def _operators():
         "axes_as_inputs",
         Case(26, "float[N,3,3] x, int64 axis, int64[1] axes", body, feeds, {"zero": 0}),
     )
+    feeds = [feed | {"target": np.array([0, -1, 2])} for feed in floats(None, 3, 4)]
+    yield "wildcards", Case(11, "float[N,3,4] x, int64[3] target", "y = Reshape(x, target)", feeds)
     feeds = [feed | {"labels": np.arange(len(feed["x"])) % 4} for feed in floats(None, 4)]
     body = """y0, y1 = SoftmaxCrossEntropyLoss<ignore_index=1>(x, labels, w)  y2 = NegativeLogLikelihoodLoss<reduction="none">(x, labels)
         y3, y4, y5 = LayerNormalization(x, w)  y6, y7, y8 = BatchNormalization<training_mode=1>(x, w, w, w, w)"""

@@ -32,6 +32,7 @@ from trtbuild.compiler.passes.legalise.standard import (
     tensor_scatter,
     unused_outputs,
     vectors,
+    wildcards,
 )
 from trtbuild.compiler.unit import Unit, compiler_pass
 
@@ -39,6 +40,7 @@ REWRITES: tuple[Rewrite, ...] = (
     unused_outputs.REWRITE,
     settled_operands.REWRITE,
     squeeze.REWRITE,
+    wildcards.REWRITE,
     folding.REWRITE,
     *functions.REWRITES,
     cast_like.REWRITE,
