@@ -15,9 +15,13 @@ from trtbuild.model.inference import infer_types
 from trtbuild.model.save import skeleton
 from trtbuild.model.structure import all_nodes, constant, input_at, op
 
+_ANY_OPSET = 17
+
 
 def normalise(model: ir.Model) -> None:
     model.ir_version = max(model.ir_version, 4)  # Older ones list initializers as inputs.
+    if all(node.domain for node in all_nodes(model.graph)):  # The passes add ONNX's own nodes.
+        model.opset_imports.setdefault("", _ANY_OPSET)
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _drop_identities(model.graph)
     _drop_unit_splits(model.graph)

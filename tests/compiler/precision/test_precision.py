@@ -199,3 +199,25 @@ def test_any_graph_stays_valid_and_finite(steps):
     text = f"(float[8,8] v0) => (float[8,8] v{len(steps)}) {{ {body} }}"
     path = models.save(text, w=noise(8, 8, scale=0.4), big=300.0)
     assert np.isfinite(converted(path, {"v0": noise(8, 8, seed=3)})[0])
+
+
+def test_a_bit_cast_keeps_its_width():
+    model = load_model(
+        models.save("(int32[4] x) => (float[4] y) { y = BitCast<to=1>(x) }", opset=26)
+    ).ir
+    normalise(model)
+    downcast_model(model, ir.DataType.FLOAT16, None)
+    assert [node.outputs[0].dtype for node in model.graph] == [ir.DataType.FLOAT]
+
+
+def test_a_model_that_imports_only_the_ml_domain():
+    text = """<ir_version: 10, opset_import: ["ai.onnx.ml": 5]>
+        model (float[N,1] x) => (float[N,1] y) {
+            y = ai.onnx.ml.TreeEnsemble<n_targets=1, tree_roots=[0], nodes_featureids=[0],
+                nodes_modes=uint8[1] {0}, nodes_splits=float[1] {0.5}, nodes_trueleafs=[1],
+                nodes_truenodeids=[0], nodes_falseleafs=[1], nodes_falsenodeids=[1],
+                leaf_targetids=[0, 0], leaf_weights=float[2] {3, 7}>(x) }"""
+    onnx.save(onnx.parser.parse_model(text), "model.onnx")
+    x = np.float32([[0], [1]])
+    trtbuild.build("model.onnx", "m.trtb", data=[x], precision="fp16", save_onnx="m.onnx")
+    assert trtbuild.load("m.onnx").run(x)["y"].tolist() == [[3], [7]]

@@ -85,7 +85,7 @@ def downcast_operands(node: ir.Node, model: ir.Model, reduced: ir.DataType) -> s
         subgraphs(node)
         or not onnx.defs.has(node.op_type, version, node.domain)
         or not all(isinstance(value.type, ir.TensorType) for value in used)
-        or op(node).startswith(("Random", "EyeLike", "Bernoulli", "CastLike"))
+        or op(node).startswith(("Random", "EyeLike", "Bernoulli", "CastLike", "BitCast"))
         or op(node).endswith("Window")
     ):
         return None
