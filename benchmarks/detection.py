@@ -55,6 +55,14 @@ def accuracy(kind: str, precision: str, plugins: str = "auto", *, folder: Path) 
             print(f"  {sample.shape[1:]}: of {total}, {strict} strictly and {loose} loosely")
 
 
+def in_torch(peer, image: np.ndarray, is_reduced: bool) -> dict:
+    import torch
+
+    with torch.inference_mode(), torch.autocast("cuda", torch.float16, is_reduced):
+        (found,) = peer([torch.from_numpy(image).cuda()])
+    return {name: found[name].cpu().numpy() for name in ("boxes", "labels", "scores")}
+
+
 def rounding(kind: str, *, folder: Path) -> None:
     """How many of torchvision's FP32 detections survive FP16: ours, and its own under autocast."""
     import torch
@@ -65,15 +73,13 @@ def rounding(kind: str, *, folder: Path) -> None:
     peer = detectors.module(kind).cuda()
     torch.backends.cudnn.allow_tf32 = False
 
-    def in_torch(image: np.ndarray, is_reduced: bool) -> dict:
-        with torch.inference_mode(), torch.autocast("cuda", torch.float16, is_reduced):
-            (found,) = peer([torch.from_numpy(image).cuda()])
-        return {name: found[name].cpu().numpy() for name in ("boxes", "labels", "scores")}
-
     with trtbuild.load(bundle) as session:
         for size, group in groups.items():
-            answers = [in_torch(image, False) for image in group]
-            for label, run in (("ours", session.run), ("autocast", lambda x: in_torch(x, True))):
+            answers = [in_torch(peer, image, False) for image in group]
+            for label, run in (
+                ("ours", session.run),
+                ("autocast", lambda x: in_torch(peer, x, True)),
+            ):
                 pairs = zip(map(run, group), answers, strict=True)
                 found, total = np.sum([agreement(*pair, LOOSE) for pair in pairs], 0)
                 print(f"{kind} {size} {label}: {found} of {total}, {found / total:.1%}", flush=True)
@@ -106,28 +112,31 @@ def speed(folder: Path) -> None:
     stream, pixels = torch_stream(), detectors.image(800, 1333)
     given, model = torch.from_numpy(pixels).cuda(), detectors.exported("maskrcnn")
     trtbuild.collect(model, [detectors.image(480, 640), pixels, pixels], folder / "ranges.pbtxt")
+    peer = detectors.module("maskrcnn").cuda().to(memory_format=torch.channels_last)
+    torch.backends.cudnn.allow_tf32 = False
+    expected = in_torch(peer, pixels, False)
 
-    def ready(plugins: str) -> tuple[trtbuild.GpuSession, int]:
+    def report(label: str, time: float, actual: dict) -> None:
+        same, total = agreement(actual, expected, LOOSE)
+        print(f"  {label:30} {time / 1000:7.2f} ms, {same} of {total} match FP32", flush=True)
+
+    def ours(label: str, plugins: str, calls: int) -> None:
         bundle, ranges = folder / f"{plugins}.trtb", folder / "ranges.pbtxt"
         trtbuild.build(model, bundle, ranges=ranges, precision="fp16", plugins=plugins)
-        session = trtbuild.GpuSession(bundle, stream=stream.handle)
-        return session, len(session.run(given)["scores"])
+        with trtbuild.GpuSession(bundle, stream=stream.handle) as session:
+            actual = session.run(pixels)
+            report(label, median(stream, lambda: session.run_device(given), calls), actual)
+            if plugins == "auto":
+                print(f"  {trace(session, given, folder)}", flush=True)
 
-    (fused, _), _ = sessions = [*map(ready, ("auto", "nms,topk"))]
-    print(f"Mask R-CNN at 800x1333 in FP16 on {torch.cuda.get_device_name()}")
-    for label, (session, found) in zip(("ours", "ours, FPN fusion off"), sessions, strict=True):
-        time = median(stream, lambda s=session: s.run_device(given), 100 if session is fused else 3)
-        print(f"  {label:30} {time / 1000:7.2f} ms, {found} detections", flush=True)
-    print(f"  {trace(fused, given, folder)}")
-
-    peer = detectors.module("maskrcnn").cuda().to(memory_format=torch.channels_last)
-    torch.backends.cudnn.benchmark = True
+    print(f"Mask R-CNN at 800x1333 in FP16 on {torch.cuda.get_device_name()}", flush=True)
+    ours("ours", "auto", 100)
+    torch.backends.cudnn.benchmark, actual = True, in_torch(peer, pixels, True)
     with torch.inference_mode(), torch.autocast("cuda", torch.float16):
         for label in ("torchvision", "torchvision, without pasting"):
-            found = len(peer([given])[0]["scores"])
-            time = median(stream, lambda: peer([given]), 20)
-            print(f"  {label:30} {time / 1000:7.2f} ms, {found} detections")
+            report(label, median(stream, lambda: peer([given]), 20), actual)
             peer.transform.postprocess = lambda result, *sizes: result
+    ours("ours, FPN fusion off", "nms,topk", 3)
 
 
 if __name__ == "__main__":
