@@ -102,3 +102,9 @@ def test_a_partial_rotation_must_leave_the_other_columns(rest, is_rotary):
     }}"""
     feed = {name: noise(2, 2, 4, 16, seed=ord(name), scale=0.3) for name in "qk"}
     assert ("Rotary" in kernels(text, feed, cos=noise(4, 8), sin=noise(4, 8, seed=1))) == is_rotary
+
+
+def test_a_folded_mean_of_constants_is_summed_in_fp32():
+    """In FP16, 2048 + 1 is 2048."""
+    text = "(float[N,2] x) => (y) { mean = ReduceMean<axes=[0]>(w)  y = Mul(x, mean) }"
+    assert kernels(text, {"x": noise(2, 2)}, w=np.ones((4000, 2), np.float32)) == ["Chain"]

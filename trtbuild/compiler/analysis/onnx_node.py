@@ -77,6 +77,8 @@ class OnnxNode:
             return None
         pairs = zip(self._node.inputs, contents, strict=True)
         feed = {name_of(value): array for value, array in pairs if value is not None}
+        if op(self._node) != "BitCast" and all(value.dtype for value in self._node.outputs):
+            feed = {name: _upcast(array) for name, array in feed.items()}
         try:
             with no_warnings():
                 results = self._evaluator.run(None, feed)
@@ -86,6 +88,13 @@ class OnnxNode:
             ]
         except Exception:  # It is incomplete, and fails in many ways. The contents stay unknown.
             return None
+
+
+def _upcast(array: Array | None) -> Array | None:
+    """Return 16-bit floats in FP32, as NumPy would round every partial sum of them."""
+    if array is not None and array.dtype.name in ("float16", "bfloat16"):
+        return array.astype(np.float32)
+    return array
 
 
 def _steps_back(node: ir.Node, contents: Sequence[Array | None]) -> bool:
