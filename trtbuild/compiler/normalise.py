@@ -73,6 +73,8 @@ def raise_opset(model: ir.Model, version: int) -> ir.Model:
     if model.opset_imports.get("", version) >= version:
         return model
     try:
+        if model.opset_imports[""] < 9 <= version and "Scan" in map(op, all_nodes(model.graph)):
+            raise RuntimeError("it would drop the batch axis of a Scan's inputs and outputs")
         proto = onnx.version_converter.convert_version(skeleton(model), version)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
         raise InputError(

@@ -221,3 +221,12 @@ def test_a_model_that_imports_only_the_ml_domain():
     x = np.float32([[0], [1]])
     trtbuild.build("model.onnx", "m.trtb", data=[x], precision="fp16", save_onnx="m.onnx")
     assert trtbuild.load("m.onnx").run(x)["y"].tolist() == [[3], [7]]
+
+
+def test_opset_8s_scan_is_not_converted_to_one_with_no_batch():
+    text = """(float[1,2] first, float[1,3,2] x) => (float[1,2] y) {
+        y = Scan<num_scan_inputs=1, body = step (float[2] a, float[2] b) => (float[2] c) {
+            c = Add(a, b) }>("", first, x) }"""
+    feed = {"first": noise(1, 2), "x": noise(1, 3, 2)}
+    with pytest.raises(trtbuild.InputError, match="cannot convert the model from opset 8"):
+        trtbuild.build(models.save(text, opset=8), "m.trtb", data=[feed], precision="bf16")

@@ -278,6 +278,9 @@ def _operators():
         "axes_as_inputs",
         Case(26, "float[N,3,3] x, int64 axis, int64[1] axes", body, feeds, {"zero": 0}),
     )
+    feeds = [feed | {"axes": np.int32([-1])} for feed in floats(None, 3)]
+    body = 'y = Pad(x, pads, "", axes)'
+    yield "int32_axes", Case(18, "float[N,3] x, int32[1] axes", body, feeds, {"pads": [1, 2]})
     feeds = [feed | {"target": np.array([0, -1, 2])} for feed in floats(None, 3, 4)]
     yield "wildcards", Case(11, "float[N,3,4] x, int64[3] target", "y = Reshape(x, target)", feeds)
     feeds = [feed | {"labels": np.arange(len(feed["x"])) % 4} for feed in floats(None, 4)]

@@ -23,7 +23,8 @@ def _settled(place: Place) -> dict[int, Array]:
 
 def _as_constants(place: Place, emit: Emitter) -> Results:
     for index, array in _settled(place).items():
-        place.node.replace_input_with(index, emit.value(array))
+        is_pad = op(place.node) == "Pad"  # ONNX's inference reads no int32 axes of that.
+        place.node.replace_input_with(index, emit.value(array.astype("int64") if is_pad else array))
     return place.node.outputs
 
 
