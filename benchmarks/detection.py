@@ -131,7 +131,8 @@ def speed(folder: Path) -> None:
 
     print(f"Mask R-CNN at 800x1333 in FP16 on {torch.cuda.get_device_name()}", flush=True)
     ours("ours", "auto", 100)
-    torch.backends.cudnn.benchmark, actual = True, in_torch(peer, pixels, True)
+    actual = in_torch(peer, pixels, True)  # For both rows: pasting changes no detection.
+    torch.backends.cudnn.benchmark = True
     with torch.inference_mode(), torch.autocast("cuda", torch.float16):
         for label in ("torchvision", "torchvision, without pasting"):
             report(label, median(stream, lambda: peer([given]), 20), actual)
