@@ -43,6 +43,16 @@ class Crnn(nn.Module):
         return self.classes(self.lstm(self.features(x).squeeze(2).permute(2, 0, 1))[0])
 
 
+class Tagger(nn.Module):
+    def __init__(self, layers: nn.RNNBase):
+        super().__init__()
+        self.layers = layers
+        self.classes = nn.Linear(layers.hidden_size * (1 + layers.bidirectional), 40)
+
+    def forward(self, x):
+        return self.classes(self.layers(x)[0])
+
+
 def padded_tokens(batch: int, length: int, *, left: bool = False, words: int = 30000) -> Feed:
     """The first sequence is whole, and the others are from half to all of its length."""
     random = np.random.default_rng([batch, length])
@@ -81,6 +91,12 @@ def _whisper() -> nn.Module:
     from transformers import WhisperConfig, WhisperModel
 
     return Hidden(WhisperModel(WhisperConfig()).encoder, "input_features")
+
+
+def _from_config(kind: str, given: str, **settings) -> nn.Module:
+    from transformers import AutoConfig, AutoModel
+
+    return Hidden(AutoModel.from_config(AutoConfig.for_model(kind, **settings)), given)
 
 
 def _timm(name: str) -> nn.Module:
@@ -177,6 +193,13 @@ def _small(kind: str, layers: int, width: int, heads: int, inner: int, **setting
     return text_model(kind, num_hidden_layers=layers, **sizes, **settings)
 
 
+_RELATIVE = {
+    "relative_attention": True,
+    "pos_att_type": ["p2c", "c2p"],
+    "position_buckets": 256,
+    "vocab_size": 32000,
+}
+_WINDOWED = {"sliding_window": 512, "sliding_window_pattern": 3, "vocab_size": 32000}
 ORDINARY = {
     "bert": _text(lambda: text_model("bert"), 8, 128, False),
     "gpt2": _text(lambda: text_model("gpt2", n_layer=6), 8, 128, True),
@@ -190,11 +213,46 @@ ORDINARY = {
     "crnn": replace(_image(Crnn, 8, 3, 32, 320), is_convolutional=True),
 }
 """The ten by which whole-model speed is judged."""
-ARCHITECTURES = ORDINARY | {
-    "minilm": _text(lambda: _small("bert", 6, 384, 12, 1536), 8, 32, False),
+RELATIVES = {
     "llama": _text(lambda: _small("llama", 4, 576, 9, 1536, num_key_value_heads=3), 3, 200, True),
+    "wide-llama": _text(
+        lambda: _small("llama", 2, 2048, 16, 8192, num_key_value_heads=4), 2, 2048, True
+    ),
     "roberta": _text(lambda: _small("roberta", 4, 1024, 16, 4096), 5, 77, False),
+    "large-bert": _text(lambda: _small("bert", 3, 1024, 16, 4096), 32, 512, False),
+    "mpnet": _text(lambda: _small("mpnet", 4, 768, 12, 3072), 16, 64, False),
+    "deberta": _text(lambda: _small("deberta-v2", 3, 768, 12, 3072, **_RELATIVE), 4, 256, False),
+    "modernbert": _text(lambda: _small("modernbert", 4, 768, 12, 1152), 2, 1024, True),
+    "gemma3": _text(
+        lambda: _small("gemma3_text", 3, 640, 4, 2048, num_key_value_heads=1, **_WINDOWED),
+        2, 700, True,
+    ),
+    "phi": _text(lambda: _small("phi", 3, 1280, 16, 5120, vocab_size=32000), 2, 384, True),
+    "bloom": _text(
+        lambda: text_model("bloom", n_layer=3, hidden_size=1024, n_head=16, vocab_size=32000),
+        4, 160, False,
+    ),
     "swin": _image(lambda: _timm("swin_tiny_patch4_window7_224"), 4, 3, 224, 224),
+    "dinov2": _image(lambda: _timm("vit_small_patch14_dinov2"), 2, 3, 518, 518),
+    "segformer": _image(lambda: _from_config("segformer", "pixel_values"), 2, 3, 512, 512),
+    "wav2vec2": _image(
+        lambda: _from_config("wav2vec2", "input_values", num_hidden_layers=3), 2, 80000
+    ),
+    "mobilevit": _convolutional("mobilevit_s", 4, 256),
     "efficientnet": _convolutional("efficientnet_b0", 4, 256),
     "regnet": _convolutional("regnety_016", 16, 192),
-}
+    "resnet18": _convolutional("resnet18", 64),
+    "resnext": _convolutional("resnext26ts", 16, 256),
+    "mobilenetv2": _convolutional("mobilenetv2_100", 64),
+    "convnextv2": _convolutional("convnextv2_nano", 16, 288),
+    "densenet": _convolutional("densenet121", 8),
+    "inception": _convolutional("inception_v3", 8, 299),
+    "vgg": _convolutional("vgg11_bn", 32),
+    "lstm": _image(lambda: Tagger(nn.LSTM(256, 1024, 2, batch_first=True)), 16, 100, 256),
+    "gru": _image(
+        lambda: Tagger(nn.GRU(80, 320, 3, batch_first=True, bidirectional=True)), 32, 150, 80
+    ),
+}  # fmt: skip
+"""Other architectures of their families, at other sizes."""
+ARCHITECTURES = ORDINARY | RELATIVES
+ARCHITECTURES["minilm"] = _text(lambda: _small("bert", 6, 384, 12, 1536), 8, 32, False)
