@@ -14,7 +14,7 @@ import torch
 
 from benchmarks import timing
 from tests.plugins.kernels import Staged
-from trtbuild.gpu.driver import Context
+from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins.recurrent.cells import Gru, Lstm
 
 LAYERS = (
@@ -26,6 +26,8 @@ LAYERS = (
     ("LSTM", 512, 64, 50, 1),
     ("LSTM", 650, 20, 35, 1),
     ("LSTM", 1024, 8, 50, 1),
+    ("LSTM", 1024, 64, 50, 2),
+    ("LSTM", 2048, 1, 50, 1),
     ("GRU", 128, 8, 80, 2),
     ("GRU", 384, 4, 200, 2),
 )
@@ -62,7 +64,7 @@ def measure(stream, cell, hidden, batch, steps, directions) -> dict:
 
     def ours():
         torch.addmm(bias, x.flatten(0, 1), w.T, out=sums.flatten(0, 1))
-        staged.kernel(*staged.pointers, 0, torch.cuda.current_stream().cuda_stream)
+        staged.enqueue(Stream(torch.cuda.current_stream().cuda_stream))
 
     ours()
     exact = copy.deepcopy(layer).double()(x.double())[0].cpu().numpy()

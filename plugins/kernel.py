@@ -167,6 +167,9 @@ class Kernel:
             extras.append(extra := cu.CUlaunchAttribute())
             extra.id = _LAUNCH.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
             extra.value.programmaticStreamSerializationAllowed = 1
+        if step.cooperative:
+            extras.append(extra := cu.CUlaunchAttribute())
+            extra.id, extra.value.cooperative = _LAUNCH.CU_LAUNCH_ATTRIBUTE_COOPERATIVE, 1
         if step.cluster > 1:
             extras.append(extra := cu.CUlaunchAttribute())
             extra.id, dims = _LAUNCH.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, extra.value.clusterDim

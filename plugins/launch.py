@@ -19,6 +19,7 @@ class Launch(NamedTuple):
     shared: int
     pdl: bool
     cluster: int
+    cooperative: bool = False
 
 
 class Memset(NamedTuple):
@@ -44,6 +45,7 @@ class Launcher:
         pdl: bool = False,
         cluster: int = 1,
         early: bool = False,
+        cooperative: bool = False,
     ) -> None:
         """Launch a kernel with tensors, scratch buffers, None, numbers, structs or ctypes objects.
 
@@ -52,10 +54,13 @@ class Launcher:
             pdl: Use programmatic dependent launch; the kernel must then call `pdl_wait`.
             cluster: How many neighbouring blocks can reach each other's shared memory.
             early: The name of `pdl` in release 0.1.0.
+            cooperative: Run all blocks at once, so that they may wait for each other. It
+                overrides `pdl`.
         """
         grid = (*(blocks if isinstance(blocks, Iterable) else [blocks]), 1, 1)[:3]
         given = tuple(map(argument, arguments))
-        self.steps.append(Launch(kernel, grid, threads, given, shared, pdl or early, cluster))
+        pdl = (pdl or early) and not cooperative
+        self.steps.append(Launch(kernel, grid, threads, given, shared, pdl, cluster, cooperative))
 
     def zero(self, pointer: int, size: int) -> None:
         """Set `size` bytes to zero."""

@@ -25,6 +25,8 @@ _OPS = "constant dim address value processors add multiply floordiv min max less
 _OP = {name: number for number, name in enumerate(_OPS.split())}
 _WIDTHS = {"int32": 4, "pointer": 8}
 _SWIZZLED_TILES = 16, 32, 64
+_COOPERATIVE = 2
+"""Of `Step::Start`."""
 
 Field = tuple[int, int, Expr]
 Code = Callable[[Program, int], tuple[bytes, bytes]]
@@ -145,8 +147,8 @@ class _Encoder:
         function = self._functions.setdefault((program, step.kernel), len(self._functions))
         sizes = map(self.sizes.index, (*step.grid, step.threads, step.shared, step.cluster))
         # Code for an earlier GPU does not wait for the kernel before it, even on a later one.
-        pdl = bool(step.pdl) and architecture >= 90
-        return False, function, *sizes, pdl, [*map(self._argument, step.arguments)]
+        start = _COOPERATIVE if step.cooperative else int(step.pdl and architecture >= 90)
+        return False, function, *sizes, start, [*map(self._argument, step.arguments)]
 
     def _argument(self, given: Argument) -> Any:
         if isinstance(made := given.value, TensorMap):

@@ -1,4 +1,4 @@
-// What both kernels share: the arguments, and a cell's arithmetic.
+// What all the kernels share: the arguments, and a cell's arithmetic.
 #pragma once
 #include "alarm.cuh"
 

@@ -13,7 +13,7 @@ from trtbuild.plugins.alarms import bad_data
 from trtbuild.plugins.arguments import struct
 from trtbuild.plugins.compiler import Device, Program
 from trtbuild.plugins.launch import Launcher
-from trtbuild.plugins.recurrent.tiling import Work, tilings
+from trtbuild.plugins.recurrent.tiling import LEAST_SPREAD, Work, tilings
 from trtbuild.plugins.spec import ALL_FLOATS, INT32, Dims, DType, Operator, Tensors, may_match
 from trtbuild.plugins.traced import usual
 from trtbuild.shapes.feeds import Array
@@ -141,6 +141,13 @@ class Layer(Operator):
         found = tilings(self.work(int(hidden), usual(batch)), device)
         return [*(tiling.program(**constants) for tiling in found), plain]
 
+    def workspace(self, inputs: Tensors, outputs: Tensors) -> list[int]:
+        steps, batch, hidden = self._sizes(inputs[0].shape, inputs[1].shape)
+        if hidden < LEAST_SPREAD or inputs[0].dtype == np.float32:
+            return []
+        rounds = 1 + steps * self.work(hidden, 1).exchanges
+        return [2 * rounds * self.directions * batch * pitch(hidden)]
+
     def launch(self, gpu: Launcher, inputs: Tensors, outputs: Tensors, scratch: list[int]) -> None:
         (steps, batch, _), chosen = self._sizes(inputs[0].shape, inputs[1].shape), gpu.program
         sides = self.batch_first_x, self.batch_first_y
@@ -153,11 +160,16 @@ class Layer(Operator):
         if "WARPS" not in given:
             shared = 12 * pitch(given["HIDDEN"])
             return gpu("recur", (batch, self.directions), 1024, *arguments, shared=shared, pdl=True)
-        cluster, threads = given["CLUSTER"], 32 * given["WARPS"]
+        threads, shared = 32 * given["WARPS"], given["shared"]
+        if "OCTETS" in given:
+            gpu.zero(*scratch, *self.workspace(inputs, outputs))
+            grid = given["blocks"], self.directions
+            return gpu(
+                "recur", grid, threads, *arguments, *scratch, shared=shared, cooperative=True
+            )
+        cluster = given["CLUSTER"]
         grid = -(-batch // (4 * given["CELLS"])) * cluster, self.directions
-        return gpu(
-            "recur", grid, threads, *arguments, shared=given["shared"], pdl=True, cluster=cluster
-        )
+        return gpu("recur", grid, threads, *arguments, shared=shared, pdl=True, cluster=cluster)
 
     def example(
         self, random: np.random.Generator, dtype: str, steps: int, batch: int, hidden: int

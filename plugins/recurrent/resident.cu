@@ -3,33 +3,16 @@
 // A warp has 8 units. Their gates are the rows of two A operands, and the sequences are B's columns, so that
 // a lane ends up with all four sums of its CELLS cells, whose state it keeps. Of the weights' chunks of 32
 // columns, HELD are in registers and SHARED in shared memory. Any others are read again at each step.
+#include "cells.cuh"
 #include "exchange.cuh"
-#include "layer.cuh"
 
 constexpr int THREADS = 32 * WARPS, CHUNKS = (HIDDEN + 31) / 32;
-
-// The A operands of two gates and one chunk. A lane has 8 neighbouring columns, as it has of B.
-struct Operands {
-  uint4 first, second;
-};
 
 struct Memory {
   Buffer buffers[2];
   Pack<T, 4> inputs[STAGES][CELLS][THREADS];
   uint4 weights[SHARED ? SHARED : 1][2][2][SHARED ? THREADS : 1];
 };
-
-__device__ inline Operands fetch_weights(const Layer& layer, int direction, int unit, int chunk, int tile) {
-  const int column = chunk * 32 + lane() % 4 * 8;
-  uint4 rows[2] = {};
-#pragma unroll
-  for (int n = 0; n < 2; ++n)
-    if (2 * tile + n < GATES && unit < HIDDEN && (chunk < PITCH / 32 || column < PITCH))
-      asm volatile("ld.global.nc.v4.u32 {%0, %1, %2, %3}, [%4];"
-                   : "=r"(rows[n].x), "=r"(rows[n].y), "=r"(rows[n].z), "=r"(rows[n].w)
-                   : "l"(layer.row(direction, 2 * tile + n, unit) + column));
-  return {{rows[0].x, rows[1].x, rows[0].y, rows[1].y}, {rows[0].z, rows[1].z, rows[0].w, rows[1].w}};
-}
 
 // Even and odd chunks are summed apart, which also shortens the chains of dependent products.
 struct Accumulators {
@@ -78,19 +61,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) recur(const Layer layer
     }
   };
 
-  // A cell past the last unit or sequence has no steps, and so stays 0.
-  bool is_real[CELLS];
-  int length[CELLS];
-  float h[CELLS], c[CELLS];
-#pragma unroll
-  for (int n = 0; n < CELLS; ++n) {
-    const auto at = layer.state_at(sequence + n, direction, unit);
-    is_real[n] = unit < HIDDEN && sequence + n < layer.batch;
-    length[n] = is_real[n] ? layer.length(sequence + n, alarm) : 0;
-    h[n] = is_real[n] && layer.first_h ? upcast(layer.first_h[at]) : 0;
-    c[n] = is_real[n] && layer.first_c ? upcast(layer.first_c[at]) : 0;
-  }
-  exchange.publish(h);
+  Cells<CELLS> cells(layer, sequence, direction, unit, alarm);
+  exchange.publish(cells.h);
 
   const int onward = layer.runs_backwards(direction) ? -1 : 1;
   int time = onward > 0 ? 0 : layer.steps - 1;
@@ -105,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) recur(const Layer layer
   const auto prefetch_inputs = [&](unsigned step) {
 #pragma unroll
     for (int n = 0; n < CELLS; ++n)
-      if (is_real[n] && step < layer.steps)
+      if (cells.is_real[n] && step < layer.steps)
         asm volatile("cp.async.ca.shared.global [%0], [%1], 8;" ::"r"(staged(step, n)), "l"(x + n * x_next) : "memory");
     cp_async_commit();
     x += x_step;
@@ -130,28 +102,18 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) recur(const Layer layer
       multiply(sums, 0, 0);
       float reset[CELLS];
 #pragma unroll
-      for (int n = 0; n < CELLS; ++n) reset[n] = time < length[n] ? sigmoid(sums.sum(1, n)) * h[n] : 0;
+      for (int n = 0; n < CELLS; ++n) reset[n] = cells.reset(n, time, sums.sum(1, n));
       exchange.publish(reset);
     }
     multiply(sums, CELL == GRU_RESET_FIRST, 1);
 
 #pragma unroll
-    for (int n = 0; n < CELLS; ++n) {
-      float new_h = h[n], new_c = c[n];
-      advance({sums.sum(0, n), sums.sum(1, n), sums.sum(2, n), sums.sum(3, n)}, new_h, new_c);
-      h[n] = time < length[n] ? new_h : h[n], c[n] = time < length[n] ? new_c : c[n];
-    }
-    exchange.publish(h);
-#pragma unroll
     for (int n = 0; n < CELLS; ++n)
-      if (is_real[n]) store(y[n * y_next], time < length[n] ? h[n] : 0);
+      cells.step(n, time, {sums.sum(0, n), sums.sum(1, n), sums.sum(2, n), sums.sum(3, n)});
+    exchange.publish(cells.h);
+    cells.store_step(y, y_next, time);
   }
 
-#pragma unroll
-  for (int n = 0; n < CELLS; ++n) {
-    const auto at = layer.state_at(sequence + n, direction, unit);
-    if (is_real[n]) store(layer.last_h[at], length[n] ? h[n] : 0);
-    if (is_real[n] && CELL == LSTM) store(layer.last_c[at], length[n] ? c[n] : 0);
-  }
+  cells.store_last(layer);
   exchange.wait();  // A block must not leave while others write to it.
 }

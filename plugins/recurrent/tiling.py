@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from trtbuild.plugins.compiler import HOPPER_SHARED_BYTES, Device, Program
@@ -11,7 +12,9 @@ from trtbuild.plugins.traced import usual
 _STAGES = 4
 _LEAST_SHARED_BYTES = 99 << 10
 """What a block may have on any GPU from sm_80 on."""
-_MOST_WARPS = 16
+_MOST_WARPS, _SPREAD_WARPS = 16, 8
+LEAST_SPREAD = 129
+"""Fewer units fit in one block on any GPU."""
 _WHOLE_H100 = 132
 """With so many multiprocessors, some GPC has the 16 that the largest cluster needs."""
 
@@ -89,7 +92,68 @@ class Tiling:
         ).launched(shared=self._bytes(self._shared))
 
 
-def tilings(work: Work, device: Device) -> list[Tiling]:
+@dataclass(frozen=True)
+class Spread:
+    """One way to run spread.cu, whose head explains the names."""
+
+    hidden: int
+    octets: int
+    tiles: int
+    room: int
+
+    @property
+    def blocks(self) -> int:
+        """Of one direction."""
+        return -(-self.hidden // (8 * self.octets))
+
+    @property
+    def _chunks(self) -> int:
+        return -(-self.hidden // (32 * _SPREAD_WARPS))
+
+    @property
+    def _held(self) -> int:
+        spare = 190 - self.tiles * (8 * self.octets + 4 * self._chunks)
+        return min(spare // 16, self._chunks * self.octets)
+
+    @property
+    def _bytes(self) -> int:
+        shared = self._chunks * self.octets - self._held
+        return 64 + 2048 * _SPREAD_WARPS * (self.octets * self.tiles + shared)
+
+    @property
+    def fits(self) -> bool:
+        has_cells = self.octets * self.tiles <= _SPREAD_WARPS
+        return has_cells and self._held > 0 and self._bytes <= self.room
+
+    def nanoseconds(self, work: Work, processors: int) -> int:
+        """Return an estimate of one step of all the sequences, which is fitted to an H100."""
+        products = 30 * self._chunks * self.octets * self.tiles
+        loads = self.hidden * min(max(work.batch, 8), 8 * self.tiles) // 18
+        waits = 750 + 450 * (work.batch * self.octets == 1)  # Two blocks then write one sector.
+        return -(-work.batch // (8 * self.tiles)) * (products + (waits + loads) * work.exchanges)
+
+    def program(self, **constants: Any) -> Program:
+        constants |= {"WARPS": _SPREAD_WARPS, "OCTETS": self.octets, "TILES": self.tiles}
+        made = Program.of("recurrent/spread.cu", oldest=80, HELD=self._held, **constants)
+        return made.launched(shared=self._bytes, blocks=self.blocks)
+
+
+def _spreads(work: Work, device: Device, room: int) -> list[Spread]:
+    """Return those with the most blocks that are all resident at once, and with the next fewer."""
+    if work.hidden < LEAST_SPREAD or device.architecture < 80:
+        return []
+    sizes = (Spread(work.hidden, octets, 1, room) for octets in (1, 2, 3, 4))
+    resident = (it for it in sizes if it.fits and device.processors >= it.blocks * work.directions)
+    found = (
+        replace(it, tiles=tiles)
+        for it in itertools.islice(resident, 2)
+        for tiles in (1, 2, 4)
+        if tiles == 1 or 4 * tiles < work.batch
+    )
+    return [it for it in found if it.fits]
+
+
+def tilings(work: Work, device: Device) -> list[Tiling | Spread]:
     """Return those that `device` can run, the likeliest to be fastest first."""
     clusters = [1, 2, 4, 8] if device.architecture >= 90 else [1] * (device.architecture >= 80)
     room = _LEAST_SHARED_BYTES
@@ -99,4 +163,5 @@ def tilings(work: Work, device: Device) -> list[Tiling]:
     found = [Tiling(work.hidden, size, cells, room) for size in clusters for cells in (1, 2)]
     fitting = [t for t in found if t.warps <= _MOST_WARPS and (t.cluster == 1 or t.warps >= 4)]
     processors = usual(device.processors)
-    return sorted(fitting, key=lambda tiling: tiling.nanoseconds(work, processors))
+    both: list[Tiling | Spread] = [*fitting, *_spreads(work, device, room)]
+    return sorted(both, key=lambda tiling: tiling.nanoseconds(work, processors))

@@ -173,7 +173,7 @@ class Parser {
     for (Size* each : {made.grid, made.grid + 1, made.grid + 2, &made.threads, &made.shared, &made.cluster}) {
       *each = size();
     }
-    made.pdl = flag();
+    made.start = static_cast<Step::Start>(below(Step::kStarts));
     list(made.arguments, [&](Argument& each) { argument(each); });
   }
 

@@ -71,7 +71,7 @@ struct Step {
   Size address, size;
   size_t function;
   Size grid[3], threads, shared, cluster;
-  bool pdl;
+  enum Start { kPlain, kPdl, kCooperative, kStarts } start;
   std::vector<Argument> arguments;
 };
 

@@ -21,6 +21,7 @@ enum : int {
   kMostDynamicShared = 8,
   kLargeClusters = 14,
   kClusterDimension = 4,
+  kCooperative = 2,
   kProgrammaticSerialization = 6,
   kCaptureRelaxed = 2,
   kUint16 = 1,

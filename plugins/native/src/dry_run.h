@@ -32,14 +32,14 @@ inline std::string as_json(const TensorMap& map, const MapNumbers& x) {
   return text += ']';
 }
 
-// A memset is [address, size]. A launch is [name, [code, grid x, y and z, threads, shared bytes, cluster, PDL],
+// A memset is [address, size]. A launch is [name, [code, grid x, y and z, threads, shared bytes, cluster, start],
 // arguments...], with the name and plain arguments in hex.
 inline std::string as_json(const Target& target, const Step& step, const Work& work) {
   const uint64_t cleared[] = {work.address, work.size};
   if (step.is_memset) return as_json(cleared, 2);
   const auto& [code, name] = target.functions[step.function];
   const uint64_t sizes[] = {code,         work.grid[0], work.grid[1], work.grid[2],
-                            work.threads, work.shared,  work.cluster, step.pdl};
+                            work.threads, work.shared,  work.cluster, step.start};
   std::string text = "[";
   text.append(as_hex(name.data(), name.size())).append(",").append(as_json(sizes, 8));
   for (size_t n = 0; n < step.arguments.size(); ++n) {

@@ -105,7 +105,8 @@ class Kernel {
     cu::LaunchAttribute attributes[2];
     cu::LaunchConfig config{
         {work.grid[0], work.grid[1], work.grid[2]}, {work.threads, 1, 1}, work.shared, stream, attributes, 0};
-    if (step.pdl) attributes[config.attribute_count++] = {cu::kProgrammaticSerialization, {1}};
+    if (step.start == Step::kPdl) attributes[config.attribute_count++] = {cu::kProgrammaticSerialization, {1}};
+    if (step.start == Step::kCooperative) attributes[config.attribute_count++] = {cu::kCooperative, {1}};
     if (work.cluster > 1) attributes[config.attribute_count++] = {cu::kClusterDimension, {work.cluster, 1, 1}};
     const int result = driver.launch(&config, loaded_->functions[step.function], work.arguments, nullptr);
     return result ? fail("%s: %s", description_->name.data(), driver.status(result, "launch its kernel")) : nullptr;

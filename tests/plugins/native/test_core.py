@@ -55,8 +55,8 @@ def expected_steps(operator, program, device, inputs, outputs, code):
         if isinstance(step, Memset):
             found += [[*step]] if step.size else []
         elif 0 not in step.grid:
-            pdl = step.pdl and device.architecture >= 90
-            sizes = [code, *step.grid, step.threads, step.shared, step.cluster, pdl]
+            start = 2 if step.cooperative else step.pdl and device.architecture >= 90
+            sizes = [code, *step.grid, step.threads, step.shared, step.cluster, start]
             if max(sizes) >= 2**31:
                 raise InputError("too large")
             found.append([step.kernel.encode().hex(), sizes, *map(argument, step.arguments)])

@@ -11,6 +11,7 @@ from tests.plugins.native.test_plans import detector
 from tests.plugins.test_operators import needs_plugins
 from trtbuild.gpu.driver import Context, Stream
 from trtbuild.plugins.native.core import NativeKernel
+from trtbuild.plugins.recurrent.cells import Lstm
 
 pytestmark = pytest.mark.gpu
 
@@ -20,6 +21,12 @@ pytestmark = pytest.mark.gpu
 def test_an_example_matches_its_reference(library, name, how):
     operator, arrays = EXAMPLES[name]
     assert_same(natively(library, operator, arrays, how), operator.reference(*arrays), operator)
+
+
+@pytest.mark.parametrize("how", ["plain", "captured"])
+def test_a_cooperative_launch(library, how):
+    arrays = Lstm().example(np.random.default_rng(0), "float16", 5, 3, 1024)
+    assert_same(natively(library, Lstm(), arrays, how), Lstm().reference(*arrays))
 
 
 @pytest.mark.parametrize("seed", range(14))
