@@ -30,14 +30,14 @@ SMALL, LARGE = (1, 16, 8, 7), (3, 16, 9, 12)
 VIEWS = {"Reshape", "Squeeze", "Unsqueeze", "Cast", "Slice"}
 
 
-def compiled(body, rank=4, precision="fp16", plugins="conv", **weights):
+def compiled(body, rank=4, precision="fp16", plugins="conv", large=LARGE, **weights):
     """Fail if the answers change, and return the unit."""
     dims = "N,16,H,W"[: 2 * rank + 1].rstrip(",")
     path = models.save(f"(float[{dims}] x) => (float[] y) {{ {body} }}", **WEIGHTS, **weights)
     normalise(model := load_model(path).ir)
-    feeds = [{"x": noise(*shape[:rank])} for shape in (SMALL, LARGE)]
+    feeds = [{"x": noise(*shape[:rank])} for shape in (SMALL, large)]
     expected = [*map(Executor(model, literal=True).run, feeds)]
-    profile = {"x": Range(SMALL[:rank], LARGE[:rank], LARGE[:rank])}
+    profile = {"x": Range(SMALL[:rank], large[:rank], large[:rank])}
     unit = run_passes(unit_of(model, profile, precision=precision, plugins=plugins, lacks=False))
     for got, want in zip(map(Executor(unit.model).run, feeds), expected, strict=True):
         assert got["y"].shape == want["y"].shape
@@ -167,3 +167,10 @@ def test_auto_chooses_ours_where_its_times_are_known(is_hopper, monkeypatch):
     assert [region.fused for region in unit.report.regions if region.family == "conv"] == [
         is_hopper
     ] * 2
+
+
+def test_auto_keeps_a_long_signals_group_norm_in_its_region(monkeypatch):
+    monkeypatch.setattr(Unit, "is_estimable", True)
+    body = "a = Conv(x, line)  n = InstanceNormalization(a, g, b)  r = Relu(n)  y = Conv(r, line)"
+    unit = compiled(body, 3, plugins="auto", large=(3, 16, 60000))
+    assert work(unit) == "Chain Conv GroupNorm:relu Conv Chain"

@@ -14,6 +14,7 @@ from trtbuild.shapes.ranges import Range
 RANDOM = np.random.default_rng(0)
 CONSTANTS = {
     **{name: RANDOM.normal(0, 0.25, (16, 24)).astype(np.float32) for name in "wv"},
+    **{name: RANDOM.normal(0, 0.25, (13, 24)).astype(np.float32) for name in ("shallow", "other")},
     "wide": RANDOM.normal(0, 0.25, (16, 48)).astype(np.float32),
     "turned": RANDOM.normal(0, 0.25, (24, 16)).astype(np.float32),
     **{name: RANDOM.normal(0, 1, 24).astype(np.float32) for name in "bg"},
@@ -21,7 +22,7 @@ CONSTANTS = {
     "zero": 0.0, "half": 0.5, "one": 1.0, "three": 3.0, "six": 6.0,
     "root": 2**0.5, "cubic": 0.044715, "slope": 0.7978846, "quick": 1.702, "slow": 1.6,
     **{name: np.array(x) for name, x in {"flat": [-1, 16], "back": [-1, 5, 24]}.items()},
-    **{name: np.array([x]) for name, x in {"i0": 0, "i24": 24, "i48": 48, "last": -1}.items()},
+    **{name: np.array([x]) for name, x in {"i0": 0, "i13": 13, "i24": 24, "i48": 48, "last": -1}.items()},
 }  # fmt: skip
 H = "h = MatMul(x, w)"
 
@@ -118,3 +119,16 @@ def test_a_gated_pair_is_one_kernel(activation, body):
 )
 def test_what_an_epilogue_cannot_do_stays(body, left):
     assert [each for each in fused(body) if isinstance(each, str)] == left
+
+
+@pytest.mark.parametrize("precision", ["fp16", "bf16"])
+@pytest.mark.parametrize(
+    "body",
+    [
+        "h = MatMul(s, shallow)  y = Add(h, r)",
+        "h = MatMul(s, shallow)  u = MatMul(s, other)  a = Relu(h)  y = Mul(a, u)",
+    ],
+)
+def test_a_depth_that_is_no_multiple_of_8_is_padded(body, precision):
+    left = fused(f"s = Slice(x, i0, i13, last)  {body}", precision)
+    assert left[:2] == ["Slice", "Pad"] and [*map(type, left[2:])] == [Linear]

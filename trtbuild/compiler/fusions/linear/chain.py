@@ -78,7 +78,7 @@ class Reader:
         expect(x in self.sizes.dims and result in self.sizes.dims, "its shapes are not known")
         expect(not node.attributes.get_int("transA", 0), "its input is transposed")
         weights = weights if node.attributes.get_int("transB", 0) else weights.T
-        expect(weights.size and weights.shape[1] % 8 == 0, "its depth is not a multiple of 8")
+        expect(weights.size, "its weights are empty")
         bias = self._by_column(given, result) if (given := input_at(node, 2)) else np.zeros(1)
         expect(bias is not None, "its bias is not one constant for each column")
         assert bias is not None

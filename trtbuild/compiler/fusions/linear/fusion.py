@@ -5,9 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
+import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler import estimate
+from trtbuild.compiler.analysis.matching import expect, inputs_of
 from trtbuild.compiler.analysis.shape_rules import RESHAPES
 from trtbuild.compiler.analysis.shapes import ShapeAnalysis
 from trtbuild.compiler.fusions.linear.chain import Chain, Reader, is_product
@@ -32,6 +34,8 @@ def fuse_linear(unit: Unit) -> Iterator[Region]:
         reader, editor = tools()
         if node not in reader.taken:  # Or it is the second of a gated pair.
             chain = reader.read(node)
+            may_pad = graph.opset_imports[""] >= 11
+            expect(may_pad or chain.weights.shape[1] % 8 == 0, "its depth needs opset 11's Pad")
             reader.taken.update(chain.nodes, chain.values.nodes if chain.values else ())
             _replace(chain, editor, reader.sizes)
 
@@ -48,22 +52,28 @@ def _is_faster(unit: Unit, node: ir.Node) -> bool:
         return False
     weights, made = constant(node.inputs[1]), estimate.elements(unit, node.outputs[0])
     assert weights is not None
-    work = made * weights.shape[node.attributes.get_int("transB", 0)]
-    return estimate.repays(unit, [node], work * _SAVED_PER_MULTIPLY_ADD)
+    depth = weights.shape[node.attributes.get_int("transB", 0)]
+    saves = made * depth * _SAVED_PER_MULTIPLY_ADD
+    if depth % 8:  # A generated kernel pads x.
+        saves -= 4 * estimate.elements(unit, inputs_of(node)[0]) / estimate.BYTES_PER_MICROSECOND
+    return estimate.repays(unit, [node], saves)
 
 
 def _replace(chain: Chain, editor: Editor, sizes: ShapeAnalysis) -> None:
     """Put the operator where the product is."""
     assert chain.x.dtype is not None
     product, parts = chain.nodes[0], [chain, *filter(None, [chain.values])]
-    dtype, width = chain.x.dtype.numpy(), len(chain.weights)
+    dtype, (width, depth) = chain.x.dtype.numpy(), chain.weights.shape
     operands = packed(
-        [part.weights.astype(dtype) for part in parts], [part.bias.astype(dtype) for part in parts]
+        [np.pad(part.weights.astype(dtype), ((0, 0), (0, -depth % 8))) for part in parts],
+        [part.bias.astype(dtype) for part in parts],
     )
     is_upcast = chain.end.dtype != chain.x.dtype
     operator = Linear(width, chain.activation, chain.alpha, bool(chain.values), is_upcast)
-    emit = Emitter(editor, product)
-    (result,) = emit.operator(operator, chain.x, *operands, *filter(None, [chain.residual]))
+    emit, x = Emitter(editor, product), chain.x
+    if depth % 8:  # The kernels load 16 bytes at a time.
+        x = emit("Pad", x, [0] * (2 * len(sizes.dims[x]) - 1) + [-depth % 8])
+    (result,) = emit.operator(operator, x, *operands, *filter(None, [chain.residual]))
     bypass(chain, result, editor, sizes)
 
 

@@ -31,22 +31,25 @@ _ANCHORS = (*WHOLE_NORMS, *GROUP_NORMS, *REDUCTIONS)
 def fuse_norms(unit: Unit) -> Iterator[Region]:
     """Yield each LayerNorm, RMS norm, group norm and instance norm."""
     sizes, editor, seen = unit.shapes, Editor(unit.model.graph), set[ir.Node]()
+    has_signals = any(len(sizes.dims.get(n.outputs[0], ())) == 3 for n in unit.nodes("Conv"))
     for node in unit.nodes(*_ANCHORS):
         if node in seen:
             continue
         if found := (group_norm_at if op(node) in GROUP_NORMS else norm_at)(node, sizes):
             seen.update(nodes := found.nodes)
             replace = functools.partial(_replace, found, unit, sizes, editor)
-            yield Region(node, replace, faster=_repays(found, unit, sizes), parts=nodes)
+            is_faster = _repays(found, unit, sizes, has_signals)
+            yield Region(node, replace, faster=is_faster, parts=nodes)
         elif op(node) not in REDUCTIONS:
             why = "its width, scale or bias is not constant, or it is in float64"
             yield Region(node, functools.partial(expect, False, why), faster=False)
 
 
-def _repays(found: Spelling | Grouped, unit: Unit, sizes: ShapeAnalysis) -> bool:
-    """Estimate it. Only an image's Transposes are likely to be cancelled, by an NHWC region."""
+def _repays(found: Spelling | Grouped, unit: Unit, sizes: ShapeAnalysis, has_signals: bool) -> bool:
+    """Estimate it. An NHWC region cancels the Transposes of an image, or of a convolved signal."""
     rank, saves = len(sizes.dims[found.x]), estimate.LAUNCH / 2
-    if unit.policy.estimates and found.axes[0] + len(found.axes) < rank != 4:
+    is_in_region = rank == 4 or (rank == 3 and has_signals)
+    if unit.policy.estimates and found.axes[0] + len(found.axes) < rank and not is_in_region:
         saves -= 8 * estimate.elements(unit, found.result) / estimate.BYTES_PER_MICROSECOND
     return estimate.repays(unit, found.nodes, saves)
 
