@@ -30,6 +30,7 @@ from benchmarks.architectures import ARCHITECTURES, ORDINARY, export
 from benchmarks.timing import bare, median, readiness, torch_stream
 from tests.models import relative_error
 from trtbuild.gpu.driver import Graph, Stream
+from trtbuild.quiet import no_warnings
 
 PYTORCH, OURS = ("torch", "compile"), ("plan", "bundle")
 PEERS = (*PYTORCH, "plain")
@@ -37,6 +38,7 @@ WAYS = (*PEERS, *OURS)
 FLOPS, BYTES = 790e6, 3e6
 """In a µs on an H100, as measured with a large matrix product and a large copy."""
 TOLERANCE = 2e-2
+"""Of our own ways. A peer is timed whatever its error."""
 ROUNDS = 3
 
 
@@ -96,7 +98,8 @@ def in_trtbuild(name: str, way: str, folder: Path, stream: Stream):
 
 def kernels_of(replay) -> list[tuple[float, int, str]]:
     """Microseconds, launches and name, the longest first. An overlap counts for the earlier."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with no_warnings(), torch.profiler.profile(activities=activities) as profile:
         replay()
         torch.cuda.synchronize()
     times, before = collections.defaultdict(list), 0
@@ -124,9 +127,8 @@ def serve(name: str, way: str, folder: Path, exported, cores, pipe) -> None:
             replay()
         exported.wait()
         error = relative_error(answer(), np.load(folder / f"{name}.npy"))
-        pipe.send(
-            {"error": error} if error <= TOLERANCE else {"fault": f"its error is {error:.3g}"}
-        )
+        is_timed = error <= TOLERANCE or way in PEERS
+        pipe.send({"error": error} if is_timed else {"fault": f"its error is {error:.3g}"})
         while request := pipe.recv():
             pipe.send(kernels_of(replay) if request == "kernels" else median(stream, replay, 50))
     except Exception:
