@@ -51,7 +51,11 @@ class Alarms:
 LISTENING: ContextVar[Alarms | None] = ContextVar("alarms", default=None)
 
 
+class BadDataError(InputError):
+    """An operator was given values, such as an index, for which it has no answer."""
+
+
 def bad_data(*messages: str) -> InputError:
-    return InputError(
+    return BadDataError(
         "the model does not run on these inputs", *messages, hint="check the inputs' values"
     )

@@ -19,6 +19,7 @@ from trtbuild.calibration.sample import Sample
 from trtbuild.errors import InputError
 from trtbuild.files import PathLike
 from trtbuild.options.build import BuildOptions
+from trtbuild.plugins.alarms import BadDataError
 from trtbuild.precisions import FP16, PRECISIONS, TF32_TOLERANCE
 from trtbuild.progress import Progress, silent
 from trtbuild.runtime.admission import OutOfRangeError
@@ -144,7 +145,10 @@ def verify(
                 answers = None
             try:
                 cases.add(session, sample, answers, corner=True)
-            except OutOfRangeError as error:  # Made-up data may decide any size inside.
+            except (OutOfRangeError, BadDataError) as error:
+                # Made-up data may decide any size inside, or be what the model refuses too.
+                if isinstance(error, BadDataError) and answers is not None:
+                    raise
                 log.warning("%s is not verified: %s", sample.source, " ".join(error.details))
     loads = loads or (2 if _specialises(session, specialization) else 1)
     for done in range(1, loads):

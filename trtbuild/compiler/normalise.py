@@ -25,6 +25,7 @@ def normalise(model: ir.Model) -> None:
     common.LiftConstantsToInitializersPass(lift_all_constants=True, size_limit=0)(model)
     _drop_identities(model.graph)
     _drop_unit_splits(model.graph)
+    _spell_onesided(model.graph)
     prune(model)
     _forget_declared_shapes(model.graph)
     infer_types(model)
@@ -58,6 +59,13 @@ def _drop_unit_splits(graph: ir.Graph) -> None:
         split = constant(input_at(node, 1)) if op(node) == "SplitToSequence" else None
         if split is not None and split.tolist() == 1:
             node.resize_inputs(1)
+
+
+def _spell_onesided(graph: ir.Graph) -> None:
+    """Write out STFT's default, as inference before ONNX 1.24 takes the opposite one."""
+    for node in all_nodes(graph):
+        if op(node) == "STFT" and "onesided" not in node.attributes:
+            node.attributes.add(ir.AttrInt64("onesided", 1))
 
 
 def _forget_declared_shapes(graph: ir.Graph) -> None:
