@@ -9,12 +9,11 @@ import numpy as np
 import onnx_ir as ir
 
 from trtbuild.calibration.calibrator import CHANNEL_AXES
-from trtbuild.compiler.analysis.matching import inputs_of, is_private, region
+from trtbuild.compiler.analysis.matching import inputs_of, is_private
 from trtbuild.compiler.analysis.work import is_product
 from trtbuild.compiler.fusions.quantised.products import why_not_ours
-from trtbuild.compiler.unit import Unit, compiler_pass
-from trtbuild.model.dependence import RANDOM, made_from_data, reads_contents
-from trtbuild.model.edit import Editor
+from trtbuild.compiler.unit import Unit
+from trtbuild.model.dependence import made_from_data, reads_contents
 from trtbuild.model.operators import operator_of
 from trtbuild.model.structure import ancestors, collected_as, constant, is_named, op, reads
 from trtbuild.plugins.norm.embedding import Embedding
@@ -125,15 +124,3 @@ def unsuited(layer: Layer, unit: Unit) -> str | None:
         if all(bounds(size)[1] <= 1 for size in sizes.dims[layer.input][:-1]):
             return "it multiplies one row"
     return why_not_ours(node, weights.shape, sizes) if unit.policy.prefers("quantised") else None
-
-
-@compiler_pass(when=lambda unit: unit.precision.levels and not unit.has("DequantizeLinear"))
-def fold_weights(unit: Unit) -> None:
-    """Work out the weights that an exporter left as a Transpose, a Cast or a norm of others."""
-    editor = Editor(unit.model.graph)
-    for node in unit.nodes(*CHANNEL_AXES):
-        if constant(weights := inputs_of(node)[1]) is None:
-            sources = ancestors([weights], lambda maker: True)
-            if not any(v.is_graph_input() or op(v.producer()) in RANDOM for v in sources):
-                folded = region(unit.model, {}, weights)([])
-                editor.replace(weights, editor.constant(folded, f"{weights.name}/folded"))
