@@ -120,7 +120,10 @@ def _timm(name: str) -> nn.Module:
             layer.gamma.data.fill_(0.25)  # ConvNeXt starts with its blocks scaled to nothing.
     with torch.no_grad():
         if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
-            model(torch.randn(4, 3, 128, 128))
+            is_fixed = model.pretrained_cfg.get("fixed_input_size")
+            model(
+                torch.randn(4, *(model.pretrained_cfg["input_size"] if is_fixed else (3, 128, 128)))
+            )
     return model
 
 
@@ -232,6 +235,10 @@ RELATIVES = {
     "modernbert": Architecture(
         lambda: _small("modernbert", 4, 768, 12, 1152), _nearly_whole, (2, 1024), (2, 16), True
     ),
+    "gemma2": _text(
+        lambda: _small("gemma2", 3, 1024, 8, 4096, vocab_size=32000, attention="eager"),
+        2, 512, True,
+    ),
     "gemma3": _text(
         lambda: _small("gemma3_text", 3, 640, 4, 2048, num_key_value_heads=1, **_WINDOWED),
         2, 700, True,
@@ -242,6 +249,9 @@ RELATIVES = {
         4, 160, False,
     ),
     "swin": _image(lambda: _timm("swin_tiny_patch4_window7_224"), 4, 3, 224, 224),
+    "swinv2": _image(lambda: _timm("swinv2_tiny_window8_256"), 4, 3, 256, 256),
+    "levit": _convolutional("levit_128s", 16),
+    "poolformer": _convolutional("poolformer_s12"),
     "dinov2": _image(lambda: _timm("vit_small_patch14_dinov2"), 2, 3, 518, 518),
     "segformer": _image(lambda: _from_config("segformer", "pixel_values"), 2, 3, 512, 512),
     "wav2vec2": _image(
@@ -252,6 +262,8 @@ RELATIVES = {
     "regnet": _convolutional("regnety_016", 16, 192),
     "resnet18": _convolutional("resnet18", 64),
     "resnext": _convolutional("resnext26ts", 16, 256),
+    "resnest": _convolutional("resnest14d"),
+    "bit": _convolutional("resnetv2_50x1_bit", 4, 256),
     "mobilenetv2": _convolutional("mobilenetv2_100", 64),
     "convnextv2": _convolutional("convnextv2_nano", 16, 288),
     "densenet": _convolutional("densenet121", 8),

@@ -174,3 +174,13 @@ def test_auto_keeps_a_long_signals_group_norm_in_its_region(monkeypatch):
     body = "a = Conv(x, line)  n = InstanceNormalization(a, g, b)  r = Relu(n)  y = Conv(r, line)"
     unit = compiled(body, 3, plugins="auto", large=(3, 16, 60000))
     assert work(unit) == "Chain Conv GroupNorm:relu Conv Chain"
+
+
+@pytest.mark.parametrize(
+    ("precision", "scale", "expected"),
+    [("fp16", 1e-6, "Conv Mul Add"), ("fp16", 1e-2, "Conv:before"), ("bf16", 1e-6, "Conv:before")],
+)
+def test_a_layer_scale_is_folded_unless_the_weights_would_underflow(precision, scale, expected):
+    body = "a = Conv(x, w)  c = Conv<pads=[1,1,1,1]>(a, w)  m = Mul(c, gamma)  y = Add(m, a)"
+    unit = compiled(body, precision=precision, gamma=noise(16, 1, 1, scale=scale))
+    assert work(unit) == f"Transpose Conv {expected} Transpose"

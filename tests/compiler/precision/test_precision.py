@@ -230,3 +230,15 @@ def test_opset_8s_scan_is_not_converted_to_one_with_no_batch():
     feed = {"first": noise(1, 2), "x": noise(1, 3, 2)}
     with pytest.raises(trtbuild.InputError, match="cannot convert the model from opset 8"):
         trtbuild.build(models.save(text, opset=8), "m.trtb", data=[feed], precision="bf16")
+
+
+@pytest.mark.parametrize(
+    ("length", "measured", "count"), [(2, True, 1), (2, False, 3), ("L", True, 3)]
+)
+def test_a_sum_keeps_what_follows_in_fp32_unless_its_magnitude_is_known(length, measured, count):
+    body = "s = ReduceSum(x, axes)  r = Relu(s)  y = MatMul(r, w)"
+    path = models.save(
+        f"(float[N,{length},8] x) => (float[N,1,8] y) {{ {body} }}", axes=[1], w=noise(8, 8)
+    )
+    error, kept = converted(path, {"x": noise(3, 2, 8)}, measured=measured)
+    assert error < 2e-3 and len(kept["sum that grows with its axis"]) == count

@@ -8,8 +8,9 @@ import onnx_ir as ir
 from trtbuild.compiler.analysis.matching import inputs_of, only_user
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.edit import Editor
-from trtbuild.model.structure import constant, input_at, op
+from trtbuild.model.structure import collected_as, constant, input_at, op
 from trtbuild.shapes.feeds import Array
+from trtbuild.shapes.statistics import fits_fp16
 
 
 def _is_wanted(unit: Unit) -> bool:
@@ -41,6 +42,8 @@ def fold_affine(unit: Unit) -> None:
             most = max(np.abs(more[0]).max() * np.abs(weights).max(), np.abs(more[1]).max())
             if not most <= ir.DataType.from_numpy(weights.dtype).max:  # They must stay finite.
                 break
+            if _leaves_fp16(unit, weights, more[0], node.outputs[0], user.outputs[0]):
+                break
             end, (scale, shift) = user.outputs[0], more
         if end is not node.outputs[0]:
             node.resize_inputs(3)
@@ -51,6 +54,19 @@ def fold_affine(unit: Unit) -> None:
             name = end.name
             editor.replace(end, node.outputs[0])
             end.name, node.outputs[0].name = editor.name(f"{name}/folded"), name
+
+
+def _leaves_fp16(unit: Unit, weights: Array, scale: Array, old: ir.Value, new: ir.Value) -> bool:
+    """Return whether folding would keep the convolution in FP32, as a tiny layer scale would."""
+    if np.dtype(unit.precision.dtype) != np.float16:
+        return False
+    rows = np.abs(weights).reshape(len(weights), -1).max(1, initial=0)
+
+    def fits(factor: Array | float, result: ir.Value) -> bool:
+        sizes = ((unit.magnitudes or {}).get(name, 0.0) for name in collected_as(result))
+        return all(map(fits_fp16, [float(np.abs(rows * factor).max()), *sizes]))
+
+    return fits(1.0, old) and not fits(scale, new)
 
 
 def affine(node: ir.Node, x: ir.Value, channels: int, rank: int = 4) -> tuple[Array, Array] | None:

@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.precision import structure
 from trtbuild.compiler.precision.marks import is_hiding
 from trtbuild.compiler.precision.structure import MOVES, downcasting_users, follow, is_float
@@ -48,7 +49,7 @@ def keep_in_fp32(
         rules |= {
             "constant outside FP16's range, such as a mask": _extreme_constants(graph, scalings),
             "collected magnitude outside FP16's range": _extreme_tensors(graph, magnitudes or {}),
-            "sum that grows with its axis": _until_bounded(graph, _ACCUMULATING),
+            "sum that grows with its axis": _sums(model, magnitudes or {}),
             "may overflow, and no magnitude was collected": _unmeasured(graph, magnitudes or {}),
         }
     else:
@@ -181,8 +182,17 @@ def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterat
             yield from filter(None, [value.producer(), *downcasting_users(value)])
 
 
-def _until_bounded(graph: ir.Graph, kinds: set[str]) -> Iterator[ir.Node]:
-    yield from follow((node for node in graph if op(node) in kinds), _carries_on)
+def _sums(model: ir.Model, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:
+    """Yield each sum, and what it reaches unless its collected magnitude holds at every shape."""
+
+    def has_fixed_length(node: ir.Node) -> bool:
+        x = shapes_of(model).operands(node) if op(node) != "CumSum" else None
+        axes = x.axes(1) if x else None
+        return bool(x and axes and all(isinstance(x.dims[0][axis], int) for axis in axes))
+
+    yield from (sums := [node for node in model.graph if op(node) in _ACCUMULATING])
+    measured = {n for n in sums if name_of(n.outputs[0]) in magnitudes and has_fixed_length(n)}
+    yield from follow((node for node in sums if node not in measured), _carries_on)
 
 
 def _unmeasured(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:

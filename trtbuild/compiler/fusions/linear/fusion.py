@@ -23,6 +23,8 @@ from trtbuild.plugins.linear.linear import Linear, packed
 
 _SAVED_PER_MULTIPLY_ADD = 3e-9
 """µs. On an H100, TensorRT-RTX's products run at about 300 TFLOPS, and ours at 550."""
+_SHALLOWEST_PADDED = 32
+"""A shallower product is hardly more work than padding its input."""
 
 
 @fusion("linear", when=lambda unit: unit.precision.is_reduced and unit.has("MatMul", "Gemm"))
@@ -53,6 +55,8 @@ def _is_faster(unit: Unit, node: ir.Node) -> bool:
     weights, made = constant(node.inputs[1]), estimate.elements(unit, node.outputs[0])
     assert weights is not None
     depth = weights.shape[node.attributes.get_int("transB", 0)]
+    if depth % 8 and depth < _SHALLOWEST_PADDED:
+        return False
     saves = made * depth * _SAVED_PER_MULTIPLY_ADD
     if depth % 8:  # A generated kernel pads x.
         saves -= 4 * estimate.elements(unit, inputs_of(node)[0]) / estimate.BYTES_PER_MICROSECOND
