@@ -116,8 +116,10 @@ def _timm(name: str) -> nn.Module:
             layer.momentum = 1.0
             layer.weight.data.fill_(0.25 if label.endswith("bn3") else 0.5)
             layer.bias.data.uniform_(0, 1)
+        elif isinstance(layer, nn.LayerNorm) and not layer.weight.any():
+            layer.weight.data.fill_(0.25)  # Swin V2 starts with its blocks scaled to nothing.
         elif isinstance(getattr(layer, "gamma", None), nn.Parameter):
-            layer.gamma.data.fill_(0.25)  # ConvNeXt starts with its blocks scaled to nothing.
+            layer.gamma.data.fill_(0.25)  # So does ConvNeXt.
     with torch.no_grad():
         if any(isinstance(layer, nn.BatchNorm2d) for layer in model.modules()):
             is_fixed = model.pretrained_cfg.get("fixed_input_size")

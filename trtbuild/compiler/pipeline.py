@@ -53,6 +53,7 @@ _ORDER = (
     "passes.fold_weights:fold_weights",
     "fusions.norm.fusion:fuse_norms",
     "fusions.attention.fusion:simplify_attention",
+    "fusions.attention.fusion:scale_queries",
     "fusions.attention.fusion:fuse_attention",
     "fusions.attention.fusion:respell_attention",
     "fusions.recurrent.fusion:fuse_recurrent",

@@ -151,3 +151,27 @@ def test_full_size(name, blocks):
     manifest = fused(model, feeds, "m.engine", precision="fp16")
     assert manifest.fusions["attention"] == manifest.coverage["attention"].found == blocks
     assert len(nodes("Softmax")) == (name == "rec")
+
+
+@pytest.mark.parametrize(
+    ("scales", "count"),
+    [
+        ([[[3]], [[40]], [[9]]], 1),
+        ([[[3]], [[-4]], [[9]]], 0),
+        ([[[1e-3]], [[40]], [[9]]], 0),
+        ([[[3, 4, 5, 6, 7]]], 0),
+    ],
+)
+def test_cosine_attention_with_a_scale_for_each_head(scales, count):
+    unit = "{0}n = ReduceL2<axes=[-1]>({0})  {0}c = Clip({0}n, eps)  {0}u = Div({0}, {0}c)"
+    model = models.save(
+        f"""(float[B,3,5,16] q, float[B,3,5,16] k) => (float[B,3,5,16] y) {{
+        {unit.format("q")}  {unit.format("k")}  t = Transpose<perm=[0,1,3,2]>(ku)
+        s = MatMul(qu, t)  m = Mul(scales, s)  p = Softmax(m)  y = MatMul(p, k) }}""",
+        eps=1e-12,
+        scales=np.float32(scales),
+    )
+    feeds = [{"q": noise(n, 3, 5, 16), "k": noise(n, 3, 5, 16, seed=1)} for n in (1, 3)]
+    feeds[0]["q"][0, 0, 0] = 0
+    manifest = fused(model, feeds, precision="fp16")
+    assert manifest.fusions.get("attention", 0) == count and not manifest.fp32_share

@@ -19,7 +19,7 @@ WEIGHTS = {
     "n2": 2, "places": noise(12, 40, seed=5), "kinds": noise(2, 40, seed=6), "flat": [-1, 40],
     "counting": np.arange(12)[None], "zeros": np.zeros((1, 12), np.int64), "thirds": [0, 3, -1],
     "g3": noise(3, seed=7), "b3": noise(3, seed=8), "g6": noise(6, seed=9), "b6": noise(6),
-    "skewed": [0, 4, -1], "g4": noise(4), "backwards": np.arange(12)[None, ::-1].copy(),
+    "nothing": np.zeros(40, np.float32), "skewed": [0, 4, -1], "g4": noise(4), "backwards": np.arange(12)[None, ::-1].copy(),
 }  # fmt: skip
 X = "float[N,6,40] x"
 IDS = "int64[N,S] ids"
@@ -250,3 +250,8 @@ def test_a_bundle_of_an_embedding_is_one_kernel():
     manifest = trtbuild.build(model, "m.trtb", data=feeds, precision="fp16", plugins="norm")
     assert [segment.operator for segment in manifest.segments] == ["TrtbuildEmbedding"]
     assert manifest.checked.dropped == []
+
+
+def test_a_norm_whose_scale_is_still_zero():
+    body = f"n = {LAYER_NORM}(x, nothing, b)  y = Add(n, x)"
+    assert kinds(fused(body)) == "Norm Add"

@@ -242,3 +242,13 @@ def test_a_sum_keeps_what_follows_in_fp32_unless_its_magnitude_is_known(length, 
     )
     error, kept = converted(path, {"x": noise(3, 2, 8)}, measured=measured)
     assert error < 2e-3 and len(kept["sum that grows with its axis"]) == count
+
+
+@pytest.mark.parametrize(("divided", "is_kept"), [("x", False), ("z", True)])
+def test_a_guarded_division_spreads_unless_it_gives_unit_vectors(divided, is_kept):
+    body = f"n = ReduceL2<axes=[1]>(x)  c = Max(eps, n)  u = Div({divided}, c)  y = MatMul(u, w)"
+    path = models.save(
+        f"(float[N,8] x, float[N,8] z) => (float[N,8] y) {{ {body} }}", eps=1e-12, w=noise(8, 8)
+    )
+    error, _ = converted(path, {"x": noise(3, 8), "z": noise(3, 8, seed=1)})
+    assert error < 2e-3 and (weight_types("narrow.onnx") == {onnx.TensorProto.FLOAT}) == is_kept

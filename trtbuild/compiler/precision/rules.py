@@ -8,6 +8,7 @@ import numpy as np
 import onnx
 import onnx_ir as ir
 
+from trtbuild.compiler.analysis.matching import inputs_of, source
 from trtbuild.compiler.analysis.shapes import shapes_of
 from trtbuild.compiler.precision import structure
 from trtbuild.compiler.precision.marks import is_hiding
@@ -169,8 +170,23 @@ def _extreme_constants(graph: ir.Graph, scalings: Collection[ir.Node]) -> Iterat
             yield from reached.difference(scalings)
             # What it guards may be as large as its reciprocal, on inputs that were not collected.
             if op(node) in ("Clip", "Max"):
-                huge += [user for user in reached if op(user) in ("Div", "Reciprocal")]
+                quotients = (user for user in reached if op(user) in ("Div", "Reciprocal"))
+                huge += [user for user in quotients if not _gives_unit_vectors(user)]
     yield from follow(huge, _carries_on)
+
+
+def _gives_unit_vectors(node: ir.Node) -> bool:
+    """Return whether it divides x by x's own length or more, so that no result is above 1."""
+    guard = source(node.inputs[1], {"Expand"}).producer() if op(node) == "Div" else None
+    if not guard or not (op(guard) == "Max" or (op(guard) == "Clip" and not input_at(guard, 2))):
+        return False
+    lengths = (value.producer() for value in inputs_of(guard)[: 1 if op(guard) == "Clip" else None])
+    return "max" not in guard.attributes and any(
+        op(n) == "ReduceL2"
+        and n.inputs[0] is node.inputs[0]
+        and n.attributes.get_int("keepdims", 1)
+        for n in filter(None, lengths)
+    )
 
 
 def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:

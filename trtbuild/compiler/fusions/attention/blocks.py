@@ -84,6 +84,12 @@ def is_attention(node: ir.Node) -> bool:
     return bool(_back(inputs_of(node)[0]) and _onward(node.outputs[0]))
 
 
+def scores_of(softmax: ir.Node) -> ir.Value | None:
+    """Return the product of the queries and the keys, if the Softmax is a block's."""
+    path = _back(inputs_of(softmax)[0])
+    return path[-1] if path and is_attention(softmax) else None
+
+
 def _dims(value: ir.Value, sizes: ShapeAnalysis) -> Dims:
     expect(len(sizes.dims.get(value, ())) >= 2, f"the shape of {value.name} is not known")
     return sizes.dims[value]

@@ -20,6 +20,7 @@ from trtbuild.compiler.fusions.attention.blocks import (
     own_dims,
     read_block,
 )
+from trtbuild.compiler.fusions.attention.head_scales import move_head_scales
 from trtbuild.compiler.fusions.attention.inputs import KernelInputs
 from trtbuild.compiler.fusions.attention.kernel_masks import KernelMask
 from trtbuild.compiler.fusions.attention.masks import MaskReader
@@ -51,6 +52,11 @@ def _is_rewritten(unit: Unit) -> bool:
 
 
 simplify_attention = replace(simplify, when=_is_rewritten, opset=11)  # Its Slice takes inputs.
+
+
+@compiler_pass(when=_is_rewritten, rewrite="attention")
+def scale_queries(unit: Unit) -> None:
+    move_head_scales(unit)
 
 
 def _tools(unit: Unit) -> tuple[MaskReader, Editor, Shared]:

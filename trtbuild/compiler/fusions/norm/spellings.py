@@ -106,7 +106,10 @@ class _Reading:
     def _spelling(self, value: ir.Value | None) -> Spelling | None:
         if value is None or self._variance is None:
             return None
-        if not (affine := algebra.as_affine(self._known[value], self._variance)):
+        affine = algebra.as_affine(known := self._known[value], self._variance)
+        if op(value.producer()) in WHOLE_NORMS and known.keys() <= {ONE}:  # Its scale is 0.
+            affine = np.zeros(()), known.get(ONE, np.zeros(()))
+        if not affine:
             return None
         scale, bias = (np.broadcast_to(a, self._along).astype(np.float32).ravel() for a in affine)
         return Spelling(self._x, self._axes, self._variance, scale, bias, value)
