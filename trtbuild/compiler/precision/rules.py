@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
@@ -200,9 +201,10 @@ def _extreme_tensors(graph: ir.Graph, magnitudes: Mapping[str, float]) -> Iterat
 
 def _sums(model: ir.Model, magnitudes: Mapping[str, float]) -> Iterator[ir.Node]:
     """Yield each sum, and what it reaches unless its collected magnitude holds at every shape."""
+    sizes = functools.cache(lambda: shapes_of(model))
 
     def has_fixed_length(node: ir.Node) -> bool:
-        x = shapes_of(model).operands(node) if op(node) != "CumSum" else None
+        x = sizes().operands(node) if op(node) != "CumSum" else None
         axes = x.axes(1) if x else None
         return bool(x and axes and all(isinstance(x.dims[0][axis], int) for axis in axes))
 
