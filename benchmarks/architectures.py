@@ -225,7 +225,8 @@ ORDINARY = {
     "crnn": replace(_image(Crnn, 8, 3, 32, 320), is_convolutional=True),
 }
 """The ten by which whole-model speed is judged."""
-RELATIVES = {
+ARCHITECTURES = ORDINARY | {
+    "minilm": _text(lambda: _small("bert", 6, 384, 12, 1536), 8, 32, False),
     "llama": _text(lambda: _small("llama", 4, 576, 9, 1536, num_key_value_heads=3), 3, 200, True),
     "wide-llama": _text(
         lambda: _small("llama", 2, 2048, 16, 8192, num_key_value_heads=4), 2, 2048, True
@@ -276,6 +277,4 @@ RELATIVES = {
         lambda: Tagger(nn.GRU(80, 320, 3, batch_first=True, bidirectional=True)), 32, 150, 80
     ),
 }  # fmt: skip
-"""Other architectures of their families, at other sizes."""
-ARCHITECTURES = ORDINARY | RELATIVES
-ARCHITECTURES["minilm"] = _text(lambda: _small("bert", 6, 384, 12, 1536), 8, 32, False)
+"""With others of their families, at other sizes."""

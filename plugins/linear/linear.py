@@ -32,12 +32,16 @@ def _shuffled(weights: Array) -> Array:
 
 
 def packed(weights: Sequence[Array], biases: Sequence[Array]) -> tuple[Array, Array]:
-    """Return the operands of one layer, or of a gated pair, from weights [N,K] and biases [N]."""
+    """Return the operands of one layer, or of a gated pair, from weights [N,K] and biases [N].
+
+    K is padded with zeros to a multiple of 8, as x must then be.
+    """
 
     def interleaved(arrays: Sequence[Array]) -> Array:
-        rest = arrays[0].shape[1:]
-        padded = (np.pad(x, [(0, -len(x) % 32), *[(0, 0)] * len(rest)]) for x in arrays)
-        return np.stack([x.reshape(-1, 32, *rest) for x in padded], 1).reshape(-1, *rest)
+        rows, *rest = arrays[0].shape
+        padded = [np.pad(x, [(0, -rows % 32), *((0, -n % 8) for n in rest)]) for x in arrays]
+        depth = padded[0].shape[1:]
+        return np.stack([x.reshape(-1, 32, *depth) for x in padded], 1).reshape(-1, *depth)
 
     return np.ascontiguousarray(_shuffled(interleaved(weights))), interleaved(biases)
 

@@ -39,10 +39,11 @@ def fold_affine(unit: Unit) -> None:
             if user.name in spared or end.name in spared:
                 break
             more = scale * found[0], shift * found[0] + found[1]
-            most = max(np.abs(more[0]).max() * np.abs(weights).max(), np.abs(more[1]).max())
+            rows = np.abs(weights).reshape(len(weights), -1).max(1)
+            most = max(np.abs(more[0]).max() * rows.max(), np.abs(more[1]).max())
             if not most <= ir.DataType.from_numpy(weights.dtype).max:  # They must stay finite.
                 break
-            if _leaves_fp16(unit, weights, more[0], node.outputs[0], user.outputs[0]):
+            if _leaves_fp16(unit, rows, more[0], node.outputs[0], user.outputs[0]):
                 break
             end, (scale, shift) = user.outputs[0], more
         if end is not node.outputs[0]:
@@ -56,11 +57,13 @@ def fold_affine(unit: Unit) -> None:
             end.name, node.outputs[0].name = editor.name(f"{name}/folded"), name
 
 
-def _leaves_fp16(unit: Unit, weights: Array, scale: Array, old: ir.Value, new: ir.Value) -> bool:
-    """Return whether folding would keep the convolution in FP32, as a tiny layer scale would."""
+def _leaves_fp16(unit: Unit, rows: Array, scale: Array, old: ir.Value, new: ir.Value) -> bool:
+    """Return whether folding would keep the convolution in FP32, as a tiny layer scale would.
+
+    `rows` has each filter's largest weight.
+    """
     if np.dtype(unit.precision.dtype) != np.float16:
         return False
-    rows = np.abs(weights).reshape(len(weights), -1).max(1, initial=0)
 
     def fits(factor: Array | float, result: ir.Value) -> bool:
         sizes = ((unit.magnitudes or {}).get(name, 0.0) for name in collected_as(result))

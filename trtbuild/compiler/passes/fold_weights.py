@@ -11,6 +11,7 @@ from collections.abc import Collection
 
 import onnx_ir as ir
 
+from trtbuild.calibration.calibrator import CHANNEL_AXES
 from trtbuild.compiler.analysis.matching import NoMatchError, region
 from trtbuild.compiler.unit import Unit, compiler_pass
 from trtbuild.model.dependence import RANDOM
@@ -19,16 +20,15 @@ from trtbuild.model.structure import ancestors, constant, is_named, op, subgraph
 
 log = logging.getLogger(__name__)
 
-_LAYERS = ("Conv", "ConvTranspose", "MatMul", "Gemm")
 _SMALL = 1 << 20
 """Elements. Larger weights are stored only if they are no more than what they are made from."""
 
 
-@compiler_pass(when=lambda unit: unit.precision.is_reduced and unit.has(*_LAYERS))
+@compiler_pass(when=lambda unit: unit.precision.is_reduced and unit.has(*CHANNEL_AXES))
 def fold_weights(unit: Unit) -> None:
     graph = unit.model.graph
     settled, wanted = _settled(graph, unit.spared), list[ir.Value | None]()
-    for node in unit.nodes(*_LAYERS):
+    for node in unit.nodes(*CHANNEL_AXES):
         wanted += node.outputs if node.outputs[0] in settled else node.inputs[1:]
     if not (found := [value for value in dict.fromkeys(wanted) if value and value in settled]):
         return

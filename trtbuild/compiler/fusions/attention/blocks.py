@@ -81,13 +81,13 @@ def _onward(value: ir.Value, reach: int = _REACH) -> list[ir.Value] | None:
 def is_attention(node: ir.Node) -> bool:
     if op(node) != "Softmax":
         return op(node) == "Attention"
-    return bool(_back(inputs_of(node)[0]) and _onward(node.outputs[0]))
+    return scores_of(node) is not None
 
 
 def scores_of(softmax: ir.Node) -> ir.Value | None:
     """Return the product of the queries and the keys, if the Softmax is a block's."""
     path = _back(inputs_of(softmax)[0])
-    return path[-1] if path and is_attention(softmax) else None
+    return path[-1] if path and _onward(softmax.outputs[0]) else None
 
 
 def _dims(value: ir.Value, sizes: ShapeAnalysis) -> Dims:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 
-import numpy as np
 import onnx_ir as ir
 
 from trtbuild.compiler import estimate
@@ -69,8 +68,7 @@ def _replace(chain: Chain, editor: Editor, sizes: ShapeAnalysis) -> None:
     product, parts = chain.nodes[0], [chain, *filter(None, [chain.values])]
     dtype, (width, depth) = chain.x.dtype.numpy(), chain.weights.shape
     operands = packed(
-        [np.pad(part.weights.astype(dtype), ((0, 0), (0, -depth % 8))) for part in parts],
-        [part.bias.astype(dtype) for part in parts],
+        [part.weights.astype(dtype) for part in parts], [part.bias.astype(dtype) for part in parts]
     )
     is_upcast = chain.end.dtype != chain.x.dtype
     operator = Linear(width, chain.activation, chain.alpha, bool(chain.values), is_upcast)
